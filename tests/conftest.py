@@ -1,0 +1,49 @@
+import subprocess
+import sys
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from abupdate.release import keys
+from abupdate.vm.server import FileServer
+
+# Seeded, so that a failure can be repeated.
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def key_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("keys") / "signing.key"
+    keys.generate(path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def key(key_file):
+    return keys.load_private(key_file)
+
+
+@pytest.fixture
+def server():
+    with FileServer() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def cli():
+    """Runs the command line as a user would, and checks what holds for every run."""
+
+    def run(*arguments, status=0, **options):
+        command = [sys.executable, "-m", "abupdate", *map(str, arguments)]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+        assert "Traceback" not in result.stderr, result.stderr
+        assert result.returncode == status, result.stderr
+        if status == 1:
+            error = result.stderr[result.stderr.index("abupdate: ") :]
+            assert len(error.splitlines()) <= 2, error
+        return result
+
+    return run

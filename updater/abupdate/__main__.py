@@ -1,0 +1,5 @@
+import sys
+
+from abupdate.cli import main
+
+sys.exit(main())

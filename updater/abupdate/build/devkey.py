@@ -1,0 +1,24 @@
+"""The key that signs a build when no other is given."""
+
+from pathlib import Path
+
+from abupdate import progress
+from abupdate.release import keys
+
+PATH = Path(".abupdate/development.key")
+
+
+def ensure(project: Path) -> keys.PrivateKey:
+    path = project / PATH
+    path.parent.mkdir(0o700, exist_ok=True)
+    (path.parent / ".gitignore").write_text("*\n")
+    return keys.load_private(path) if path.exists() else keys.generate(path)
+
+
+def warn() -> None:
+    rule = "*" * 78
+    progress.say(
+        f"{rule}\nWARNING: this build trusts, and is signed with, a DEVELOPMENT KEY:\n"
+        f"{PATH} (kept out of git). Whoever has that file can update\n"
+        f"these devices. To ship, run 'abupdate keygen' and build with --key.\n{rule}"
+    )

@@ -1,0 +1,120 @@
+"""Making a bundle from a tree."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import zstandard
+
+from abupdate import durable, progress
+from abupdate.errors import Error
+from abupdate.release import keys, manifest, scan
+from abupdate.release.bundle import INDEX_RECORD, MAX_SECTION, stored_chunks
+from abupdate.release.envelope import Envelope
+from abupdate.release.listing import Chunk, Entry, digest
+from abupdate.release.manifest import Manifest
+from abupdate.release.version import check_name
+
+LEVEL = 19
+# Larger blocks compress better; with smaller ones a device fetches less that it already has.
+MEAN_BLOCK = 512 * 1024
+LARGEST_BLOCK = 2 * 1024**2
+
+Block = list[tuple[Entry, Chunk]]
+
+
+def describe(tree: Path, *, version: str, compatible: str) -> Manifest:
+    check_name("version", version)
+    check_name("compatible name", compatible)
+    return Manifest(version, compatible, scan.packages(tree), scan.scan(tree))
+
+
+def _blocks(entries: list[Entry]) -> Iterator[Block]:
+    """Content decides where a block ends, so a change to one file leaves the other blocks as they were."""
+    block: Block = []
+    total = 0
+    for entry, (sha256, offset, size) in stored_chunks(entries):
+        block.append((entry, (sha256, offset, size)))
+        total += size
+        if int.from_bytes(sha256[:4]) % MEAN_BLOCK < size or total >= LARGEST_BLOCK:
+            yield block
+            block, total = [], 0
+    if block:
+        yield block
+
+
+def _read(tree: Path, entry: Entry, chunk: Chunk) -> bytes:
+    sha256, offset, size = chunk
+    path = os.path.join(bytes(tree), entry.path)
+    with open(path, "rb") as file:
+        data = os.pread(file.fileno(), size, offset)
+    if digest(data) != sha256:
+        raise scan.changed(path)
+    return data
+
+
+def _compress(data: bytes, cache: Path | None) -> bytes:
+    path = cache and cache / f"{digest(data).hex()}-{LEVEL}-{zstandard.__version__}"
+    if path and path.exists():
+        stored = path.read_bytes()
+        if digest(stored[32:]) == stored[:32]:
+            path.touch()  # marks it as still in use
+            return stored[32:]
+    result = zstandard.ZstdCompressor(level=LEVEL).compress(data)
+    if path:
+        path.write_bytes(digest(result) + result)
+    return result
+
+
+def _section(offset: int, data: bytes) -> dict[str, object]:
+    return {"offset": offset, "size": len(data), "sha256": digest(data).hex()}
+
+
+def write_bundle(
+    tree: Path, release: Manifest, path: Path, signers: Sequence[keys.PrivateKey], *, cache: Path | None = None
+) -> str:
+    """Returns the release's ID. `cache` is a folder in which compressed blocks are kept."""
+    lines = list(release.lines())
+    text = b"".join(lines)
+    stored_manifest = _compress(text, None)
+    if len(text) > manifest.MAX_SIZE or max(map(len, lines)) > manifest.MAX_LINE:
+        raise Error("the tree's manifest is too large for a release")
+    if len(stored_manifest) > MAX_SECTION:
+        raise Error("the tree's manifest is too large for a bundle")
+
+    def encode(block: Block) -> bytes:
+        return _compress(b"".join(_read(tree, *part) for part in block), cache)
+
+    blocks = list(_blocks(release.entries))
+    sizes = [sum(chunk[2] for _, chunk in block) for block in blocks]
+    index = bytearray()
+    with durable.replacing(path) as file, tempfile.TemporaryFile(dir=path.parent) as body:
+        pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+        try:
+            with progress.step("Compressing", sum(sizes)) as advance:
+                for block, size, stored in zip(blocks, sizes, pool.map(encode, blocks), strict=True):
+                    index += INDEX_RECORD.pack(len(stored), len(block), digest(stored))
+                    body.write(stored)
+                    advance(size)
+        finally:
+            pool.shutdown(cancel_futures=True)
+        start = len(stored_manifest) + len(index)
+        fields = {
+            "version": release.version,
+            "compatible": release.compatible,
+            "id": digest(text).hex(),
+            "needs": ["zstd"],
+            "manifest": _section(0, stored_manifest),
+            "index": _section(len(stored_manifest), bytes(index)),
+            "blocks": start,
+            "size": start + body.tell(),
+        }
+        header = json.dumps(fields, separators=(",", ":")).encode()
+        file.write(Envelope(header, keys.sign(header, signers)).encode() + stored_manifest + index)
+        body.seek(0)
+        shutil.copyfileobj(body, file)
+    return digest(text).hex()

@@ -1,0 +1,48 @@
+"""The command line. A verb's code is imported when it runs, so that each starts quickly."""
+
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from types import FrameType
+
+from abupdate.cli import report
+from abupdate.cli.parser import make_parser
+from abupdate.errors import Error, explain
+
+
+class _Stopped(BaseException):
+    """A signal, turned into an exception so that everything is cleaned up."""
+
+
+def _stop(number: int, frame: FrameType | None) -> None:
+    raise _Stopped(number)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = make_parser().parse_args(argv)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _stop)
+    as_json = getattr(args, "json", False)
+    try:
+        module, _, function = args.handler.partition(":")
+        try:
+            getattr(importlib.import_module(f"abupdate.cli.{module}"), function)(args)
+        except ModuleNotFoundError as error:
+            if (error.name or "").startswith("abupdate."):
+                raise Error(f"a device's abupdate has no '{args.verb}'", hint="Run it on a workstation.") from None
+            raise Error(f"the Python package {error.name} is missing", hint="Install it.") from None
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (Error, OSError) as error:
+        report.failure(explain(error), as_json=as_json)
+        return 1
+    except _Stopped as stopped:
+        report.failure(Error("interrupted", hint="Run the command again to finish the job."), as_json=as_json)
+        signal.signal(stopped.args[0], signal.SIG_DFL)
+        signal.raise_signal(stopped.args[0])
+    return 0

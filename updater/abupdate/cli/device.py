@@ -1,0 +1,88 @@
+"""The verbs that work on a device."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+from abupdate.cli import report
+from abupdate.device import attach
+from abupdate.device.model import Device
+from abupdate.device.outcome import Outcome, Result
+from abupdate.process import run
+
+
+def _attach(args: Namespace, *, write: bool) -> AbstractContextManager[Device]:
+    return attach.disk(args.disk, write=write) if args.disk else attach.running(write=write)
+
+
+def _finish(args: Namespace, outcome: Outcome) -> None:
+    data = {"result": outcome.result.value, "version": outcome.version, **outcome.figures}
+    report.result(data, [outcome.message], as_json=args.json)
+    if getattr(args, "reboot", False) and outcome.result is Result.REBOOT_NEEDED:
+        run("systemctl", "reboot")
+
+
+def apply(args: Namespace) -> None:
+    from abupdate.device.apply import apply
+
+    with _attach(args, write=not args.dry_run) as device:
+        outcome = apply(
+            device, args.source, retry=args.retry, allow_downgrade=args.allow_downgrade, dry_run=args.dry_run
+        )
+    _finish(args, outcome)
+
+
+def commit(args: Namespace) -> None:
+    from abupdate.device import supervisor, trial
+
+    with _attach(args, write=False) as device:
+        if device.boot and not args.force:
+            supervisor.await_verdict(device.boot)
+    with _attach(args, write=True) as device:
+        outcome = trial.commit(device, force=args.force)
+    _finish(args, outcome)
+
+
+def rollback(args: Namespace) -> None:
+    from abupdate.device.rollback import rollback
+
+    with _attach(args, write=True) as device:
+        outcome = rollback(device, args.version)
+    _finish(args, outcome)
+
+
+def status(args: Namespace) -> None:
+    from abupdate.device.status import status
+
+    with _attach(args, write=False) as device:
+        data = status(device)
+    report.result(data, report.table(_status_rows(data)), as_json=args.json)
+
+
+def _status_rows(data: dict[str, Any]) -> Iterator[tuple[str, object]]:
+    yield "Device", f"{data['compatible']}, {data['strategy']} strategy"
+    yield "Running", data["running"] and f"{data['running']}, health checks {data['health']}"
+    yield "Releases", ", ".join(f"{release['version']} ({release['state']})" for release in data["releases"])
+    yield "Next boot", data["next_boot"] + (", reboot needed" if data["result"] == "reboot-needed" else "")
+    if trial := data["trial"]:
+        yield "Trial", f"{trial['version']}, try {trial['try']} of {trial['tries']}" + ", armed" * trial["armed"]
+    yield "Rollback", f"to {data['rollback_to']}" if data["rollback_to"] else "nothing to roll back to"
+    if fallback := data["fallback"]:
+        yield "Fallback", f"from {fallback['version']}: {fallback['reason']}"
+        yield from (("", line) for line in fallback["log"])
+    for rejected in data["rejected"]:
+        if not fallback or rejected["id"] != fallback["id"]:
+            yield "Rejected", f"{rejected['version']}: {rejected['reason']}"
+    yield from (("Warning", warning) for warning in data["warnings"])
+
+
+def boot(args: Namespace) -> None:
+    from abupdate.device import health, supervisor
+
+    if args.step == "supervise":
+        supervisor.supervise()
+    elif args.step == "run-checks":
+        health.run_executables(health.FOLDERS, supervisor.CHECK_NOTE)
+    else:
+        supervisor.explain_reset()

@@ -1,0 +1,102 @@
+"""The verbs and their options."""
+
+import argparse
+from pathlib import Path
+
+from abupdate import __version__, quantities
+
+_SOURCE = "a bundle's path or URL"
+
+
+def _partition_size(text: str) -> tuple[str, int]:
+    name, _, size = text.partition("=")
+    try:
+        return name, quantities.size(size)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form system=3G") from None
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="abupdate",
+        description="Builds Debian images for Raspberry Pi appliances, and updates them with fallback.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"abupdate {__version__}")
+    verbs = parser.add_subparsers(dest="verb", required=True, metavar="VERB")
+
+    def verb(module: str, name: str, summary: str) -> argparse.ArgumentParser:
+        sub = verbs.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.set_defaults(handler=f"{module}:{name}")
+        sub.add_argument("--json", action="store_true", help="report in JSON")
+        return sub
+
+    def device_verb(name: str, summary: str, *, reboot: bool = False) -> argparse.ArgumentParser:
+        sub = verb("device", name, summary)
+        where = sub.add_mutually_exclusive_group()
+        where.add_argument("--disk", type=Path, metavar="PATH", help="work on this disk image or card")
+        if reboot:
+            where.add_argument("--reboot", action="store_true", help="reboot afterwards, if that is needed")
+        return sub
+
+    sub = device_verb("apply", "stage a release and arm its trial", reboot=True)
+    sub.add_argument("source", metavar="SOURCE", help=_SOURCE)
+    sub.add_argument("--dry-run", action="store_true", help="only say what it would fetch and need")
+    sub.add_argument("--retry", action="store_true", help="take a release that was rejected")
+    sub.add_argument("--allow-downgrade", action="store_true", help="take an older release")
+
+    device_verb("status", "show what is installed, and why the last trial failed")
+
+    sub = device_verb("commit", "accept the release that is on trial")
+    sub.add_argument("--force", action="store_true", help="even if it has not passed its health checks")
+
+    sub = device_verb("rollback", "reject a staged or trial release, or go back from a committed one", reboot=True)
+    sub.add_argument("version", metavar="VERSION", nargs="?", help="the committed release to go to")
+
+    sub = verb("release", "keygen", "make a signing key: KEY and KEY.pub")
+    sub.add_argument("key", metavar="KEY", type=Path)
+
+    sub = verb("release", "sign", "add a signature to a bundle")
+    sub.add_argument("file", metavar="FILE", type=Path)
+    sub.add_argument("--key", type=Path, required=True, help="the private key")
+
+    trust = "a public key to trust; may be repeated"
+    sub = verb("release", "info", "show what a bundle holds")
+    sub.add_argument("source", metavar="SOURCE", help=_SOURCE)
+    sub.add_argument("--trust", type=Path, action="append", metavar="KEY.pub", help=trust)
+
+    sub = verb("release", "extract", "write a bundle's tree into a new folder")
+    sub.add_argument("source", metavar="SOURCE", help=_SOURCE)
+    sub.add_argument("folder", metavar="DIR", type=Path)
+    sub.add_argument("--trust", type=Path, action="append", required=True, metavar="KEY.pub", help=trust)
+    sub.add_argument("--base", type=Path, metavar="OLD_DIR", help="take unchanged content from this tree")
+
+    sub = verb("build", "bundle", "make a signed bundle of a directory tree")
+    sub.add_argument("tree", metavar="TREE", type=Path)
+    sub.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
+    sub.add_argument("--key", type=Path, action="append", required=True, help="a private key; may be repeated")
+    sub.add_argument("--version", required=True, metavar="V")
+    sub.add_argument("--compatible", required=True, metavar="NAME", help="the kind of device that it is for")
+
+    sub = verb("build", "build", "build the appliance: a disk image and a signed bundle")
+    sub.add_argument("--version", default="1", metavar="V", help="default: %(default)s")
+    sub.add_argument("--compatible", default="appliance", metavar="NAME", help="default: %(default)s")
+    sub.add_argument("--key", type=Path, help="the private key; default: a development key")
+    sub.add_argument(
+        "-o", "--output", type=Path, default=Path("mkosi.output"), metavar="DIR", help="default: %(default)s"
+    )
+    sub.add_argument(
+        "--extra-tree", type=Path, action="append", default=[], metavar="DIR", help="files to add to the release"
+    )
+    sub.add_argument(
+        "--size", type=_partition_size, action="append", default=[], metavar="PARTITION=SIZE", help="as in esp=1G"
+    )
+    sub.add_argument("--no-image", action="store_true", help="make only the bundle")
+    sub.add_argument("--refresh", action="store_true", help="install Debian's packages anew, with their updates")
+    sub.add_argument("--apt-sources", type=Path, metavar="FILE", help="a sources.list to use in place of Debian's")
+
+    # What the device's systemd units call.
+    sub = verbs.add_parser("boot")
+    sub.set_defaults(handler="device:boot")
+    sub.add_argument("step", choices=["supervise", "run-checks", "explain-reset"])
+    return parser

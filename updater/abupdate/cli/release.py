@@ -1,0 +1,65 @@
+"""The verbs that work on keys and bundles, anywhere."""
+
+from argparse import Namespace
+
+from abupdate.cli import report
+from abupdate.progress import amount
+from abupdate.release import envelope, keys
+from abupdate.release.bundle import open_bundle
+
+
+def keygen(args: Namespace) -> None:
+    fingerprint = keys.fingerprint(keys.public_of(keys.generate(args.key)))
+    line = f"Wrote {args.key} (keep it secret) and {args.key}.pub. Fingerprint: {fingerprint}"
+    report.result({"result": "done", "fingerprint": fingerprint}, [line], as_json=args.json)
+
+
+def sign(args: Namespace) -> None:
+    key = keys.load_private(args.key)
+    with open_bundle(str(args.file.absolute()), None) as bundle:
+        bundle.verify()
+    envelope.add_signature(args.file, key)
+    fingerprint = keys.fingerprint(keys.public_of(key))
+    line = f"{args.file} is signed by {fingerprint}."
+    report.result({"result": "done", "fingerprint": fingerprint}, [line], as_json=args.json)
+
+
+def info(args: Namespace) -> None:
+    trusted = set(map(keys.load_public, args.trust)) if args.trust else None
+    with open_bundle(args.source, trusted) as bundle:
+        release = bundle.manifest
+        if trusted or not bundle.source.remote:
+            bundle.verify()
+    signers = [keys.fingerprint(signer) for signer in bundle.signers]
+    tree_size = sum(entry.size for entry in release.entries)
+    data = {
+        "version": release.version,
+        "compatible": release.compatible,
+        "id": bundle.header.id,
+        "size": bundle.size,
+        "tree_size": tree_size,
+        "paths": len(release.entries),
+        "signers": signers,
+        "trusted": bool(trusted),
+        "packages": release.packages,
+    }
+    rows = [
+        ("Version", release.version),
+        ("Compatible", release.compatible),
+        ("ID", bundle.header.id),
+        ("Bundle", amount(bundle.size)),
+        ("Tree", f"{amount(tree_size)}, {len(release.entries)} paths, {len(release.packages)} packages"),
+        ("Signed by", ", ".join(signers) or "nobody"),
+        ("Trusted", "yes" if trusted else "not checked; use --trust KEY.pub"),
+    ]
+    report.result(data, report.table(rows), as_json=args.json)
+
+
+def extract(args: Namespace) -> None:
+    from abupdate.release.extract import extract
+
+    with open_bundle(args.source, set(map(keys.load_public, args.trust))) as bundle:
+        extract(bundle, args.folder, base=args.base)
+    version = bundle.header.version
+    line = f"Extracted release {version} into {args.folder}."
+    report.result({"result": "done", "version": version}, [line], as_json=args.json)

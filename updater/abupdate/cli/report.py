@@ -1,0 +1,29 @@
+"""Results go to standard output, errors to standard error."""
+
+import json
+from collections.abc import Iterable, Mapping
+
+from abupdate import progress
+from abupdate.errors import Error, printable
+
+JSON_FORMAT = 1
+
+
+def result(data: Mapping[str, object], lines: Iterable[str], *, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps({"format": JSON_FORMAT, **data}, indent=2), flush=True)
+    else:
+        for line in lines:
+            print(printable(line), flush=True)
+
+
+def table(rows: Iterable[tuple[str, object]]) -> list[str]:
+    """Labelled lines. A row whose value is None is left out."""
+    return [f"{label + ':' if label else '':12} {value}" for label, value in rows if value is not None]
+
+
+def failure(error: Error, *, as_json: bool) -> None:
+    progress.say(f"abupdate: {printable(str(error))}")
+    if error.hint:
+        progress.say(printable(error.hint))
+    result({"result": "error", "error": str(error), "hint": error.hint}, [], as_json=as_json)

@@ -1,0 +1,69 @@
+"""The Btrfs operations that strategies need."""
+
+import os
+import shutil
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from abupdate.process import run
+
+_SUBVOLUME_INODE = 256
+
+
+def is_subvolume(path: Path) -> bool:
+    status = path.lstat()
+    return stat.S_ISDIR(status.st_mode) and status.st_ino == _SUBVOLUME_INODE
+
+
+def snapshot(source: Path, target: Path) -> None:
+    run("btrfs", "subvolume", "snapshot", source, target)
+
+
+def set_read_only(subvolume: Path, value: bool) -> None:
+    run("btrfs", "property", "set", "-t", "subvol", subvolume, "ro", str(value).lower())
+
+
+def sync(mount: Path) -> None:
+    run("btrfs", "filesystem", "sync", mount)
+
+
+def remove(folder: Path) -> None:
+    """Removes a folder or subvolume, with all the subvolumes in it."""
+    _delete_subvolumes(folder)
+    if folder.exists():
+        shutil.rmtree(folder)
+
+
+def _delete_subvolumes(folder: Path) -> None:
+    subvolume = is_subvolume(folder)
+    if subvolume:
+        if not run("btrfs", "subvolume", "delete", folder, check=False).returncode:
+            return
+        # Another subvolume is nested in it, and a read-only parent would not let that go.
+        set_read_only(folder, False)
+    with os.scandir(folder) as children:
+        folders = [Path(child) for child in children if child.is_dir(follow_symlinks=False)]
+    for child in folders:
+        _delete_subvolumes(child)
+    if subvolume:
+        run("btrfs", "subvolume", "delete", folder)
+
+
+def reclaim(mount: Path) -> None:
+    """Waits until the space of deleted subvolumes is free again."""
+    sync(mount)
+    run("btrfs", "subvolume", "sync", mount)
+    sync(mount)
+
+
+@contextmanager
+def writable(mount: Path) -> Iterator[None]:
+    """A system partition is mounted read-only except in here, so a power cut finds it at rest."""
+    run("mount", "--no-mtab", "-o", "remount,rw", mount)
+    try:
+        yield
+    finally:
+        # If something keeps it busy, it stays writable until the next boot, which does no harm.
+        run("mount", "--no-mtab", "-o", "remount,ro", mount, check=False)

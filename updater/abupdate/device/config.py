@@ -1,0 +1,78 @@
+"""abupdate.conf: a few settings, in the syntax of systemd's configuration files."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from abupdate import quantities
+from abupdate.errors import Error
+
+RELEASE_FILE = "usr/lib/abupdate/abupdate.conf"
+LOCAL_FILE = "etc/abupdate/abupdate.conf"
+
+
+@dataclass(frozen=True)
+class Config:
+    keep: int = 2
+    tries: int = 3
+    auto_commit: bool = True
+    health_deadline: int = 300
+    commit_deadline: int = 3600
+    download_reserve: int = 256 * 1024**2
+
+
+def _at_least(low: int, parse: Callable[[str], int]) -> Callable[[str], int]:
+    def checked(text: str) -> int:
+        if (value := parse(text)) < low:
+            raise ValueError(f"at least {low}")
+        return value
+
+    return checked
+
+
+_SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
+    "Keep": ("keep", _at_least(2, quantities.count)),
+    "Tries": ("tries", _at_least(1, quantities.count)),
+    "AutoCommit": ("auto_commit", quantities.boolean),
+    "HealthDeadline": ("health_deadline", _at_least(1, quantities.seconds)),
+    "CommitDeadline": ("commit_deadline", _at_least(1, quantities.seconds)),
+    "DownloadReserve": ("download_reserve", quantities.size),
+}
+
+
+def _lines(data: bytes) -> list[str]:
+    # Windows editors add a byte order mark, or save as UTF-16.
+    encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
+    return re.split(r"\r\n|\r|\n", data.decode(encoding, errors="replace"))
+
+
+def parse(name: str, data: bytes, config: Config) -> Config:
+    """`config`, with what the file `name` sets."""
+    known = {key.lower(): key for key in _SETTINGS}
+    for number, raw in enumerate(_lines(data), 1):
+        line = re.sub(r"(^|\s)[#;].*", "", raw).strip()
+        if not line or line.lower().replace(" ", "") == "[update]":
+            continue
+        key, equals, value = (part.strip() for part in line.partition("="))
+        where = f"{name}, line {number}"
+        if not equals:
+            raise Error(f"{where}: cannot read {line[:60]!r}", hint="Write Setting=value, under [Update].")
+        if key.lower() not in known:
+            raise Error(f"{where}: unknown setting {key[:60]!r}", hint=f"There are: {', '.join(_SETTINGS)}.")
+        field, convert = _SETTINGS[known[key.lower()]]
+        try:
+            config = replace(config, **{field: convert(re.sub(r"""^(["'])(.*)\1$""", r"\2", value))})
+        except ValueError as error:
+            raise Error(f"{where}: {key} cannot be {value[:60]!r}", hint=f"It must be {error}.") from None
+    return config
+
+
+def load(files: Iterable[tuple[str, Path]]) -> Config:
+    """Reads the files that exist, later ones overriding earlier ones. Each comes with its name on the device."""
+    config = Config()
+    for name, path in files:
+        if path.is_file():
+            config = parse(f"/{name}", path.read_bytes(), config)
+    return config

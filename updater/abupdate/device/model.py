@@ -1,0 +1,80 @@
+"""A device, as the life cycle sees it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from abupdate.device import config, state
+from abupdate.device.config import Config
+from abupdate.device.data import Data
+from abupdate.device.esp import Esp
+from abupdate.device.oneshot import OneShot
+from abupdate.device.state import State
+from abupdate.device.strategy import TREE, Strategy
+from abupdate.device.thisboot import ThisBoot
+from abupdate.disk.entries import BootEntry
+from abupdate.errors import Error
+
+
+@dataclass
+class Device:
+    esp: Esp
+    one_shot: OneShot
+    strategy: Strategy
+    data: Data
+    state_folder: Path
+    # Both are None for a disk on a workstation.
+    boot: ThisBoot | None
+    root: Path | None
+
+    @cached_property
+    def state(self) -> State:
+        return state.load(self.state_folder)
+
+    def save_state(self) -> None:
+        state.save(self.state_folder, self.state)
+
+    @cached_property
+    def config(self) -> Config:
+        root = self.root or self.tree(self.running)
+        local = root / config.LOCAL_FILE
+        if not self.root and (changed := self.data.local_change(config.LOCAL_FILE)).exists():
+            local = changed
+        return config.load([(config.RELEASE_FILE, root / config.RELEASE_FILE), (config.LOCAL_FILE, local)])
+
+    def tree(self, entry: BootEntry) -> Path:
+        return self.strategy.folder(entry.install) / TREE
+
+    def entry(self, install: int) -> BootEntry | None:
+        return next((entry for entry in self.esp.entries() if entry.install == install), None)
+
+    @property
+    def committed(self) -> list[BootEntry]:
+        """The default, then its fallback, then older ones."""
+        return [entry for entry in self.esp.entries() if entry.committed]
+
+    @property
+    def default(self) -> BootEntry:
+        if not self.esp.entries():
+            raise Error("the boot partition has no entry of abupdate's", hint="Flash the card anew.")
+        return self.esp.entries()[0]
+
+    @property
+    def running(self) -> BootEntry:
+        """On a workstation, the default stands for it."""
+        if not self.boot:
+            return self.default
+        if not (entry := self.entry(self.boot.install)):
+            raise Error("the running release has lost its boot entry", hint="Reboot, to start one that has it.")
+        return entry
+
+    @property
+    def armed(self) -> BootEntry | None:
+        name = self.one_shot.get()
+        return next((entry for entry in self.esp.entries() if entry.name == name), None)
+
+    @property
+    def rollback_target(self) -> BootEntry | None:
+        """Where a rollback from the default leads."""
+        others = (entry for entry in self.committed[1:] if entry.id != self.default.id)
+        return next((entry for entry in others if not self.state.rejection(entry.id)), None)

@@ -1,0 +1,58 @@
+"""Leaving a release on request."""
+
+from abupdate.device import upkeep
+from abupdate.device.model import Device
+from abupdate.device.outcome import Outcome, Result
+from abupdate.device.state import Failure
+from abupdate.disk.entries import BootEntry
+from abupdate.errors import Error
+
+_REASON = "it was rolled back on request"
+
+
+def rollback(device: Device, version: str | None = None) -> Outcome:
+    _ = device.config  # a bad file is reported before anything else happens
+    upkeep.prepare(device)
+    pending = device.state.trial and device.entry(device.state.trial.install)
+    if version is not None:
+        target = _named(device, version)
+    elif pending or device.running != device.default:
+        target = device.default
+    elif not (previous := device.rollback_target):
+        raise Error("there is no earlier release to roll back to", hint="Apply one with --allow-downgrade.")
+    else:
+        target = previous
+
+    leaving = device.default if target != device.default else None
+    if leaving:
+        _check_bootable(device, target)
+    device.one_shot.set(None)
+    # Rejections come first, so that no power cut leaves a release open to being installed again unasked.
+    for entry in filter(None, (pending, leaving)):
+        device.state.reject(Failure(entry.version, entry.id, _REASON))
+    if leaving:
+        device.state.forgive(target.id)
+    device.save_state()
+    if leaving:
+        device.esp.make_default(target)
+
+    if device.running != device.default or (leaving and not device.boot):
+        return Outcome(Result.REBOOT_NEEDED, target.version, f"Release {target.version} starts at the next boot.")
+    if left := leaving or pending:
+        return Outcome(Result.DONE, target.version, f"Release {left.version} is rejected; {target.version} stays.")
+    return Outcome(Result.NOTHING_TO_DO, target.version, f"Release {target.version} is the default already.")
+
+
+def _named(device: Device, version: str) -> BootEntry:
+    for entry in device.committed:
+        if entry.version == version:
+            return entry
+    versions = ", ".join(entry.version for entry in device.committed)
+    raise Error(f"no committed release has the version {version!r}", hint=f"Name the one to go to: {versions}.")
+
+
+def _check_bootable(device: Device, entry: BootEntry) -> None:
+    """A rollback has no trial, so what can be checked is checked now."""
+    if not device.tree(entry).is_dir():
+        raise Error(f"release {entry.version} is gone from the disk", hint="Apply it with --allow-downgrade.")
+    upkeep.ensure_boot_files(device, entry)

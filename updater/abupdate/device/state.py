@@ -1,0 +1,92 @@
+"""What the state partition records: only what subvolumes and entries cannot show."""
+
+import json
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+from abupdate import durable, progress
+from abupdate.errors import Error
+
+FORMAT = 1
+_FILE = "state.json"
+
+
+@dataclass
+class Failure:
+    version: str
+    id: str
+    reason: str
+    log: list[str] = field(default_factory=list)
+    final: bool = True  # otherwise a further try may go better
+
+
+@dataclass
+class Trial:
+    install: int
+    id: str
+    tries: int = 0  # counted when armed
+    needs_data: bool = False  # the release that armed it could mount the data partition
+    healthy: bool = False
+    failure: Failure | None = None
+
+
+@dataclass
+class State:
+    trial: Trial | None = None
+    rejected: list[Failure] = field(default_factory=list)
+    fallback: Failure | None = None  # why the device last left a release, until the next commit
+    unknown: dict[str, Any] = field(default_factory=dict)  # a newer updater's fields, kept for it
+
+    def rejection(self, release_id: str) -> Failure | None:
+        return next((failure for failure in self.rejected if failure.id == release_id), None)
+
+    def reject(self, failure: Failure) -> None:
+        self.forgive(failure.id)
+        self.rejected.append(Failure(failure.version, failure.id, failure.reason))
+        self.fallback, self.trial = failure, None
+
+    def forgive(self, release_id: str) -> None:
+        self.rejected = [failure for failure in self.rejected if failure.id != release_id]
+
+
+_Record = TypeVar("_Record", Failure, Trial)
+
+
+def _record(kind: type[_Record], values: dict[str, Any]) -> _Record:
+    return kind(**{f.name: values[f.name] for f in fields(kind) if f.name in values})
+
+
+def _decode(data: bytes) -> State:
+    values = json.loads(data)
+    if (found := values.pop("format")) != FORMAT:
+        hint = "It needs a newer abupdate."
+        raise Error(f"the device's state has format {found}, and this abupdate reads {FORMAT}", hint=hint)
+    state = State(rejected=[_record(Failure, failure) for failure in values.pop("rejected")])
+    if trial := values.pop("trial"):
+        state.trial = _record(Trial, trial)
+        state.trial.failure = trial.get("failure") and _record(Failure, trial["failure"])
+    if fallback := values.pop("fallback"):
+        state.fallback = _record(Failure, fallback)
+    state.unknown = values
+    return state
+
+
+def load(folder: Path) -> State:
+    try:
+        return _decode((folder / _FILE).read_bytes())
+    except FileNotFoundError:
+        return State()
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        # Refusing every update from now on would be worse than forgetting.
+        progress.warn(f"{_FILE} is damaged ({error}); earlier tries and rejections are forgotten")
+        return State()
+
+
+def save(folder: Path, state: State) -> None:
+    if state != load(folder):
+        values = asdict(state)
+        values = {"format": FORMAT, **values.pop("unknown"), **values}
+        durable.write(folder / _FILE, json.dumps(values, indent=1).encode() + b"\n")
+        # fsync leaves it in the log of Btrfs, which a read-only card cannot replay.
+        durable.sync_filesystem(folder)

@@ -1,0 +1,52 @@
+"""What is installed, and what happens at the next boot."""
+
+from typing import Any
+
+from abupdate.device.model import Device
+from abupdate.device.outcome import Result
+from abupdate.device.state import Failure
+from abupdate.disk.entries import BootEntry, Standing
+
+
+def _state_of(device: Device, entry: BootEntry) -> str:
+    if entry.standing is Standing.DEMOTED or (device.state.rejection(entry.id) and entry != device.default):
+        return "rejected"
+    if entry.committed:
+        return "committed"
+    return "trial" if entry == device.running else "staged"
+
+
+def _failure(failure: Failure) -> dict[str, Any]:
+    return {"version": failure.version, "id": failure.id, "reason": failure.reason}
+
+
+def status(device: Device) -> dict[str, Any]:
+    state, running, armed = device.state, device.running, device.armed
+    upcoming = armed or device.default
+    # A trial is followed by the default too, but a reboot would end it, not finish it.
+    reboot = upcoming != running and (bool(armed) or _state_of(device, running) != "trial")
+    entry = state.trial and device.entry(state.trial.install)
+    trial = None
+    if state.trial and entry and not entry.committed:
+        trial = {"version": entry.version, "try": state.trial.tries, "tries": device.config.tries}
+        trial["armed"] = armed == entry
+    _ = device.config  # a bad file is reported whether or not a setting is shown
+    target = device.default if running != device.default else device.rollback_target
+    return {
+        "result": (Result.REBOOT_NEEDED if reboot else Result.NOTHING_TO_DO).value,
+        "compatible": running.compatible,
+        "strategy": device.strategy.name,
+        "running": running.version if device.boot else None,
+        "default": device.default.version,
+        "next_boot": upcoming.version,
+        "rollback_to": target and target.version,
+        "health": device.boot and device.boot.health,
+        "trial": trial,
+        "releases": [
+            {"version": entry.version, "id": entry.id, "install": entry.install, "state": _state_of(device, entry)}
+            for entry in device.esp.entries()
+        ],
+        "rejected": [_failure(failure) for failure in state.rejected],
+        "fallback": state.fallback and {**_failure(state.fallback), "log": state.fallback.log},
+        "warnings": list(device.boot.warnings().values()) if device.boot else [],
+    }

@@ -1,0 +1,106 @@
+"""What the updater does in every boot. A failure in here makes systemd reset a trial."""
+
+import os
+import socket
+import time
+
+from abupdate import progress
+from abupdate.device import attach, health, trial, upkeep
+from abupdate.device.config import Config
+from abupdate.device.health import Unhealthy
+from abupdate.device.thisboot import RUNTIME, ThisBoot
+from abupdate.errors import Error, explain
+
+CHECK_NOTE = RUNTIME / "check"
+
+
+def _notify(message: str) -> None:
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+            sender.sendto(message.encode(), "\0" + address[1:] if address[0] == "@" else address)
+
+
+def _alive() -> None:
+    _notify("WATCHDOG=1")
+
+
+def supervise() -> None:
+    boot = ThisBoot(RUNTIME)
+    on_trial = boot.resets_on_failure
+    config, verdict = _settle(boot)
+    if on_trial and verdict:
+        _fail(boot, verdict)
+    _notify("READY=1")
+
+    if verdict := health.wait(config.health_deadline, CHECK_NOTE, tick=_alive):
+        _fail(boot, verdict)
+    else:
+        boot.mark_healthy()
+    _alive()
+    with attach.running(write=True, wait=True) as device:
+        if device.running.committed:
+            upkeep.prepare(device)
+            upkeep.clean_or_warn(device)
+        if verdict or not trial.open_trial(device):
+            return
+        trial.mark_healthy(device)
+        if config.auto_commit:
+            progress.say(trial.commit(device).message)
+            return
+    _await_commit(boot, config.commit_deadline)
+
+
+def _settle(boot: ThisBoot) -> tuple[Config, Unhealthy | None]:
+    """A release whose updater cannot work must not be committed, as it could never be replaced."""
+    try:
+        with attach.running(write=True, wait=True) as device:
+            trial.settle(device)
+            current = trial.open_trial(device)
+            if current and current.needs_data and not device.data.persistent:
+                return device.config, Unhealthy("it cannot use the data partition", [])
+            if current:
+                upkeep.check_updatable(device)
+            return device.config, None
+    except (Error, OSError) as error:
+        boot.warn("updater", reason := f"the updater cannot work: {explain(error)}")
+        progress.warn(reason)
+        return Config(), Unhealthy(reason, [])
+
+
+def _await_commit(boot: ThisBoot, deadline: int) -> None:
+    end = time.monotonic() + deadline
+    while boot.resets_on_failure:
+        if time.monotonic() > end:
+            _fail(boot, Unhealthy(f"nothing committed it within {deadline} s", []))
+            return
+        _alive()
+        time.sleep(1)
+
+
+def _fail(boot: ThisBoot, verdict: Unhealthy) -> None:
+    """Raises if the device is to be reset. A committed release stays up, however ill."""
+    progress.warn(verdict.reason)
+    boot.warn("health", f"this boot is unhealthy: {verdict.reason}")
+    # A shutdown or emergency mode cancels the checks. That says nothing against the release.
+    cancelled = health.interrupted()
+    with attach.running(write=True, wait=True) as device:
+        if not cancelled:
+            trial.fail(device, verdict.reason, verdict.log, final=True)
+        if boot.resets_on_failure:
+            raise Error(f"the trial of release {device.running.version} failed")
+
+
+def explain_reset() -> None:
+    """Runs just before a failed trial is reset, and records a reason if there is none yet."""
+    reason = "it dropped to emergency mode" if health.in_emergency() else "the updater failed or hung in it"
+    log = health.recent_log([])
+    with attach.running(write=True, wait=True) as device:
+        trial.fail(device, reason, log, final=False)
+
+
+def await_verdict(boot: ThisBoot) -> None:
+    """Waits while a trial's checks run. Their deadline ends that, one way or the other."""
+    if boot.resets_on_failure and boot.health == "pending":
+        progress.say("Waiting for the health checks")
+    while boot.resets_on_failure and boot.health == "pending":
+        time.sleep(0.5)

@@ -1,0 +1,40 @@
+"""What is known about the running boot, kept in the folder that the initrd sets up."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+RUNTIME = Path("/run/abupdate")
+
+
+@dataclass(frozen=True)
+class ThisBoot:
+    folder: Path
+
+    @property
+    def install(self) -> int:
+        return int((self.folder / "install").read_text())
+
+    def warnings(self) -> dict[str, str]:
+        return {path.name: path.read_text().strip() for path in sorted(self.folder.glob("warnings/*"))}
+
+    def warn(self, topic: str, text: str | None) -> None:
+        """Has `status` show `text` until the next boot. None takes it back."""
+        path = self.folder / "warnings" / topic
+        path.write_text(text + "\n") if text else path.unlink(missing_ok=True)
+
+    @property
+    def health(self) -> str:
+        if "health" in self.warnings():
+            return "failed"
+        return "passed" if (self.folder / "healthy").exists() else "pending"
+
+    def mark_healthy(self) -> None:
+        (self.folder / "healthy").touch()
+
+    @property
+    def resets_on_failure(self) -> bool:
+        """The initrd makes this file in a trial, and abupdate-fallback.service runs only if it exists."""
+        return (self.folder / "trial").exists()
+
+    def stay_up(self) -> None:
+        (self.folder / "trial").unlink(missing_ok=True)

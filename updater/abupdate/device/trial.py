@@ -1,0 +1,130 @@
+"""A trial, from arming it to its verdict."""
+
+from abupdate.device import upkeep
+from abupdate.device.model import Device
+from abupdate.device.outcome import Outcome, Result
+from abupdate.device.state import Failure, Trial
+from abupdate.disk.entries import BootEntry, Standing
+from abupdate.errors import Error, explain
+
+# In the state partition. The initrd writes the install number there, and why it gave up.
+_INITRD_NOTE = "initrd-failure"
+
+
+def arm(device: Device, entry: BootEntry) -> None:
+    """Counts a try, then sets the one-shot: a power cut in between may cost a try, but never gives one."""
+    state = device.state
+    current = state.trial if state.trial and state.trial.install == entry.install else None
+    if current and device.armed == entry:
+        return
+    state.forgive(entry.id)
+    tries = (current.tries if current else 0) + 1
+    state.trial = Trial(entry.install, entry.id, tries, needs_data=device.data.persistent)
+    device.save_state()
+    device.one_shot.set(entry.name)
+
+
+def settle(device: Device) -> None:
+    """Runs once in each boot, before the services: starts a trial, or draws the lesson from the last."""
+    if device.running.standing is Standing.UNCOMMITTED:
+        _begin(device)
+        return
+    upkeep.prepare(device)
+    note = device.state_folder / _INITRD_NOTE
+    install, _, reason = (note.read_text(errors="replace") if note.exists() else "").strip().partition(" ")
+    blamed = device.entry(int(install)) if install.isdecimal() else None
+    if blamed and blamed.standing is Standing.DEMOTED:
+        # An open trial was staged from that release, but is whole without it.
+        trial = device.state.trial
+        device.state.reject(Failure(blamed.version, blamed.id, reason))
+        device.state.trial = trial
+    elif blamed and device.state.trial and device.state.trial.install == blamed.install:
+        device.state.trial.failure = Failure(blamed.version, blamed.id, reason, final=False)
+    device.save_state()
+    note.unlink(missing_ok=True)
+    _conclude(device)
+
+
+def _begin(device: Device) -> None:
+    assert device.boot
+    entry = device.running
+    if device.armed:
+        # The boot loader could not clear it, so a reset would start this trial again, for ever.
+        try:
+            device.esp.check()
+            device.one_shot.set(None)
+        except (Error, OSError) as error:
+            device.boot.stay_up()
+            text = f"the one-shot entry cannot be cleared, so this trial cannot fall back: {explain(error)}"
+            device.boot.warn("one-shot", text)
+    trial = device.state.trial
+    if not device.state.rejection(entry.id) and (not trial or trial.install != entry.install):
+        device.state.trial = Trial(entry.install, entry.id, 1)
+        device.save_state()
+
+
+def _conclude(device: Device) -> None:
+    """Deals with a trial that ended without a final verdict."""
+    assert device.boot
+    trial = device.state.trial
+    entry = trial and device.entry(trial.install)
+    if not trial or not entry:
+        return
+    if device.armed == entry:
+        text = f"the boot loader ignored the one-shot entry for release {entry.version}; it is still armed"
+        device.boot.warn("one-shot", text)
+        return
+    unexplained = "the device was reset before the commit, by a panic, a hang or a power cut"
+    failure = trial.failure or Failure(entry.version, entry.id, unexplained, final=False)
+    failure.reason += f" (try {trial.tries} of {device.config.tries})"
+    if trial.tries >= device.config.tries:
+        device.state.reject(failure)
+        device.save_state()
+    else:
+        device.state.fallback = failure
+        arm(device, entry)
+
+
+def open_trial(device: Device) -> Trial | None:
+    """The trial that is running and has no verdict against it."""
+    trial = device.state.trial
+    return trial if trial and trial.install == device.running.install and not trial.failure else None
+
+
+def fail(device: Device, reason: str, log: list[str], *, final: bool) -> None:
+    """Notes why the running trial is about to be reset. The first reason given stands."""
+    if trial := open_trial(device):
+        trial.failure = Failure(device.running.version, trial.id, reason, log, final)
+        device.save_state()
+
+
+def mark_healthy(device: Device) -> None:
+    if trial := open_trial(device):
+        trial.healthy = True
+        device.save_state()
+
+
+def commit(device: Device, *, force: bool = False) -> Outcome:
+    _ = device.config  # a bad file is reported before anything else happens
+    upkeep.prepare(device)
+    trial, running = device.state.trial, device.running
+    entry = trial and device.entry(trial.install)
+    if not trial or not entry:
+        if not running.committed and (rejection := device.state.rejection(running.id)):
+            raise Error(f"release {running.version} was rejected: {rejection.reason}", hint="Reboot to leave it.")
+        upkeep.clean(device)
+        return Outcome(Result.NOTHING_TO_DO, running.version, f"Release {running.version} is committed already.")
+    if device.boot and entry != running:
+        raise Error(f"release {entry.version} is staged, and has not booted yet", hint="Reboot to start its trial.")
+    if trial.failure and not force:
+        raise Error(f"release {entry.version} failed: {trial.failure.reason}", hint="Reboot to leave it.")
+    if not (force or trial.healthy or (device.boot and device.boot.health == "passed")):
+        raise Error(
+            f"release {entry.version} has not passed its health checks",
+            hint="Let it boot and pass them, or use --force to commit it unproven.",
+        )
+    device.one_shot.set(None)
+    device.esp.make_default(entry)
+    upkeep.finish_commit(device)
+    upkeep.clean_or_warn(device)
+    return Outcome(Result.DONE, entry.version, f"Release {entry.version} is committed.")

@@ -1,0 +1,81 @@
+"""Finishing what an interrupted command left, and removing what is no longer needed."""
+
+from abupdate import progress
+from abupdate.device.esp import BootFiles
+from abupdate.device.model import Device
+from abupdate.device.strategy import MANIFEST
+from abupdate.disk.entries import BootEntry, Standing
+from abupdate.errors import Error, explain
+from abupdate.release import manifest
+from abupdate.release.manifest import Manifest
+
+
+def manifest_of(device: Device, entry: BootEntry) -> Manifest:
+    return manifest.load(device.strategy.folder(entry.install) / MANIFEST, entry.id)
+
+
+def boot_files(entry: BootEntry, release: Manifest) -> BootFiles:
+    return dict(zip((entry.kernel, entry.initrd), release.boot_files(), strict=True))
+
+
+def ensure_boot_files(device: Device, entry: BootEntry) -> None:
+    device.esp.provide(boot_files(entry, manifest_of(device, entry)), device.tree(entry))
+
+
+def prepare(device: Device) -> None:
+    """Comes before every change to a device."""
+    if device.esp.check():
+        progress.warn("the boot partition needed a repair")
+        ensure_boot_files(device, device.default)
+    trial = device.state.trial
+    if trial and trial.failure and trial.failure.final and trial.install != device.running.install:
+        device.state.reject(trial.failure)
+    finish_commit(device)
+
+
+def check_updatable(device: Device) -> None:
+    """Raises unless the running release could take the next one."""
+    from abupdate.release import bundle, keys  # noqa: F401 - proves that their libraries load
+
+    if not keys.trusted_by(device.tree(device.running)):
+        raise Error(f"the release trusts no key: there is none in /{keys.TRUSTED_FOLDER}")
+
+
+def finish_commit(device: Device) -> None:
+    """All that follows the commit point. Does nothing unless a commit got that far."""
+    if device.running.committed:
+        device.data.adopt_etc(device.running.install)
+        if device.boot:
+            device.boot.stay_up()
+    trial = device.state.trial
+    entry = trial and device.entry(trial.install)
+    if trial and (not entry or entry.id != trial.id):
+        device.state.trial = None
+    elif entry and entry.committed:
+        device.state.trial = device.state.fallback = None
+    device.save_state()
+
+
+def clean(device: Device, *, keep_uncommitted: bool = True) -> None:
+    """Removes the releases beyond those to keep. Entries go first, so that none is left without its root."""
+    kept = [device.running, device.default, *device.committed[: device.config.keep]]
+    if keep_uncommitted:
+        # A staged release waits for its trial, and a rejected one may be retried without a download.
+        kept += [entry for entry in device.esp.entries() if entry.standing is Standing.UNCOMMITTED]
+    installs = {entry.install for entry in kept}
+    if (armed := device.armed) and armed.install not in installs:
+        device.one_shot.set(None)
+    device.esp.retain(installs)
+    device.strategy.retain(installs)
+    finish_commit(device)
+
+
+def clean_or_warn(device: Device) -> None:
+    """For when the real work is done, and its success must not be reported as a failure."""
+    try:
+        clean(device)
+        device.data.keep_reserve(device.config.download_reserve)
+    except (Error, OSError) as error:
+        progress.warn(text := f"the clean-up failed: {explain(error)}")
+        if device.boot:
+            device.boot.warn("clean-up", text)

@@ -1,0 +1,135 @@
+"""systemd-boot entries. They alone say which releases are installed, and which one is the default."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from typing import TYPE_CHECKING
+
+from abupdate.errors import Error
+
+if TYPE_CHECKING:
+    from abupdate.release.listing import Entry
+    from abupdate.release.manifest import Manifest
+
+FORMAT = 1
+FOLDER = "loader/entries"
+BOOT_FILES = "abupdate"
+# No default: the order of the entries decides. No menu: noise on the serial line would stop there.
+LOADER_CONF = b"timeout menu-disabled\neditor no\nauto-entries no\nauto-firmware no\n"
+# Where a release lists its own kernel arguments.
+ARGUMENTS_FILE = b"usr/lib/kernel/cmdline"
+MAX_ARGUMENTS = 1500  # the kernel takes 2048 bytes in all
+
+
+class Standing(Enum):
+    """The entry's sort key. systemd-boot takes the lowest, and among those the highest rank."""
+
+    COMMITTED = "a"
+    DEMOTED = "y"  # by the initrd, which could not mount the release
+    UNCOMMITTED = "z"
+
+
+@dataclass(frozen=True)
+class BootEntry:
+    install: int
+    standing: Standing
+    rank: int
+    compatible: str
+    version: str
+    id: str
+    partition: str
+    kernel: str
+    initrd: str
+    arguments: str
+
+    @property
+    def name(self) -> str:
+        return f"abupdate-{self.install}.conf"
+
+    @property
+    def committed(self) -> bool:
+        return self.standing is Standing.COMMITTED
+
+    def encode(self) -> bytes:
+        # All that ever changes is in the first three lines, whose length is fixed: one sector rewrites them.
+        return (
+            f"sort-key {self.standing.value}\n"
+            f"version {self.rank:010}\n"
+            f"options abupdate.trial={int(self.standing is Standing.UNCOMMITTED)}\n"
+            f"title {self.compatible} {self.version}\n"
+            f"linux /{self.kernel}\n"
+            f"initrd /{self.initrd}\n"
+            f"options abupdate.format={FORMAT} abupdate.install={self.install} abupdate.id={self.id} "
+            f"abupdate.partition={self.partition}\n"
+            f"options {self.arguments}\n"
+        ).encode()
+
+
+_ENTRY = re.compile(
+    r"sort-key ([ayz])\nversion (\d{10})\noptions abupdate\.trial=[01]\ntitle (\S+) (\S+)\n"
+    r"linux /(\S+)\ninitrd /(\S+)\n"
+    r"options abupdate\.format=1 abupdate\.install=(\d+) abupdate\.id=([0-9a-f]{64}) "
+    r"abupdate\.partition=(\S+)\noptions (.*)\n"
+)
+
+
+def is_ours(name: str) -> bool:
+    return bool(re.fullmatch(r"abupdate-\d+\.conf", name))
+
+
+def decode(name: str, data: bytes) -> BootEntry | None:
+    """None for what a power cut left of an entry."""
+    text = data.decode(errors="replace")
+    if not (match := _ENTRY.fullmatch(text)):
+        if (found := re.search(r"^options abupdate\.format=(\d+) ", text, re.M)) and found[1] != str(FORMAT):
+            hint = "It needs a newer abupdate."
+            raise Error(f"the boot entry {name} has format {found[1]}, and this abupdate reads {FORMAT}", hint=hint)
+        return None
+    key, rank, compatible, version, kernel, initrd, install, release, partition, arguments = match.groups()
+    entry = BootEntry(
+        int(install), Standing(key), int(rank), compatible, version, release, partition, kernel, initrd, arguments
+    )
+    return entry if entry.name == name else None
+
+
+def boot_order(entry: BootEntry) -> tuple[str, int]:
+    return entry.standing.value, -entry.rank
+
+
+def boot_file(kind: str, sha256: bytes) -> str:
+    return f"{BOOT_FILES}/{sha256.hex()[:32]}.{kind}"
+
+
+def kernel_arguments(own: bytes) -> str:
+    """A release's own arguments as one line, after those that fallback depends on."""
+    lines = [line for line in own.decode(errors="replace").splitlines() if not line.lstrip().startswith("#")]
+    words = " ".join(lines).split()
+    text = " ".join(words)
+    reserved = any(word.lstrip('"').startswith("abupdate.") for word in words)
+    if reserved or len(text) > MAX_ARGUMENTS or not (text.isascii() and text.isprintable()):
+        raise Error(
+            f"the release's /{ARGUMENTS_FILE.decode()} is not valid",
+            hint=f"It may hold {MAX_ARGUMENTS} characters of plain ASCII, and no argument named abupdate.*.",
+        )
+    return f"gpt panic=5 {text}".strip()
+
+
+def for_release(
+    release: "Manifest", release_id: str, read: Callable[["Entry"], bytes], *, install: int, partition: str
+) -> BootEntry:
+    """An uncommitted entry. `read` gives the start of one of the release's files."""
+    kernel, initrd = release.boot_files()
+    file = release.file(ARGUMENTS_FILE)
+    return BootEntry(
+        install=install,
+        standing=Standing.UNCOMMITTED,
+        rank=0,
+        compatible=release.compatible,
+        version=release.version,
+        id=release_id,
+        partition=partition,
+        kernel=boot_file("linux", kernel.sha256),
+        initrd=boot_file("initrd", initrd.sha256),
+        arguments=kernel_arguments(read(file) if file and file.size else b""),
+    )

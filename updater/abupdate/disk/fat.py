@@ -1,0 +1,162 @@
+"""A FAT32 filesystem, reached through mtools.
+
+It is never mounted. So reading it writes nothing, it is never left marked dirty,
+and a device runs the same code as a workstation whose kernel lacks vfat.
+"""
+
+import errno
+import hashlib
+import mmap
+import os
+import re
+import struct
+import subprocess
+from pathlib import Path
+
+from abupdate.disk.table import SECTOR
+from abupdate.errors import Error
+from abupdate.process import BASE_ENVIRONMENT, Argument, run
+
+_ENVIRONMENT = {"MTOOLS_SKIP_CHECK": "1", "MTOOLSRC": os.devnull, "MTOOLS_LOCK_TIMEOUT": "60"}
+_FAILING = "The card may be failing; see the kernel's log."
+
+
+class Fat:
+    def __init__(self, device: Path) -> None:
+        self.device = device
+
+    def _tool(self, name: str, *arguments: Argument, stdin: bytes = b"") -> bytes:
+        try:
+            return run(name, "-i", self.device, *arguments, stdin=stdin, environment=_ENVIRONMENT).stdout
+        except Error as error:
+            raise Error(f"the boot partition: {error}", hint=error.hint or _FAILING) from None
+
+    def names(self, folder: str) -> list[str]:
+        lines = self._tool("mdir", "-a", "-b", f"::/{folder}").decode(errors="replace").splitlines()
+        return [line.rpartition("/")[2] for line in lines if not line.endswith("/")]
+
+    def read(self, name: str) -> bytes:
+        return self._tool("mtype", f"::/{name}")
+
+    def sha256(self, name: str) -> bytes | None:
+        """The hash of a file, or None if it cannot be read."""
+        command = ["mtype", "-i", self.device, f"::/{name}"]
+        environment = {**BASE_ENVIRONMENT, **_ENVIRONMENT}
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment) as tool:
+            hasher = hashlib.sha256()
+            while tool.stdout and (data := tool.stdout.read(1 << 20)):
+                hasher.update(data)
+        return None if tool.returncode else hasher.digest()
+
+    def free(self) -> int:
+        match = re.search(rb"([\d ]+) bytes free", self._tool("mdir", "-a", "::/"))
+        return int(match[1].replace(b" ", b"")) if match else 0
+
+    def make_folder(self, name: str) -> None:
+        self._tool("mmd", f"::/{name}")
+        self._flush()
+
+    def create(self, name: str, data: bytes) -> None:
+        self._tool("mcopy", "-D", "o", "-", f"::/{name}", stdin=data)
+        self._read_back(name, hashlib.sha256(data).digest())
+
+    def copy(self, name: str, source: Path, sha256: bytes) -> None:
+        self._tool("mcopy", "-D", "o", source.absolute(), f"::/{name}")
+        self._read_back(name, sha256)
+
+    def delete(self, name: str) -> None:
+        self._tool("mdel", f"::/{name}")
+        self._flush()
+
+    def overwrite(self, name: str, data: bytes) -> bool:
+        """Changes a file within the one cluster that it has, writing only the sectors that differ.
+
+        Returns False, with nothing written, if the file or `data` needs more or fewer clusters.
+        """
+        clusters = self._clusters(name)
+        # Direct, because the page cache would write a sector's neighbours as well.
+        fd = os.open(self.device, os.O_RDWR | os.O_DIRECT)
+        try:
+            boot = _read_sectors(fd, 0, SECTOR)
+            sector, per_cluster, reserved, fats = struct.unpack_from("<HBHB", boot, 11)
+            fat_sectors, root = struct.unpack_from("<I4xI", boot, 36)
+            size = per_cluster * sector
+            if len(clusters) != 1 or not 0 < len(data) <= size:
+                return False
+
+            def start(cluster: int) -> int:
+                return int((reserved + fats * fat_sectors) * sector + (cluster - 2) * size)
+
+            _patch(fd, start(clusters[0]), data)
+            folder = name.rpartition("/")[0]
+            for cluster in self._clusters(folder) if folder else [root]:
+                records = _read_sectors(fd, start(cluster), size)
+                if (resized := _resized(records, clusters[0], len(data))) is not None:
+                    _patch(fd, start(cluster), resized)
+                    break
+        finally:
+            os.close(fd)
+        self._read_back(name, hashlib.sha256(data).digest())
+        return True
+
+    def _clusters(self, name: str) -> list[int]:
+        spans = re.findall(rb"<(\d+)(?:-(\d+))?>", self._tool("mshowfat", f"::/{name}"))
+        return [cluster for first, last in spans for cluster in range(int(first), int(last or first) + 1)]
+
+    def check(self) -> bool:
+        """Makes the filesystem safe to write to. Returns whether it had to be repaired."""
+        try:
+            os.close(os.open(self.device, os.O_RDONLY | os.O_EXCL))
+        except OSError as error:
+            if error.errno != errno.EBUSY:
+                raise
+            raise Error("the boot partition is mounted", hint="Unmount it first.") from None
+        if not run("fsck.fat", "-n", self.device, check=False).returncode:
+            return False
+        run("fsck.fat", "-a", self.device, check=False)
+        self._flush()
+        if run("fsck.fat", "-n", self.device, check=False).returncode:
+            raise Error("the boot partition is damaged, and fsck.fat cannot repair it", hint=_FAILING)
+        for name in self.names(""):
+            if re.fullmatch(r"FSCK\d+\.REC", name, re.IGNORECASE):
+                self.delete(name)  # clusters that belonged to no file
+        return True
+
+    def _flush(self) -> None:
+        fd = os.open(self.device, os.O_RDONLY)
+        try:
+            os.fsync(fd)
+            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)  # so that the next read asks the card
+        finally:
+            os.close(fd)
+
+    def _read_back(self, name: str, sha256: bytes) -> None:
+        self._flush()
+        if self.sha256(name) != sha256:
+            raise Error(f"the boot partition did not keep what was written to {name}", hint=_FAILING)
+
+
+def _resized(records: bytes, cluster: int, size: int) -> bytes | None:
+    """A folder's records, with a new size for the file that starts at `cluster`."""
+    for at in range(0, len(records), 32):
+        first, attributes, high, low = struct.unpack_from("<B10xB8xH4xH", records, at)
+        if first not in (0, 0xE5) and attributes != 0x0F and high << 16 | low == cluster:
+            return records[: at + 28] + struct.pack("<I", size) + records[at + 32 :]
+    return None
+
+
+def _read_sectors(fd: int, offset: int, size: int) -> bytes:
+    with mmap.mmap(-1, size) as aligned:
+        os.preadv(fd, [aligned], offset)
+        return aligned.read()
+
+
+def _patch(fd: int, offset: int, data: bytes) -> None:
+    for at in range(0, len(data), SECTOR):
+        old = _read_sectors(fd, offset + at, SECTOR)
+        part = data[at : at + SECTOR]
+        if not old.startswith(part):
+            with mmap.mmap(-1, SECTOR) as aligned:
+                aligned.write(part + old[len(part) :])
+                os.pwrite(fd, aligned, offset + at)
+    os.fsync(fd)

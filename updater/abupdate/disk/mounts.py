@@ -1,0 +1,91 @@
+"""Loop devices and mounts that disappear with the process, however it ends."""
+
+import ctypes
+import errno
+import fcntl
+import os
+import stat
+import struct
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from abupdate.disk.table import Partition
+from abupdate.errors import Error
+from abupdate.process import run
+
+_CLONE_NEWNS = 0x20000
+_LOOP_CONFIGURE, _LOOP_CTL_GET_FREE = 0x4C0A, 0x4C82
+_READ_ONLY, _AUTOCLEAR = 1, 4
+# struct loop_config: file, block size, then of loop_info64 the offset, size and flags.
+_LOOP_CONFIG = struct.Struct("=II24xQQ12xI240x")
+
+
+def make_private() -> None:
+    """Gives this process a mount namespace of its own."""
+    if ctypes.CDLL(None, use_errno=True).unshare(_CLONE_NEWNS):
+        raise Error(f"cannot mount here: {os.strerror(ctypes.get_errno())}", hint="Run the command as root.")
+    run("mount", "--make-rslave", "/")
+
+
+@contextmanager
+def claim(disk: Path, *, writable: bool) -> Iterator[int]:
+    """Opens an image or a card, and keeps everyone else off it."""
+    mode = disk.stat().st_mode
+    if not stat.S_ISREG(mode) and not stat.S_ISBLK(mode):
+        raise Error(f"{disk} is neither a disk nor an image", hint="Name a card or an image file.")
+    flags = os.O_RDWR if writable else os.O_RDONLY
+    with ExitStack() as stack:
+        try:
+            holder = os.open(disk, flags | (os.O_EXCL if stat.S_ISBLK(mode) else 0))
+            stack.callback(os.close, holder)
+            # The kind of lock that QEMU takes. It shares its own, so a reader has to ask about them.
+            if fcntl.fcntl(holder, fcntl.F_OFD_GETLK, _lock(fcntl.F_WRLCK)) != _lock(fcntl.F_UNLCK):
+                raise OSError(errno.EBUSY, "locked")
+            fcntl.fcntl(holder, fcntl.F_OFD_SETLK, _lock(fcntl.F_WRLCK if writable else fcntl.F_RDLCK))
+        except OSError as error:
+            if error.errno not in (errno.EBUSY, errno.EAGAIN):
+                raise
+            hint = "Unmount it, and wait for any QEMU or other abupdate that has it open."
+            raise Error(f"{disk} is in use", hint=hint) from None
+        # Loop devices may outlive this block by a moment, so they do not get the holder's descriptor.
+        backing = os.open(disk, flags)
+        stack.callback(os.close, backing)
+        yield backing
+
+
+def _lock(kind: int) -> bytes:
+    return struct.pack("hhqqi4x", kind, os.SEEK_SET, 0, 0, 0)
+
+
+@contextmanager
+def loop(backing: int, partition: Partition) -> Iterator[Path]:
+    """A block device for one partition. This works on kernels that cannot read a GPT."""
+    flags = _AUTOCLEAR | (0 if fcntl.fcntl(backing, fcntl.F_GETFL) & os.O_RDWR else _READ_ONLY)
+    config = _LOOP_CONFIG.pack(backing, 0, partition.offset, partition.size, flags)
+    with open("/dev/loop-control", "rb") as control:
+        while True:
+            path = Path(f"/dev/loop{fcntl.ioctl(control, _LOOP_CTL_GET_FREE)}")
+            with path.open("r+b", buffering=0) as device:
+                try:
+                    fcntl.ioctl(device, _LOOP_CONFIGURE, config)
+                except OSError as error:
+                    if error.errno == errno.EBUSY:
+                        continue  # another process took this one first
+                    raise
+                yield path
+                return
+
+
+@contextmanager
+def mounted(device: Path, folder: Path, options: str) -> Iterator[Path]:
+    folder.mkdir(parents=True, exist_ok=True)
+    run("mount", "--no-mtab", "-t", "btrfs", "-o", options, device, folder)
+    try:
+        # Before Linux 6.7, Btrfs may hand out a mounted clone in place of the device asked for.
+        source = run("findmnt", "-nvo", "SOURCE", "--mountpoint", folder).stdout.decode().strip()
+        if not os.path.samefile(source, device):
+            raise Error("a copy of this disk is mounted already", hint="Unmount that one first.")
+        yield folder
+    finally:
+        run("umount", "--no-mtab", "--recursive", folder)

@@ -1,0 +1,34 @@
+"""The partition table."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from abupdate.errors import Error
+from abupdate.process import Argument, run
+
+SECTOR = 512
+
+
+@dataclass(frozen=True)
+class Partition:
+    offset: int
+    size: int
+
+
+def read(disk: Path, sfdisk: Sequence[Argument] = ("sfdisk",)) -> dict[str, Partition]:
+    """The partitions of an abupdate disk, by name."""
+    result = run(*sfdisk, "--json", "--", disk, check=False)
+    # sfdisk may put a remark on a damaged table before its JSON.
+    _, brace, rest = result.stdout.partition(b"{")
+    table = json.loads(brace + rest)["partitiontable"] if brace and not result.returncode else {}
+    rows = table.get("partitions", [])
+    sector = table.get("sectorsize", SECTOR)
+    found = {row.get("name", ""): Partition(row["start"] * sector, row["size"] * sector) for row in rows}
+    if not {"esp", "state", "data"} <= found.keys():
+        hint = "Name a whole card, or an image that 'abupdate build' made, uncompressed and complete."
+        raise Error(f"{disk} is not an abupdate disk", hint=hint)
+    if len(found) != len(rows):
+        raise Error(f"{disk} has two partitions of one name", hint="Rename the one that was added.")
+    return found

@@ -1,0 +1,88 @@
+"""Making the tool tree, and running programs from it."""
+
+import os
+import platform
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from abupdate import progress
+from abupdate.errors import Error
+from abupdate.host import cache
+from abupdate.host.logged import run_logged
+from abupdate.process import BASE_ENVIRONMENT, Argument
+
+SUITE = "trixie"
+COMPONENTS = ("main", "non-free-firmware")
+KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
+
+_HERE = Path(__file__).parent
+_PROXIES = ("http_proxy", "https_proxy", "no_proxy")
+
+
+def environment() -> dict[str, str]:
+    proxies = {name: os.environ[name] for name in _PROXIES if name in os.environ}
+    return {**BASE_ENVIRONMENT, **proxies, "DEBIAN_FRONTEND": "noninteractive"}
+
+
+@dataclass(frozen=True)
+class Tools:
+    tree: Path
+
+    def command(self, *command: Argument) -> list[Argument]:
+        """The command line that runs `command` from the tree. It sees all files but those in /usr and /etc."""
+        if os.environ.get("ABUPDATE_TOOL_TREE") == str(self.tree):
+            return list(command)
+        return ["unshare", "--mount", "sh", _HERE / "enter.sh", self.tree, *command]
+
+    def apt_sources(self) -> str:
+        """The archives that the tree came from, in deb822 form."""
+        stanzas = []
+        for line in (self.tree / "etc/apt/sources.list").read_text().splitlines():
+            kind, _, rest = line.partition("#")[0].strip().partition(" ")
+            if kind == "deb":
+                uri, suite, *components = rest.rpartition("]")[2].split()
+                stanzas.append(
+                    f"Types: deb\nURIs: {uri}\nSuites: {suite}\n"
+                    f"Components: {' '.join(components)}\nSigned-By: {KEYRING}\n"
+                )
+        return "\n".join(stanzas)
+
+
+def ensure(apt_sources: Path | None = None) -> Tools:
+    """The tool tree, made now if the cache lacks it."""
+    if not apt_sources and (name := os.environ.get("ABUPDATE_APT_SOURCES")):
+        apt_sources = Path(name)
+    sources = apt_sources.read_text() if apt_sources else ""
+    packages = _HERE / "packages.txt"
+    tree = cache.folder("tools") / cache.key(packages, SUITE, platform.machine(), sources)
+    with cache.locked("tools"):
+        if not tree.exists():
+            _bootstrap(tree, [line.split()[0] for line in packages.read_text().splitlines()], sources)
+    return Tools(tree)
+
+
+def _bootstrap(tree: Path, packages: list[str], sources: str) -> None:
+    log = cache.folder("logs") / "tools.log"
+    if not shutil.which("mmdebstrap") or not Path(KEYRING).exists():
+        if not shutil.which("apt-get"):
+            raise Error("mmdebstrap is missing", hint="Install it and Debian's archive keyring, or use Debian.")
+        progress.say("Installing mmdebstrap and Debian's archive keyring on this machine")
+        # A host may list an archive that it cannot reach, so only the installation has to succeed.
+        script = "apt-get update; apt-get install -y --no-install-recommends mmdebstrap debian-archive-keyring gpg"
+        run_logged("installing mmdebstrap", ["sh", "-c", script], log, environment=environment())
+
+    progress.say(f"Making the Debian 13 tool tree in {tree} (once; about a minute)")
+    partial = tree.with_suffix(".part")
+    shutil.rmtree(partial, ignore_errors=True)
+    command: list[Argument] = ["unshare", "--mount", "mmdebstrap", "--mode=root", "--variant=apt"]
+    command += [f"--components={','.join(COMPONENTS)}", f"--include={','.join(packages)}"]
+    # As in mkosi: a snapshot or a lagging mirror is still signed.
+    command += ['--aptopt=Acquire::Check-Valid-Until "false"', SUITE, partial]
+    command += [line.strip() for line in sources.splitlines() if line.strip().startswith("deb ")]
+    run_logged("making the tool tree", command, log, environment=environment())
+    for name in ("resolv.conf", "hosts"):
+        # enter.sh mounts the host's on these.
+        (partial / "etc" / name).unlink(missing_ok=True)
+        (partial / "etc" / name).touch()
+    partial.rename(tree)

@@ -1,0 +1,52 @@
+"""Running other programs."""
+
+import os
+import subprocess
+from collections.abc import Mapping
+
+from abupdate.errors import Error
+
+Argument = str | os.PathLike[str]
+
+BASE_ENVIRONMENT = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LC_ALL": "C.UTF-8"}
+_PACKAGES = {
+    "btrfs": "btrfs-progs",
+    "mkfs.btrfs": "btrfs-progs",
+    "fsck.fat": "dosfstools",
+    "mkfs.fat": "dosfstools",
+    "sfdisk": "fdisk",
+    "bmaptool": "bmaptool",
+    **dict.fromkeys(["mcopy", "mdel", "mdir", "mmd", "mshowfat", "mtype"], "mtools"),
+}
+
+
+def run(
+    *command: Argument,
+    stdin: bytes = b"",
+    check: bool = True,
+    environment: Mapping[str, str] | None = None,
+    timeout: float | None = None,
+) -> subprocess.CompletedProcess[bytes]:
+    """Runs a program in a fixed environment and captures what it prints."""
+    name = os.fspath(command[0])
+    try:
+        result = subprocess.run(
+            command,
+            input=stdin,
+            capture_output=True,
+            env={**BASE_ENVIRONMENT, **(environment or {})},
+            timeout=timeout,
+        )
+    except FileNotFoundError:
+        hint = f"Install the package {_PACKAGES[name]}." if name in _PACKAGES else "Install it."
+        raise Error(f"the program {name} is missing", hint=hint) from None
+    except subprocess.TimeoutExpired:
+        raise Error(f"{name} did not finish within {timeout:g} s") from None
+    if check and result.returncode:
+        said = (result.stderr or result.stdout).decode(errors="replace").strip().splitlines()
+        raise Error(f"{name} failed: {'; '.join(map(str.strip, said[-3:])) or f'exit {result.returncode}'}")
+    return result
+
+
+def output(*command: Argument) -> str:
+    return run(*command).stdout.decode(errors="replace").strip()

@@ -1,0 +1,46 @@
+"""Values as people type them. Each parser's ValueError says what it takes."""
+
+import re
+
+
+def count(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", text):
+        raise ValueError("a whole number")
+    return int(text)
+
+
+def boolean(text: str) -> bool:
+    if text.lower() in ("yes", "true", "on", "1"):
+        return True
+    if text.lower() in ("no", "false", "off", "0"):
+        return False
+    raise ValueError("yes or no")
+
+
+_SECONDS = {
+    name: factor
+    for names, factor in (
+        ("s sec second seconds", 1),
+        ("m min minute minutes", 60),
+        ("h hr hour hours", 3600),
+        ("d day days", 86400),
+    )
+    for name in names.split()
+}
+
+
+def seconds(text: str) -> int:
+    if re.fullmatch(r"[0-9]{1,9}", text):
+        return int(text)
+    part = r"([0-9]{1,9})\s*([a-z]+)\s*"
+    parts = re.findall(part, text.lower())
+    if not re.fullmatch(f"({part})+", text.lower()) or any(unit not in _SECONDS for _, unit in parts):
+        raise ValueError("a time such as 90s, 5min or 1h 30min")
+    return sum(int(number) * _SECONDS[unit] for number, unit in parts)
+
+
+def size(text: str) -> int:
+    match = re.fullmatch(r"([0-9]{1,15})\s*(?:([kmgt])i?)?b?", text.lower())
+    if not match:
+        raise ValueError("a size such as 256M or 2G")
+    return int(match[1]) << 10 * " kmgt".index(match[2] or " ")

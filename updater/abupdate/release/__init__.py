@@ -1,0 +1,1 @@
+"""Formats: manifests, signatures and bundles, and writing the tree that they describe."""

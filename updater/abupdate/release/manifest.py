@@ -1,0 +1,118 @@
+"""The manifest: what a release is called, and its listing."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cmp_to_key
+from pathlib import Path
+from typing import BinaryIO
+
+from abupdate.errors import Error
+from abupdate.release import listing
+from abupdate.release.listing import Entry
+from abupdate.release.version import check_name, compare
+
+FORMAT = 1
+MAX_SIZE = 256 * 1024**2
+MAX_LINE = 8 * 1024**2
+
+
+@dataclass(frozen=True)
+class Manifest:
+    version: str
+    compatible: str
+    packages: dict[str, str]
+    entries: list[Entry]
+
+    def lines(self) -> Iterator[bytes]:
+        head = {
+            "format": FORMAT,
+            "version": self.version,
+            "compatible": self.compatible,
+            "packages": dict(sorted(self.packages.items())),
+        }
+        yield json.dumps(head, separators=(",", ":")).encode() + b"\n"
+        yield from map(listing.encode, self.entries)
+
+    def file(self, path: bytes) -> Entry | None:
+        """The regular file at `path`, under whichever of its names it is listed."""
+        entry = next((entry for entry in self.entries if entry.path == path), None)
+        if entry and entry.type == "hardlink":
+            return self.file(entry.target)
+        return entry if entry and entry.type == "file" else None
+
+    def boot_files(self) -> tuple[Entry, Entry]:
+        """The newest kernel and its initrd."""
+        versions = [
+            listing.text(entry.path.split(b"/")[3])
+            for entry in self.entries
+            if entry.path.endswith(b"/vmlinuz") and listing.sort_key(entry.path)[:-2] == _MODULES.split(b"/")
+        ]
+        newest = max(versions, key=cmp_to_key(compare), default="VERSION")
+        found = []
+        for what, name in (("kernel", "vmlinuz"), ("initrd", "initrd")):
+            path = _MODULES + f"/{newest}/{name}".encode(errors="surrogateescape")
+            entry = self.file(path)
+            if not entry or not entry.size:
+                raise Error(
+                    f"release {self.version} has no {what} at /{listing.text(path)}, so it cannot boot",
+                    hint="Use a bundle that 'abupdate build' made.",
+                )
+            found.append(entry)
+        return found[0], found[1]
+
+
+_MODULES = b"usr/lib/modules"
+
+
+def check_format(what: str, found: object, known: int) -> None:
+    if found != known or type(found) is not int:
+        raise Error(
+            f"{what} has format {str(found)[:20]}, and this abupdate reads format {known}",
+            hint="It needs a newer abupdate.",
+        )
+
+
+@contextmanager
+def decoding(what: str) -> Iterator[None]:
+    """Turns every way in which JSON can have the wrong shape into one error."""
+    try:
+        yield
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        detail = f"{error} is missing" if isinstance(error, KeyError) else str(error)[:200]
+        raise Error(f"{what} is malformed: {detail}", hint=listing.REMAKE) from None
+
+
+def read(stream: BinaryIO, release_id: str) -> Manifest:
+    """Parses a manifest, line by line, and checks that its hash is `release_id`."""
+    hasher = hashlib.sha256()
+
+    def lines() -> Iterator[bytes]:
+        size = 0
+        while line := stream.readline(MAX_LINE + 1):
+            size += len(line)
+            if len(line) > MAX_LINE or size > MAX_SIZE:
+                raise Error(f"a manifest may hold at most {MAX_SIZE >> 20} MiB, {MAX_LINE >> 20} MiB a line")
+            hasher.update(line)
+            yield line
+
+    with decoding("the manifest"):
+        rest = lines()
+        head = json.loads(next(rest, b""))
+        check_format("the manifest", head["format"], FORMAT)
+        manifest = Manifest(
+            check_name("version", head["version"]),
+            check_name("compatible name", head["compatible"]),
+            {name: str(version) for name, version in head.get("packages", {}).items()},
+            list(listing.validated(map(listing.decode, rest))),
+        )
+    if hasher.hexdigest() != release_id:
+        raise Error("the manifest does not match its hash", hint=listing.REMAKE)
+    return manifest
+
+
+def load(path: Path, release_id: str) -> Manifest:
+    with path.open("rb") as stream:
+        return read(stream, release_id)

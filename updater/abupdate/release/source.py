@@ -1,0 +1,57 @@
+"""Where a bundle's bytes come from."""
+
+import os
+import re
+import stat
+from pathlib import Path
+from typing import Protocol
+
+from abupdate.errors import Error
+
+
+class Source(Protocol):
+    name: str  # safe to show
+    remote: bool
+    size: int | None  # a server tells it with its first answer, or never
+
+    def read(self, offset: int, size: int, *, until: int = 0) -> bytes:
+        """Gives fewer bytes only at the end. `until` says how far the caller will read on from here."""
+
+    def close(self) -> None: ...
+
+
+class FileSource:
+    remote = False
+
+    def __init__(self, path: Path) -> None:
+        self.name = str(path)
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise Error(f"{path} is not a file", hint="Name a bundle, a file that ends in .abu.")
+        self.size: int | None = status.st_size
+        self._fd = os.open(path, os.O_RDONLY)
+
+    def read(self, offset: int, size: int, *, until: int = 0) -> bytes:
+        try:
+            return os.pread(self._fd, size, offset)
+        except OSError as error:
+            error.filename = self.name
+            raise
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+
+def open_source(location: str) -> Source:
+    scheme = re.match(r"([A-Za-z][A-Za-z0-9+.-]*)://", location)
+    if not scheme:
+        return FileSource(Path(location))
+    if scheme[1].lower() == "file":
+        from urllib.parse import unquote, urlsplit
+
+        return FileSource(Path(unquote(urlsplit(location).path)))
+    if scheme[1].lower() in ("http", "https"):
+        from abupdate.release.web import WebSource
+
+        return WebSource(location)
+    raise Error(f"{scheme[1]}:// is not supported", hint="Give a path, or an http or https URL.")

@@ -1,0 +1,18 @@
+#!/bin/sh
+# Runs in the guest: announces the boot on a serial port, then runs the commands that arrive there.
+# A request is "ID COMMAND" and its answer "ID STATUS OUTPUT ERRORS", with the texts in Base64.
+port='/dev/vport*p*'
+! grep -qs Raspberry /proc/device-tree/model || port='/dev/ttyAMA*'
+# shellcheck disable=SC2086 # a pattern
+until set -- $port && [ -c "$1" ]; do sleep 0.2; done
+exec <>"$1" >&0
+[ ! -t 0 ] || stty raw -echo clocal
+mkdir -p /run/test-agent
+cd /run/test-agent || exit
+
+echo
+echo "boot $(cat /proc/cmdline)"
+while read -r id command; do
+    sh -c "$(echo "$command" | base64 -d)" </dev/null >out 2>err
+    echo "$id $? $(base64 -w0 out) $(base64 -w0 err)"
+done

@@ -1,0 +1,68 @@
+"""The machines that QEMU can play."""
+
+from enum import Enum
+from pathlib import Path
+
+from abupdate.disk import table
+from abupdate.host import uboot
+from abupdate.host.tools import Tools
+from abupdate.process import run
+
+
+class Board(Enum):
+    VIRT = "virt"  # with U-Boot
+    EDK2 = "edk2"  # the same machine, with EDK2's UEFI
+    RASPI3B = "raspi3b"  # with the U-Boot and the device tree of the image's firmware partition
+
+
+def escaped(path: Path) -> str:
+    return str(path.absolute()).replace(",", ",,")
+
+
+def arguments(board: Board, tools: Tools, image: Path, work: Path) -> list[str]:
+    """QEMU's arguments for a board with the drive "disk", the network "net", and chardevs "console" and "agent"."""
+    if board is Board.RASPI3B:
+        return _raspi3b(tools, image, work)
+    firmware = _edk2(tools, work) if board is Board.EDK2 else _uboot(tools, work)
+    return [
+        *("-machine", "virt", "-cpu", "cortex-a72", "-m", "512", *firmware),
+        *("-serial", "chardev:console"),
+        *("-device", "virtio-blk-pci,drive=disk"),
+        *("-device", "virtio-net-pci,netdev=net,romfile="),
+        *("-device", "virtio-serial-pci", "-device", "virtserialport,chardev=agent"),
+        *("-device", "virtio-rng-pci", "-device", "i6300esb"),
+    ]
+
+
+def _uboot(tools: Tools, work: Path) -> list[str]:
+    binary = work / "u-boot.bin"
+    binary.write_bytes(uboot.unattended((tools.tree / "usr/lib/u-boot/qemu_arm64/u-boot.bin").read_bytes()))
+    return ["-bios", str(binary)]
+
+
+def _edk2(tools: Tools, work: Path) -> list[str]:
+    variables = work / "edk2-variables.fd"
+    if not variables.exists():
+        run("cp", "--sparse=always", tools.tree / "usr/share/AAVMF/AAVMF_VARS.fd", variables)
+    return [
+        *("-drive", "if=pflash,format=raw,readonly=on,file=/usr/share/AAVMF/AAVMF_CODE.fd"),
+        *("-drive", f"if=pflash,format=raw,file={escaped(variables)}"),
+        *("-boot", "menu=on,splash-time=0"),
+    ]
+
+
+def _raspi3b(tools: Tools, image: Path, work: Path) -> list[str]:
+    # QEMU does not run the Pi's firmware, so this loads the two files that the firmware would.
+    partition = f"{image}@@{table.read(image, tools.command('sfdisk'))['firmware'].offset}"
+    loader, tree = work / "u-boot.bin", work / "bcm2837-rpi-3-b.dtb"
+    run(*tools.command("mcopy", "-n", "-i", partition, f"::/{loader.name}", f"::/{tree.name}", work))
+    # QEMU's model of the watchdog resets as soon as it is started.
+    run(*tools.command("fdtput", "-t", "s", tree, "/soc/watchdog@7e100000", "status", "disabled"))
+    # That frees the first serial port for the agent.
+    run(*tools.command("fdtput", "-r", tree, "/soc/serial@7e201000/bluetooth"))
+    return [
+        *("-machine", "raspi3b", "-accel", "tcg,thread=single", "-kernel", str(loader), "-dtb", str(tree)),
+        *("-serial", "chardev:agent", "-serial", "chardev:console"),
+        *("-device", "sd-card,drive=disk"),
+        *("-device", "usb-net,netdev=net"),
+    ]
