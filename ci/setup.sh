@@ -37,7 +37,8 @@ if ((EUID == 0)); then
 else
     cache=${XDG_CACHE_HOME:-$HOME/.cache}/abupdate
 fi
-mkdir -p "$cache" && chmod 700 "$cache"
+mkdir -p "$(dirname "$cache")"
+[[ -d $cache ]] || mkdir -m 700 "$cache"
 venv=$cache/venv-$(sha256sum <"$checkout/ci/requirements.txt" | cut -c 1-16)
 python=$venv/bin/python
 (

@@ -100,10 +100,15 @@ def signed(key, entries, *, head=None, header=None, blocks=()):
     index = b"".join(INDEX_RECORD.pack(len(block), 1, digest(block)) for block in blocks)
     body = manifest + index + b"".join(blocks)
     fields = {
-        **{"version": "1", "compatible": "box", "id": digest(text).hex(), "needs": ["zstd"]},
+        "version": "1",
+        "compatible": "box",
+        "id": digest(text).hex(),
+        "needs": ["zstd"],
         "manifest": {"offset": 0, "size": len(manifest), "sha256": digest(manifest).hex()},
         "index": {"offset": len(manifest), "size": len(index), "sha256": digest(index).hex()},
-        **{"blocks": len(manifest) + len(index), "size": len(body), **(header or {})},
+        "blocks": len(manifest) + len(index),
+        "size": len(body),
+        **(header or {}),
     }
     data = json.dumps(fields).encode()
     return Envelope(data, keys.sign(data, [key])).encode() + body
@@ -174,7 +179,8 @@ def test_an_unknown_format_is_named(tmp_path, good, key):
 
 
 @pytest.mark.parametrize(
-    ("size", "cause"), [(0, "at most 1,000,000 paths"), (16 << 30, "64 GiB"), ((16 << 30) + 1, "larger than 16 GiB")]
+    ("size", "cause"),
+    [(0, "at most 1,000,000 paths"), (16 << 30, "64 GiB"), ((16 << 30) + 1, "larger than 16 GiB")],
 )
 def test_an_endless_listing_is_refused_soon(size, cause):
     def endless():

@@ -43,7 +43,9 @@ def test_kernel_arguments_stay_on_their_line():
     assert entries.kernel_arguments(b"# why\nquiet\r\nlinux /evil\n") == "gpt panic=5 quiet linux /evil"
 
 
-@pytest.mark.parametrize("text", [b"abupdate.trial=0", b'"abupdate.install=1"', b"a\0b", b"\xff", b"x" * 1501])
+@pytest.mark.parametrize(
+    "text", [b"abupdate.trial=0", b'"abupdate.install=1"', b"a\0b", b"\xff", b"x" * 1501]
+)
 def test_unsafe_kernel_arguments_are_refused(text):
     with pytest.raises(Error, match="cmdline"):
         entries.kernel_arguments(text)
@@ -75,7 +77,9 @@ def test_a_damaged_variable_file_arms_nothing():
 
 
 def test_uboot_is_made_unattended_without_moving_a_byte():
-    environment = b"bootcmd=bootflow scan\0bootdelay=2\0boot_targets=mmc pxe dhcp\0pxefile_addr_r=0x1\0a=b=c\0"
+    environment = (
+        b"bootcmd=bootflow scan\0bootdelay=2\0boot_targets=mmc pxe dhcp\0pxefile_addr_r=0x1\0a=b=c\0"
+    )
     changed = uboot.unattended(b"code" + environment + b"\0more code")
     expected = b"bootcmd=bootflow scan;reset\0bootdelay=-2\0boot_targets=mmc\0a=b=c\0"
     assert changed == b"code" + expected.ljust(len(environment), b"\0") + b"\0more code"

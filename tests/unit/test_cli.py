@@ -14,8 +14,9 @@ from trees import bundle_of, flip, noise, picture, put
 @pytest.fixture
 def work(tmp_path, key, key_file):
     put(tmp_path / "tree", "usr/app", noise(1, 5000), 0o755)
-    status = "Package: a\nStatus: install ok installed\nVersion: 1:2\n\nPackage: b\nStatus: purge ok config-files\n"
-    put(tmp_path / "tree", "var/lib/dpkg/status", status + "Version: 3\n")
+    installed = "Package: a\nStatus: install ok installed\nVersion: 1:2\n"
+    removed = "Package: b\nStatus: purge ok config-files\nVersion: 3\n"
+    put(tmp_path / "tree", "var/lib/dpkg/status", f"{installed}\n{removed}")
     bundle_of(tmp_path / "tree", tmp_path / "a.abu", key, version="1.2")
     put(tmp_path, "k", key_file.read_bytes())
     put(tmp_path, "k.pub", key_file.with_suffix(".key.pub").read_bytes())
@@ -25,7 +26,9 @@ def work(tmp_path, key, key_file):
 def test_from_a_new_key_to_an_extracted_tree(cli, work):
     cli("keygen", "new", cwd=work)
     assert (work / "new").stat().st_mode & 0o777 == 0o600
-    cli("bundle", "tree", "-o", "b.abu", "--key", "new", "--version", "2~rc1", "--compatible", "box", cwd=work)
+    cli(
+        "bundle", "tree", "-o", "b.abu", "--key", "new", "--version", "2~rc1", "--compatible", "box", cwd=work
+    )
     assert "2~rc1" in cli("info", "b.abu", cwd=work).stdout
     cli("extract", "b.abu", "out", "--trust", "new.pub", cwd=work)
     assert picture(work / "out") == picture(work / "tree")
@@ -40,7 +43,10 @@ def test_info_in_json(cli, work):
 
 def test_a_second_signature_serves_as_well_as_the_first(cli, work):
     cli("keygen", "new", cwd=work)
-    assert "no trusted signature" in cli("extract", "a.abu", "x", "--trust", "new.pub", cwd=work, status=1).stderr
+    assert (
+        "no trusted signature"
+        in cli("extract", "a.abu", "x", "--trust", "new.pub", cwd=work, status=1).stderr
+    )
     cli("sign", "a.abu", "--key", "new", cwd=work)
     once = (work / "a.abu").read_bytes()
     cli("sign", "a.abu", "--key", "new", cwd=work)
@@ -105,7 +111,9 @@ def test_an_error_is_json_too(cli, work):
     assert (answer["format"], answer["result"]) == (1, "error")
 
 
-@pytest.mark.parametrize("command", ["", "fly", "extract a.abu out", "apply a --disk d --reboot", "build --size 3"])
+@pytest.mark.parametrize(
+    "command", ["", "fly", "extract a.abu out", "apply a --disk d --reboot", "build --size 3"]
+)
 def test_wrong_usage_exits_with_2(cli, command):
     assert "usage:" in cli(*command.split(), status=2).stderr
 

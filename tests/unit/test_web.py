@@ -130,7 +130,9 @@ def test_a_login_is_sent_but_does_not_follow_a_redirect(fetch):
 
 def test_secrets_in_a_url_are_not_shown(server):
     with (
-        closing(web.WebSource(f"http://me:secret@127.0.0.1:{server.server_port}/a b.abu?token=secret")) as source,
+        closing(
+            web.WebSource(f"http://me:secret@127.0.0.1:{server.server_port}/a b.abu?token=secret")
+        ) as source,
         pytest.raises(Error, match="404") as caught,
     ):
         source.read(0, 1)

@@ -26,7 +26,13 @@ _TYPES = {
 }
 _LINUX = "0FC63DAF-8483-4772-8E79-3D69D8477DE4"
 # What FAT32 and Btrfs need. The boot partition's clusters have to be of 4 kB, to hold the variable file.
-_SMALLEST = {"firmware": 36 * MIB, "esp": 260 * MIB, "state": 192 * MIB, "system": 256 * MIB, "data": 256 * MIB}
+_SMALLEST = {
+    "firmware": 36 * MIB,
+    "esp": 260 * MIB,
+    "state": 192 * MIB,
+    "system": 256 * MIB,
+    "data": 256 * MIB,
+}
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,9 @@ class Sizes:
             if name not in _SMALLEST:
                 raise Error(f"there is no partition {name!r}", hint=f"There are: {', '.join(_SMALLEST)}.")
             if size < _SMALLEST[name]:
-                raise Error(f"the {name} partition is too small", hint=f"It needs {_SMALLEST[name] // MIB}M or more.")
+                raise Error(
+                    f"the {name} partition is too small", hint=f"It needs {_SMALLEST[name] // MIB}M or more."
+                )
         return cls(**{name: -(-size // _ALIGNMENT) * _ALIGNMENT for name, size in settings.items()})
 
 
@@ -77,7 +85,11 @@ def make_image(
                     if file.stat().st_size != partitions[name].size:
                         raise Error("its contents do not fit")
                 except Error as error:
-                    hint = error.hint if "Install" in error.hint else f"If it is too small, set --size {name}=SIZE."
+                    hint = (
+                        error.hint
+                        if "Install" in error.hint
+                        else f"If it is too small, set --size {name}=SIZE."
+                    )
                     raise Error(f"cannot make the {name} partition: {error}", hint=hint) from None
                 _copy_sparse(filesystem.fileno(), disk.fileno(), partitions[name].offset)
             file.unlink()
@@ -95,7 +107,9 @@ def _partition(path: Path, sizes: Sizes) -> dict[str, Partition]:
     offset = _ALIGNMENT
     for name in (field.name for field in fields(sizes)):
         size = getattr(sizes, name)
-        script.append(f"start={offset // SECTOR}, size={size // SECTOR}, type={_TYPES.get(name, _LINUX)}, name={name}")
+        script.append(
+            f"start={offset // SECTOR}, size={size // SECTOR}, type={_TYPES.get(name, _LINUX)}, name={name}"
+        )
         # The gap leaves room to replace the firmware atomically one day.
         offset += 2 * size if name == "firmware" else size
     with path.open("wb") as disk:
@@ -103,7 +117,7 @@ def _partition(path: Path, sizes: Sizes) -> dict[str, Partition]:
     run("sfdisk", "--quiet", "--no-reread", "--no-tell-kernel", "--", path, stdin="\n".join(script).encode())
     partitions = table.read(path)
 
-    # The Pi 3 and Zero 2 read only an MBR, whose first entry must be FAT. The second tells the rest of the GPT.
+    # The Pi 3 and Zero 2 read only an MBR, whose first entry must be FAT. The second marks the GPT.
     first = partitions["firmware"]
     record = struct.Struct("<B3sB3sII")
     by_lba = b"\xfe\xff\xff"
@@ -120,7 +134,9 @@ def _mkfs_fat(file: Path, label: str, cluster: int) -> None:
 
 def _make_firmware(file: Path, firmware: Path) -> None:
     _mkfs_fat(file, "FIRMWARE", SECTOR)
-    _fill_fat(Fat(file), {str(path.relative_to(firmware)): path for path in firmware.rglob("*") if path.is_file()})
+    _fill_fat(
+        Fat(file), {str(path.relative_to(firmware)): path for path in firmware.rglob("*") if path.is_file()}
+    )
 
 
 def _fill_fat(fat: Fat, files: Mapping[str, Path | bytes]) -> None:
@@ -135,7 +151,9 @@ def _make_esp(file: Path, tree: Path, release: Manifest, boot_loader: Path) -> N
         return tree / listing.text(entry.path)
 
     release_id = listing.digest(b"".join(release.lines())).hex()
-    entry = entries.for_release(release, release_id, lambda e: source(e).read_bytes(), install=1, partition="system")
+    entry = entries.for_release(
+        release, release_id, lambda e: source(e).read_bytes(), install=1, partition="system"
+    )
     entry = replace(entry, standing=Standing.COMMITTED, rank=1)
     kernel, initrd = release.boot_files()
     _mkfs_fat(file, "ESP", 4096)

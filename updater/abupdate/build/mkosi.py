@@ -87,7 +87,9 @@ def _lay_out(work: Path, request: Request, key: keys.PrivateKey, tree: tools.Too
 
     extra = work / "extra"
     (extra / keys.TRUSTED_FOLDER).mkdir(parents=True)
-    (extra / keys.TRUSTED_FOLDER / f"{keys.fingerprint(keys.public_of(key))}.pub").write_bytes(keys.public_pem(key))
+    (extra / keys.TRUSTED_FOLDER / f"{keys.fingerprint(keys.public_of(key))}.pub").write_bytes(
+        keys.public_pem(key)
+    )
     run("chmod", "-R", "u=rwX,go=rX", extra)
     for folder in request.extra_trees:
         run("cp", "-RPT", "--preserve=mode,links", "--remove-destination", "--", folder, extra)
@@ -101,12 +103,14 @@ def _lay_out(work: Path, request: Request, key: keys.PrivateKey, tree: tools.Too
 
 
 def _command(work: Path, request: Request, tree: tools.Tools) -> list[Argument]:
-    base = cache.key(tree.tree.name, work / "project/mkosi.images/base")
+    base = cache.folder("bases", cache.key(tree.tree.name, work / "project/mkosi.images/base"))
+    cached = any(base.glob("*base.manifest")) and not request.refresh
     options = {
         "directory": work / "project",
         "output-directory": work / "output",
         "workspace-directory": work / "workspace",
-        "cache-directory": cache.folder("bases", base),
+        "cache-directory": base,
+        "cache-only": "metadata" if cached else "never",  # so that a rebuild needs no network
         "package-cache-dir": cache.folder("packages"),
         "sandbox-tree": work / "sandbox",
         "extra-tree": work / "extra",

@@ -75,7 +75,12 @@ def _section(offset: int, data: bytes) -> dict[str, object]:
 
 
 def write_bundle(
-    tree: Path, release: Manifest, path: Path, signers: Sequence[keys.PrivateKey], *, cache: Path | None = None
+    tree: Path,
+    release: Manifest,
+    path: Path,
+    signers: Sequence[keys.PrivateKey],
+    *,
+    cache: Path | None = None,
 ) -> str:
     """Returns the release's ID. `cache` is a folder in which compressed blocks are kept."""
     lines = list(release.lines())

@@ -32,7 +32,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             getattr(importlib.import_module(f"abupdate.cli.{module}"), function)(args)
         except ModuleNotFoundError as error:
             if (error.name or "").startswith("abupdate."):
-                raise Error(f"a device's abupdate has no '{args.verb}'", hint="Run it on a workstation.") from None
+                raise Error(
+                    f"a device's abupdate has no '{args.verb}'", hint="Run it on a workstation."
+                ) from None
             raise Error(f"the Python package {error.name} is missing", hint="Install it.") from None
         sys.stdout.flush()
     except BrokenPipeError:

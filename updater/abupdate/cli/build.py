@@ -14,14 +14,18 @@ def bundle(args: Namespace) -> None:
     signers = [keys.load_private(path) for path in args.key]
     for path in (args.output, *args.key):
         if path.resolve().is_relative_to(args.tree.resolve()):
-            raise Error(f"{path} lies inside the tree, and would be shipped with it", hint="Keep it elsewhere.")
+            raise Error(
+                f"{path} lies inside the tree, and would be shipped with it", hint="Keep it elsewhere."
+            )
     if any(args.output.resolve() == path.resolve() for path in args.key):
         raise Error(f"{args.output} is the key", hint="Name another file to write.")
     release = pack.describe(args.tree, version=args.version, compatible=args.compatible)
     release_id = pack.write_bundle(args.tree, release, args.output, signers)
     size = args.output.stat().st_size
     data = {"result": "done", "version": release.version, "id": release_id, "size": size}
-    report.result(data, [f"Wrote {args.output}: release {release.version}, {amount(size)}."], as_json=args.json)
+    report.result(
+        data, [f"Wrote {args.output}: release {release.version}, {amount(size)}."], as_json=args.json
+    )
 
 
 def build(args: Namespace) -> None:

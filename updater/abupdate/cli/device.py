@@ -66,7 +66,10 @@ def _status_rows(data: dict[str, Any]) -> Iterator[tuple[str, object]]:
     yield "Releases", ", ".join(f"{release['version']} ({release['state']})" for release in data["releases"])
     yield "Next boot", data["next_boot"] + (", reboot needed" if data["result"] == "reboot-needed" else "")
     if trial := data["trial"]:
-        yield "Trial", f"{trial['version']}, try {trial['try']} of {trial['tries']}" + ", armed" * trial["armed"]
+        yield (
+            "Trial",
+            f"{trial['version']}, try {trial['try']} of {trial['tries']}" + ", armed" * trial["armed"],
+        )
     yield "Rollback", f"to {data['rollback_to']}" if data["rollback_to"] else "nothing to roll back to"
     if fallback := data["fallback"]:
         yield "Fallback", f"from {fallback['version']}: {fallback['reason']}"

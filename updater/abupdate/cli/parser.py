@@ -50,7 +50,9 @@ def make_parser() -> argparse.ArgumentParser:
     sub = device_verb("commit", "accept the release that is on trial")
     sub.add_argument("--force", action="store_true", help="even if it has not passed its health checks")
 
-    sub = device_verb("rollback", "reject a staged or trial release, or go back from a committed one", reboot=True)
+    sub = device_verb(
+        "rollback", "reject a staged or trial release, or go back from a committed one", reboot=True
+    )
     sub.add_argument("version", metavar="VERSION", nargs="?", help="the committed release to go to")
 
     sub = verb("release", "keygen", "make a signing key: KEY and KEY.pub")
@@ -74,7 +76,9 @@ def make_parser() -> argparse.ArgumentParser:
     sub = verb("build", "bundle", "make a signed bundle of a directory tree")
     sub.add_argument("tree", metavar="TREE", type=Path)
     sub.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
-    sub.add_argument("--key", type=Path, action="append", required=True, help="a private key; may be repeated")
+    sub.add_argument(
+        "--key", type=Path, action="append", required=True, help="a private key; may be repeated"
+    )
     sub.add_argument("--version", required=True, metavar="V")
     sub.add_argument("--compatible", required=True, metavar="NAME", help="the kind of device that it is for")
 
@@ -86,14 +90,28 @@ def make_parser() -> argparse.ArgumentParser:
         "-o", "--output", type=Path, default=Path("mkosi.output"), metavar="DIR", help="default: %(default)s"
     )
     sub.add_argument(
-        "--extra-tree", type=Path, action="append", default=[], metavar="DIR", help="files to add to the release"
+        "--extra-tree",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="DIR",
+        help="files to add to the release",
     )
     sub.add_argument(
-        "--size", type=_partition_size, action="append", default=[], metavar="PARTITION=SIZE", help="as in esp=1G"
+        "--size",
+        type=_partition_size,
+        action="append",
+        default=[],
+        metavar="PARTITION=SIZE",
+        help="as in esp=1G",
     )
     sub.add_argument("--no-image", action="store_true", help="make only the bundle")
-    sub.add_argument("--refresh", action="store_true", help="install Debian's packages anew, with their updates")
-    sub.add_argument("--apt-sources", type=Path, metavar="FILE", help="a sources.list to use in place of Debian's")
+    sub.add_argument(
+        "--refresh", action="store_true", help="install Debian's packages anew, with their updates"
+    )
+    sub.add_argument(
+        "--apt-sources", type=Path, metavar="FILE", help="a sources.list to use in place of Debian's"
+    )
 
     # What the device's systemd units call.
     sub = verbs.add_parser("boot")

@@ -85,7 +85,9 @@ def _stage(device: Device, bundle: Bundle, plan: Plan) -> BootEntry:
     upkeep.clean(device, keep_uncommitted=False)
     try:
         with device.strategy.stage(install, base=device.running.install) as folder:
-            write_tree(folder / TREE, bundle.manifest.entries, old=plan.old, stock=plan.stock, fetch=bundle.chunk)
+            write_tree(
+                folder / TREE, bundle.manifest.entries, old=plan.old, stock=plan.stock, fetch=bundle.chunk
+            )
             bundle.save_manifest(folder / MANIFEST)
         device.esp.provide(plan.boot_files, device.tree(entry))
         return device.esp.add(entry)

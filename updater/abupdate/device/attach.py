@@ -20,7 +20,9 @@ SYSTEM_OPTIONS = "ro,noatime,compress=zstd"
 
 
 @contextmanager
-def running(*, write: bool, wait: bool = False, runtime: Path = RUNTIME, root: Path = Path("/")) -> Iterator[Device]:
+def running(
+    *, write: bool, wait: bool = False, runtime: Path = RUNTIME, root: Path = Path("/")
+) -> Iterator[Device]:
     """The device that this runs on, through the partitions that its initrd found."""
     if not runtime.is_dir():
         raise Error("this system was not booted by abupdate", hint="Name an image or a card with --disk.")

@@ -4,12 +4,14 @@ import os
 import shutil
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from abupdate.errors import Error
 from abupdate.process import run
 
 _SUBVOLUME_INODE = 256
+_RECLAIM_TIMEOUT = 120
 
 
 def is_subvolume(path: Path) -> bool:
@@ -54,7 +56,9 @@ def _delete_subvolumes(folder: Path) -> None:
 def reclaim(mount: Path) -> None:
     """Waits until the space of deleted subvolumes is free again."""
     sync(mount)
-    run("btrfs", "subvolume", "sync", mount)
+    # A deleted subvolume stays while some process has a file in it open. Then the space comes back later.
+    with suppress(Error):
+        run("btrfs", "subvolume", "sync", mount, timeout=_RECLAIM_TIMEOUT)
     sync(mount)
 
 

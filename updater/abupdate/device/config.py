@@ -70,7 +70,7 @@ def parse(name: str, data: bytes, config: Config) -> Config:
 
 
 def load(files: Iterable[tuple[str, Path]]) -> Config:
-    """Reads the files that exist, later ones overriding earlier ones. Each comes with its name on the device."""
+    """Reads the files that exist; later ones override. Each comes with its name on the device."""
     config = Config()
     for name, path in files:
         if path.is_file():

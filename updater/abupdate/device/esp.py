@@ -67,11 +67,9 @@ class Esp:
         rank = max(other.rank for other in self.entries()) + 1
         return self._write(replace(entry, standing=Standing.COMMITTED, rank=rank), in_place=True)
 
-    def shortfall(self, files: BootFiles) -> tuple[int, int] | None:
-        """The bytes needed and the bytes free, if these files would not fit."""
+    def needed_for(self, files: BootFiles) -> int:
         present = self._boot_files()
-        needed = _SLACK + sum(file.size for name, file in files.items() if name not in present)
-        return (needed, free) if needed > (free := self.fat.free()) else None
+        return _SLACK + sum(file.size for name, file in files.items() if name not in present)
 
     def provide(self, files: BootFiles, tree: Path) -> None:
         """Copies from `tree` those of the files that are missing or damaged."""

@@ -80,7 +80,9 @@ def _describe(units: list[str], note: Path) -> str:
 def wait(deadline: int, note: Path, *, tick: Callable[[], None]) -> Unhealthy | None:
     """Waits for the verdict, at most `deadline` seconds. Calls `tick` every few seconds meanwhile."""
     end = time.monotonic() + deadline
-    with subprocess.Popen(["systemctl", "start", "--job-mode=fail", TARGET], stderr=subprocess.DEVNULL) as job:
+    with subprocess.Popen(
+        ["systemctl", "start", "--job-mode=fail", TARGET], stderr=subprocess.DEVNULL
+    ) as job:
         while job.returncode is None and time.monotonic() < end:
             tick()
             try:

@@ -65,8 +65,15 @@ class Device:
         if not self.boot:
             return self.default
         if not (entry := self.entry(self.boot.install)):
-            raise Error("the running release has lost its boot entry", hint="Reboot, to start one that has it.")
+            raise Error(
+                "the running release has lost its boot entry", hint="Reboot, to start one that has it."
+            )
         return entry
+
+    @property
+    def pending(self) -> BootEntry | None:
+        """The release that is staged or on trial."""
+        return self.entry(self.state.trial.install) if self.state.trial else None
 
     @property
     def armed(self) -> BootEntry | None:

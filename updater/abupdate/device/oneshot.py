@@ -57,7 +57,9 @@ class InFirmware:
         if self.get() != entry:
             run("bootctl", "set-oneshot", entry or "")
         if self.get() != entry:
-            raise Error("the firmware did not keep the one-shot entry", hint="Its variable store may be full.")
+            raise Error(
+                "the firmware did not keep the one-shot entry", hint="Its variable store may be full."
+            )
 
 
 def choose(efivars: Path, fat: Fat) -> OneShot:

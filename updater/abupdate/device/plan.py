@@ -1,5 +1,6 @@
 """Whether a bundle may be installed, and what that takes. Nothing in here changes a release."""
 
+import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -19,6 +20,7 @@ from abupdate.release.writer import changed_files
 # Btrfs can run out of metadata space while it shows bytes as free.
 _METADATA_PER_PATH = 2048
 _SLACK = 32 * 1024**2
+_STATE_SPACE = 1024**2
 
 
 def admit(device: Device, header: Header, *, retry: bool, allow_downgrade: bool) -> None:
@@ -61,7 +63,10 @@ class Plan:
 def make(device: Device, bundle: Bundle) -> Plan:
     release = bundle.manifest
     kernel, initrd = release.boot_files()
-    files = {entries.boot_file("linux", kernel.sha256): kernel, entries.boot_file("initrd", initrd.sha256): initrd}
+    files = {
+        entries.boot_file("linux", kernel.sha256): kernel,
+        entries.boot_file("initrd", initrd.sha256): initrd,
+    }
     stock = Stock()
     old = _take_stock(device, device.running, stock)
     for entry in device.committed[1:]:
@@ -70,7 +75,9 @@ def make(device: Device, bundle: Bundle) -> Plan:
     changed = changed_files(old, release.entries)
     # Content that keeps its place in a file is shared, not written.
     shared = {(entry.path, chunk) for entry in _same_paths(old, changed) for chunk in entry.chunks()}
-    written = sum(chunk[2] for entry in changed for chunk in entry.chunks() if (entry.path, chunk) not in shared)
+    written = sum(
+        chunk[2] for entry in changed for chunk in entry.chunks() if (entry.path, chunk) not in shared
+    )
     space = written + _METADATA_PER_PATH * len(release.entries) + _SLACK
     return Plan(old, stock, bundle.lacking(stock.lacking(changed)), files, space)
 
@@ -90,14 +97,17 @@ def _take_stock(device: Device, entry: BootEntry, stock: Stock) -> list[Entry]:
 
 
 def lack_of_space(device: Device, plan: Plan) -> Error | None:
-    free = device.strategy.free()
-    where, short = "system", (plan.space, free) if plan.space > free else None
-    if not short:
-        where, short = "boot", device.esp.shortfall(plan.boot_files)
-    if not short:
-        return None
-    staged = "drop the staged release with 'abupdate rollback', " if device.state.trial else ""
-    return Error(
-        f"too little space on the {where} partition: {amount(short[0])} needed, {amount(short[1])} free",
-        hint=f"Remove what does not belong there, {staged}lower Keep=, or make the release smaller.",
-    )
+    smaller = "lower Keep=, or make the release smaller"
+    if device.pending:
+        smaller = f"drop the staged release with 'abupdate rollback', {smaller}"
+    for where, needed, free, more in (
+        ("system", plan.space, device.strategy.free(), f", {smaller}"),
+        ("boot", device.esp.needed_for(plan.boot_files), device.esp.fat.free(), f", {smaller}"),
+        ("state", _STATE_SPACE, shutil.disk_usage(device.state_folder).free, ""),
+    ):
+        if needed > free:
+            return Error(
+                f"too little space on the {where} partition: {amount(needed)} needed, {amount(free)} free",
+                hint=f"Remove what does not belong there{more}.",
+            )
+    return None

@@ -13,7 +13,7 @@ _REASON = "it was rolled back on request"
 def rollback(device: Device, version: str | None = None) -> Outcome:
     _ = device.config  # a bad file is reported before anything else happens
     upkeep.prepare(device)
-    pending = device.state.trial and device.entry(device.state.trial.install)
+    pending = device.pending
     if version is not None:
         target = _named(device, version)
     elif pending or device.running != device.default:
@@ -37,9 +37,13 @@ def rollback(device: Device, version: str | None = None) -> Outcome:
         device.esp.make_default(target)
 
     if device.running != device.default or (leaving and not device.boot):
-        return Outcome(Result.REBOOT_NEEDED, target.version, f"Release {target.version} starts at the next boot.")
+        return Outcome(
+            Result.REBOOT_NEEDED, target.version, f"Release {target.version} starts at the next boot."
+        )
     if left := leaving or pending:
-        return Outcome(Result.DONE, target.version, f"Release {left.version} is rejected; {target.version} stays.")
+        return Outcome(
+            Result.DONE, target.version, f"Release {left.version} is rejected; {target.version} stays."
+        )
     return Outcome(Result.NOTHING_TO_DO, target.version, f"Release {target.version} is the default already.")
 
 
@@ -48,7 +52,9 @@ def _named(device: Device, version: str) -> BootEntry:
         if entry.version == version:
             return entry
     versions = ", ".join(entry.version for entry in device.committed)
-    raise Error(f"no committed release has the version {version!r}", hint=f"Name the one to go to: {versions}.")
+    raise Error(
+        f"no committed release has the version {version!r}", hint=f"Name the one to go to: {versions}."
+    )
 
 
 def _check_bootable(device: Device, entry: BootEntry) -> None:

@@ -25,7 +25,7 @@ def status(device: Device) -> dict[str, Any]:
     upcoming = armed or device.default
     # A trial is followed by the default too, but a reboot would end it, not finish it.
     reboot = upcoming != running and (bool(armed) or _state_of(device, running) != "trial")
-    entry = state.trial and device.entry(state.trial.install)
+    entry = device.pending
     trial = None
     if state.trial and entry and not entry.committed:
         trial = {"version": entry.version, "try": state.trial.tries, "tries": device.config.tries}
@@ -43,7 +43,12 @@ def status(device: Device) -> dict[str, Any]:
         "health": device.boot and device.boot.health,
         "trial": trial,
         "releases": [
-            {"version": entry.version, "id": entry.id, "install": entry.install, "state": _state_of(device, entry)}
+            {
+                "version": entry.version,
+                "id": entry.id,
+                "install": entry.install,
+                "state": _state_of(device, entry),
+            }
             for entry in device.esp.entries()
         ],
         "rejected": [_failure(failure) for failure in state.rejected],

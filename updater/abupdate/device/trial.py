@@ -67,7 +67,7 @@ def _conclude(device: Device) -> None:
     """Deals with a trial that ended without a final verdict."""
     assert device.boot
     trial = device.state.trial
-    entry = trial and device.entry(trial.install)
+    entry = device.pending
     if not trial or not entry:
         return
     if device.armed == entry:
@@ -108,14 +108,20 @@ def commit(device: Device, *, force: bool = False) -> Outcome:
     _ = device.config  # a bad file is reported before anything else happens
     upkeep.prepare(device)
     trial, running = device.state.trial, device.running
-    entry = trial and device.entry(trial.install)
+    entry = device.pending
     if not trial or not entry:
         if not running.committed and (rejection := device.state.rejection(running.id)):
-            raise Error(f"release {running.version} was rejected: {rejection.reason}", hint="Reboot to leave it.")
+            raise Error(
+                f"release {running.version} was rejected: {rejection.reason}", hint="Reboot to leave it."
+            )
         upkeep.clean(device)
-        return Outcome(Result.NOTHING_TO_DO, running.version, f"Release {running.version} is committed already.")
+        return Outcome(
+            Result.NOTHING_TO_DO, running.version, f"Release {running.version} is committed already."
+        )
     if device.boot and entry != running:
-        raise Error(f"release {entry.version} is staged, and has not booted yet", hint="Reboot to start its trial.")
+        raise Error(
+            f"release {entry.version} is staged, and has not booted yet", hint="Reboot to start its trial."
+        )
     if trial.failure and not force:
         raise Error(f"release {entry.version} failed: {trial.failure.reason}", hint="Reboot to leave it.")
     if not (force or trial.healthy or (device.boot and device.boot.health == "passed")):

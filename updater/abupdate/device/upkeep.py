@@ -48,7 +48,7 @@ def finish_commit(device: Device) -> None:
         if device.boot:
             device.boot.stay_up()
     trial = device.state.trial
-    entry = trial and device.entry(trial.install)
+    entry = device.pending
     if trial and (not entry or entry.id != trial.id):
         device.state.trial = None
     elif entry and entry.committed:

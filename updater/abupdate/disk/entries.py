@@ -84,11 +84,22 @@ def decode(name: str, data: bytes) -> BootEntry | None:
     if not (match := _ENTRY.fullmatch(text)):
         if (found := re.search(r"^options abupdate\.format=(\d+) ", text, re.M)) and found[1] != str(FORMAT):
             hint = "It needs a newer abupdate."
-            raise Error(f"the boot entry {name} has format {found[1]}, and this abupdate reads {FORMAT}", hint=hint)
+            raise Error(
+                f"the boot entry {name} has format {found[1]}, and this abupdate reads {FORMAT}", hint=hint
+            )
         return None
     key, rank, compatible, version, kernel, initrd, install, release, partition, arguments = match.groups()
     entry = BootEntry(
-        int(install), Standing(key), int(rank), compatible, version, release, partition, kernel, initrd, arguments
+        int(install),
+        Standing(key),
+        int(rank),
+        compatible,
+        version,
+        release,
+        partition,
+        kernel,
+        initrd,
+        arguments,
     )
     return entry if entry.name == name else None
 

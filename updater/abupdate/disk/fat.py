@@ -40,9 +40,11 @@ class Fat:
 
     def sha256(self, name: str) -> bytes | None:
         """The hash of a file, or None if it cannot be read."""
-        command = ["mtype", "-i", self.device, f"::/{name}"]
+        command = ["mtype", "-i", str(self.device), f"::/{name}"]
         environment = {**BASE_ENVIRONMENT, **_ENVIRONMENT}
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment) as tool:
+        with subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment
+        ) as tool:
             hasher = hashlib.sha256()
             while tool.stdout and (data := tool.stdout.read(1 << 20)):
                 hasher.update(data)

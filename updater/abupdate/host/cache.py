@@ -16,7 +16,9 @@ def folder(*parts: str) -> Path:
         raise Error("this command needs root", hint="Run it with sudo.")
     root = Path(os.environ.get("ABUPDATE_CACHE") or "/var/cache/abupdate").resolve()
     if root.is_relative_to("/usr") or root.is_relative_to("/etc"):
-        raise Error(f"the cache cannot lie in {root}", hint="Set ABUPDATE_CACHE to a folder outside /usr and /etc.")
+        raise Error(
+            f"the cache cannot lie in {root}", hint="Set ABUPDATE_CACHE to a folder outside /usr and /etc."
+        )
     # Private, since it holds trees with set-UID programs that get no security updates.
     root.mkdir(0o700, parents=True, exist_ok=True)
     path = root.joinpath(*parts)

@@ -10,7 +10,12 @@ from abupdate.process import Argument
 
 
 def run_logged(
-    what: str, command: Sequence[Argument], log: Path, *, environment: Mapping[str, str], show: Sequence[str] = ()
+    what: str,
+    command: Sequence[Argument],
+    log: Path,
+    *,
+    environment: Mapping[str, str],
+    show: Sequence[str] = (),
 ) -> None:
     """`show` lists what the lines worth showing start with."""
     with (

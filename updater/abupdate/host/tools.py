@@ -30,7 +30,7 @@ class Tools:
     tree: Path
 
     def command(self, *command: Argument) -> list[Argument]:
-        """The command line that runs `command` from the tree. It sees all files but those in /usr and /etc."""
+        """The command line that runs `command` from the tree, whose /usr and /etc hide the host's."""
         if os.environ.get("ABUPDATE_TOOL_TREE") == str(self.tree):
             return list(command)
         return ["unshare", "--mount", "sh", _HERE / "enter.sh", self.tree, *command]
@@ -66,10 +66,14 @@ def _bootstrap(tree: Path, packages: list[str], sources: str) -> None:
     log = cache.folder("logs") / "tools.log"
     if not shutil.which("mmdebstrap") or not Path(KEYRING).exists():
         if not shutil.which("apt-get"):
-            raise Error("mmdebstrap is missing", hint="Install it and Debian's archive keyring, or use Debian.")
+            raise Error(
+                "mmdebstrap is missing", hint="Install it and Debian's archive keyring, or use Debian."
+            )
         progress.say("Installing mmdebstrap and Debian's archive keyring on this machine")
         # A host may list an archive that it cannot reach, so only the installation has to succeed.
-        script = "apt-get update; apt-get install -y --no-install-recommends mmdebstrap debian-archive-keyring gpg"
+        script = (
+            "apt-get update; apt-get install -y --no-install-recommends mmdebstrap debian-archive-keyring gpg"
+        )
         run_logged("installing mmdebstrap", ["sh", "-c", script], log, environment=environment())
 
     progress.say(f"Making the Debian 13 tool tree in {tree} (once; about a minute)")

@@ -13,7 +13,9 @@ def unattended(binary: bytes) -> bytes:
     """
     found = list(re.finditer(rb"bootcmd=bootflow scan[^\0]*\0(?:[^\0]+\0)+(?=\0)", binary))
     if len(found) != 1:
-        raise Error("this U-Boot has no default environment of the known form", hint="Use Debian 13's U-Boot.")
+        raise Error(
+            "this U-Boot has no default environment of the known form", hint="Use Debian 13's U-Boot."
+        )
     old = found[0]
     values = dict(item.split(b"=", 1) for item in old[0].split(b"\0")[:-1])
     values[b"bootcmd"] += b";reset"

@@ -122,7 +122,7 @@ class Bundle:
     def _manifest_text(self) -> Iterator[BinaryIO]:
         reader = zstandard.ZstdDecompressor(max_window_size=MAX_BLOCK).stream_reader(self._stored_manifest)
         with self._decompressing():
-            yield io.BufferedReader(reader)  # type: ignore[type-var]
+            yield io.BufferedReader(reader)  # type: ignore[arg-type]
 
     @contextmanager
     def _decompressing(self) -> Iterator[None]:

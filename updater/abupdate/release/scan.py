@@ -47,7 +47,7 @@ def describe(full: bytes, path: bytes, status: os.stat_result) -> Entry:
 
 def _hashed(entry: Entry, full: bytes) -> Entry:
     whole = hashlib.sha256()
-    hashes = []
+    hashes: list[bytes] = []
     with open(full, "rb") as file:
         while data := file.read(CHUNK_SIZE):
             whole.update(data)
@@ -94,6 +94,8 @@ def packages(tree: Path) -> dict[str, str]:
             stanzas = path.read_text(errors="replace").split("\n\n")
             fields = (dict(re.findall(r"^(Package|Status|Version): (.*)$", s, re.M)) for s in stanzas)
             return {
-                f["Package"]: f["Version"] for f in fields if len(f) == 3 and f["Status"].endswith(" installed")
+                f["Package"]: f["Version"]
+                for f in fields
+                if len(f) == 3 and f["Status"].endswith(" installed")
             }
     return {}

@@ -73,7 +73,9 @@ class WebSource:
         if not self._response or offset < self._position or not in_reach:
             self._request(offset, until)
         assert self._response
-        while self._position < offset and (passed := self._response.read(min(offset - self._position, 1 << 20))):
+        while self._position < offset and (
+            passed := self._response.read(min(offset - self._position, 1 << 20))
+        ):
             self._position += len(passed)
         data = self._response.read(size)
         self._position += len(data)

@@ -20,7 +20,7 @@ def escaped(path: Path) -> str:
 
 
 def arguments(board: Board, tools: Tools, image: Path, work: Path) -> list[str]:
-    """QEMU's arguments for a board with the drive "disk", the network "net", and chardevs "console" and "agent"."""
+    """They use the drive "disk", the network "net", and the chardevs "console" and "agent"."""
     if board is Board.RASPI3B:
         return _raspi3b(tools, image, work)
     firmware = _edk2(tools, work) if board is Board.EDK2 else _uboot(tools, work)

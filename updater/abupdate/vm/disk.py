@@ -43,4 +43,6 @@ def _add_agent(disk: Path, state: table.Partition) -> None:
         folder.mkdir(0o700, exist_ok=True)
         (folder / "test-agent").write_text(Path(__file__).with_name("agent.sh").read_text())
         (folder / "systemd.extra-unit.test-agent.service").write_text(_UNIT)
-        (folder / "systemd.unit-dropin.sysinit.target~test-agent").write_text("[Unit]\nWants=test-agent.service\n")
+        (folder / "systemd.unit-dropin.sysinit.target~test-agent").write_text(
+            "[Unit]\nWants=test-agent.service\n"
+        )

@@ -22,9 +22,8 @@ CARD_SIZE = 8 * 1024**3
 TIMEOUT = 900
 _SERVER = "10.0.2.100"
 _HAS_VERDICT = "until [ -e /run/abupdate/healthy ] || [ -e /run/abupdate/warnings/health ]; do sleep 1; done"
-_IS_SETTLED = (
-    f"{_HAS_VERDICT}; while [ -e /run/abupdate/trial ] || systemctl -q is-active abupdate-supervisor; do sleep 1; done"
-)
+_IS_BUSY = "[ -e /run/abupdate/trial ] || systemctl -q is-active abupdate-supervisor"
+_IS_SETTLED = f"{_HAS_VERDICT}; while {_IS_BUSY}; do sleep 1; done"
 
 
 @dataclass(frozen=True)
@@ -74,15 +73,19 @@ class Machine:
     def _qemu_img(self, *arguments: str | Path) -> None:
         run(*self._tools.command("qemu-img", *arguments))
 
-    def power_on(self) -> None:
+    def power_on(self, *, read_only: bool = False, second_disk: Path | None = None) -> None:
         assert not self._qemu, "the machine is on already"
         # The guest can reach this one server, and nothing else.
         forward = f"tcp:{_SERVER}:80-cmd:socat - TCP:127.0.0.1:{self.server.server_port}"
+        drive = f"id=disk,if=none,format=qcow2,cache=unsafe,readonly={'on' if read_only else 'off'}"
         arguments = [
-            *("-drive", f"id=disk,if=none,format=qcow2,cache=unsafe,file={boards.escaped(self._overlay)}"),
+            *("-drive", f"{drive},file={boards.escaped(self._overlay)}"),
             *("-netdev", f"user,id=net,restrict=on,ipv6=off,guestfwd={forward}"),
             *boards.arguments(self._board, self._tools, self._disk, self._work),
         ]
+        if second_disk:
+            arguments += ["-drive", f"id=second,if=none,format=raw,file={boards.escaped(second_disk)}"]
+            arguments += ["-device", "virtio-blk-pci,drive=second"]
         self._qemu = Qemu(self._tools, arguments, self.console)
 
     def cut_power(self) -> None:
@@ -101,7 +104,14 @@ class Machine:
         self.settle()
 
     def reboot(self, *, settle: bool = True) -> None:
-        self.run("systemd-run", "--quiet", "--on-active=0", "--timer-property=AccuracySec=1ms", "systemctl", "reboot")
+        self.run(
+            "systemd-run",
+            "--quiet",
+            "--on-active=0",
+            "--timer-property=AccuracySec=1ms",
+            "systemctl",
+            "reboot",
+        )
         self.wait_for_event("RESET")
         if settle:
             self.settle()
@@ -156,7 +166,9 @@ class Machine:
         _, status, *texts = line.split(" ")
         reply = Reply(int(status), *(base64.b64decode(text).decode(errors="replace") for text in texts))
         if check and reply.status:
-            raise self._qemu.failure(f"`{script}` failed in the guest: {reply.errors.strip() or reply.output}")
+            raise self._qemu.failure(
+                f"`{script}` failed in the guest: {reply.errors.strip() or reply.output}"
+            )
         return reply
 
     def run(self, *command: str, check: bool = True) -> Reply:

@@ -1,0 +1,66 @@
+"""The part of ci/demo that plays in QEMU."""
+
+import shlex
+import sys
+import textwrap
+from pathlib import Path
+
+from abupdate.errors import Error
+from abupdate.host import cache
+from abupdate.vm import Machine, prepare_disk
+
+
+def step(text: str) -> None:
+    print(f"\n== {text}", flush=True)
+
+
+def show(device: Machine, *command: str) -> None:
+    print(f"device# {shlex.join(command)}", flush=True)
+    reply = device.run(*command)
+    print(textwrap.indent(reply.errors + reply.output, "    "), end="", flush=True)
+
+
+def story(device: Machine, output: Path) -> None:
+    step("Release 1 boots (a boot takes about a minute in QEMU)")
+    device.boot()
+    device.expect_release("1")
+    show(device, "abupdate", "status")
+
+    step("abupdate apply installs release 2")
+    show(device, "abupdate", "apply", device.url(output / "appliance_2.abu"))
+    show(device, "abupdate", "status")
+
+    step("Release 2 boots on trial, passes its health check and is committed")
+    device.reboot()
+    device.expect_release("2")
+    show(device, "abupdate", "status")
+    show(device, "busybox", "wget", "-qO-", "http://127.0.0.1:8080/")
+
+    step("Release 3, whose service is broken, is applied")
+    show(device, "abupdate", "apply", device.url(output / "appliance_3.abu"))
+
+    step("Release 3 boots on trial and fails its health check; the device falls back by itself")
+    device.reboot()
+    status = device.expect_release("2")
+    show(device, "abupdate", "status")
+    if [rejected["version"] for rejected in status["rejected"]] != ["3"]:
+        raise Error("release 3 was not rejected")
+
+    step("Done. Flash this with Raspberry Pi Imager or bmaptool, and update it with the bundles beside it:")
+    print(output / "appliance_1.img.zst")
+
+
+def main() -> None:
+    output = Path(sys.argv[1])
+    work = cache.folder("demo")
+    with cache.locked("demo"):
+        (work / "console.log").unlink(missing_ok=True)
+        with Machine(prepare_disk(output / "appliance_1.img", work / "card.img"), work) as device:
+            story(device, output)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except Error as error:
+        sys.exit(f"demo: {error}\n{error.hint}")

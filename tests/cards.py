@@ -1,0 +1,281 @@
+"""A small device on a loop device: real partitions and filesystems, and the initrd's own scripts.
+
+Only the choice of the entry is played here, from what systemd-boot documents. The vm tier has the real one.
+"""
+
+import hashlib
+import os
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+
+from abupdate.build import image, pack
+from abupdate.device import attach, trial, upkeep
+from abupdate.device.apply import apply
+from abupdate.device.rollback import rollback
+from abupdate.device.status import status
+from abupdate.disk import mounts, table, variables
+from abupdate.release import keys
+from trees import ACL, CAPABILITY, noise, picture, put
+
+CHECKOUT = Path(__file__).parent.parent
+SCRIPTS = CHECKOUT / "mkosi.images/initrd/scripts"
+SIZES = image.Sizes.of({"firmware": 36 << 20, "esp": 260 << 20, "system": 512 << 20, "data": 256 << 20})
+
+
+def sh(*command, check=True, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, **options)
+    assert not (check and result.returncode), (command, result.stderr)
+    return result
+
+
+def script(name, *arguments, check=True):
+    return sh("busybox", "sh", SCRIPTS / name, *arguments, check=check)
+
+
+def make_tree(tree, number, key):
+    """Release `number`, with every kind of entry. Many change their kind or attributes with the number."""
+    odd = number % 2
+    put(tree, "usr/lib/modules/6.1/vmlinuz", noise(f"kernel {number // 3}", 300_000))
+    put(tree, "usr/lib/modules/6.1/initrd", noise(f"initrd {number // 2}", 50_000))
+    put(tree, "usr/lib/systemd/systemd", "#!/bin/sh\n", 0o755)
+    put(tree, f"{keys.TRUSTED_FOLDER}/maker.pub", keys.public_pem(key))
+    put(tree, "usr/lib/kernel/cmdline", f"quiet release={number}\n")
+    put(tree, "etc/machine-id", "")
+    put(tree, "etc/shipped.conf", f"from {number}")
+    put(
+        tree,
+        "usr/large",
+        noise("large", 1_500_000) + b"%9d" % number + bytes(1 << 20) + noise("tail", 70_000),
+    )
+    put(tree, f"usr/share/{number}/moved", noise("moved", 40_000))
+    put(tree, os.fsdecode(b"usr/odd \xff\n name"), "")
+    for folder in ("var", "home", "root", "tmp", "dev"):
+        (tree / folder).mkdir()
+    (tree / "tmp").chmod(0o1777)
+
+    ping = put(tree, "usr/bin/ping", "ping")
+    os.chown(ping, number, 1000 + number)
+    ping.chmod(0o6755)
+    os.setxattr(ping, "security.capability", CAPABILITY)
+    marked = put(tree, "usr/bin/marked", "marked")
+    os.setxattr(marked, f"user.{odd}", b"\0\xff")
+    os.setxattr(tree, "user.top", b"%d" % number)
+    os.link(marked, tree / "usr/bin/twin") if odd else put(tree, "usr/bin/twin", "marked")
+    put(tree, f"usr/shared/new{number}", "made in a folder with a default ACL")
+    os.setxattr(tree / "usr/shared", "system.posix_acl_default", ACL)
+    os.setxattr(tree / "usr/shared", "system.posix_acl_access", ACL)
+    (tree / "usr/shifting").symlink_to("/etc") if odd else put(tree, "usr/shifting/passwd", "inside")
+    (tree / "usr/link").symlink_to(f"share/{number}")
+    os.chown(tree / "usr/link", 7, number, follow_symlinks=False)
+    os.mkfifo(tree / "dev/fifo")
+    os.mknod(tree / "dev/socket", 0o140600)
+    if number > 1:  # an image cannot hold these two
+        os.mknod(tree / "dev/node", 0o020666 if odd else 0o060660, os.makedev(200, 70_000 + number))
+    for path in [tree, *tree.rglob("*")]:
+        os.utime(path, ns=(0, 10**18 + (number * 1001 if path.name == "ping" else 0)), follow_symlinks=False)
+    return tree
+
+
+class Releases:
+    """Trees and bundles, made when they are first asked for."""
+
+    def __init__(self, folder, key):
+        self.folder, self.key = folder, key
+
+    def tree(self, number):
+        tree = self.folder / str(number)
+        if not tree.exists():
+            make_tree(tree, number, self.key)
+            if number == 1:
+                image.fit_for_mkfs(tree, pack.describe(tree, version="1", compatible="box"))
+        return tree
+
+    def bundle(self, number):
+        path = self.folder / f"{number}.abu"
+        if not path.exists():
+            release = pack.describe(self.tree(number), version=str(number), compatible="box")
+            pack.write_bundle(self.tree(number), release, path, [self.key])
+        return path
+
+    def image(self, path):
+        firmware = put(self.folder, "firmware/config.txt", "").parent
+        release = pack.describe(self.tree(1), version="1", compatible="box")
+        image.make_image(
+            path, self.tree(1), release, firmware=firmware, boot_loader=firmware / "config.txt", sizes=SIZES
+        )
+        return path
+
+
+class Card:
+    def __init__(self, path, releases):
+        self.path, self.releases = path, releases
+        self.work = path.with_suffix(".mounts")
+        self.run, self.root = self.work / "run", self.work / "root"
+        self.loop = None
+
+    # The boot partition, from outside.
+
+    def fat(self, tool, *arguments, check=True, **options):
+        esp = (self.loop and f"{self.loop}p2") or f"{self.path}@@{table.read(self.path)['esp'].offset}"
+        return sh(tool, "-i", esp, *arguments, check=check, **options).stdout
+
+    def put_on_esp(self, name, data):
+        self.fat("mcopy", "-D", "o", "-", f"::/{name}", input=data)
+
+    def entries(self):
+        """Each entry's fields, in systemd-boot's order."""
+        found = []
+        for name in self.fat("mdir", "-b", "::/loader/entries").decode().split():
+            entry = {"name": name.rpartition("/")[2]}
+            for line in self.fat("mtype", name, check=False).decode(errors="replace").splitlines():
+                key, _, value = line.partition(" ")
+                entry |= (
+                    dict(w.split("=", 1) for w in value.split() if "=" in w)
+                    if key == "options"
+                    else {key: value}
+                )
+            if "linux" in entry:
+                found.append(entry)
+        return sorted(found, key=lambda entry: (entry["sort-key"], -int(entry["version"])))
+
+    def one_shot(self):
+        return variables.one_shot(self.fat("mtype", "::/ubootefi.var", check=False))
+
+    # Power.
+
+    def plug_in(self):
+        if not self.loop:
+            self.loop = sh("losetup", "--find", "--show", "--partscan", self.path).stdout.decode().strip()
+            # The kernel detaches it once this descriptor is closed, so a killed test leaves nothing.
+            self._holder = os.open(self.loop, os.O_RDONLY)
+            sh("losetup", "--detach", self.loop)
+            sh("partx", "--update", self.loop)
+        return f"/sys/block/{Path(self.loop).name}"
+
+    def esp_uuid(self):
+        return sh("partx", "-rgo", "UUID", "--nr", 2, self.path).stdout.decode().strip().upper()
+
+    def power_off(self):
+        if os.path.ismount(self.work):
+            sh("umount", "--recursive", self.work)
+        if self.loop:
+            os.close(self._holder)
+            self.loop = None
+
+    def start(self, *, consume=True):
+        """Does what the boot loader and the initrd do. Returns the entry."""
+        self.power_off()
+        disk = self.plug_in()
+        entries, one_shot = self.entries(), self.one_shot() if consume else None
+        entry = next((entry for entry in entries if entry["name"] == one_shot), entries[0])
+        if one_shot:
+            self.put_on_esp(
+                "ubootefi.var", variables.with_one_shot(self.fat("mtype", "::/ubootefi.var"), None)
+            )
+        self.work.mkdir(exist_ok=True)
+        sh("mount", "-t", "tmpfs", "tmpfs", self.work)
+        self.root.mkdir()
+        install, on_trial = entry["abupdate.install"], entry["abupdate.trial"]
+        script("find-disk", self.esp_uuid(), self.run, disk)
+        script("mount-state", self.run, install, on_trial)
+        script("mount-root", self.run, entry["abupdate.partition"], install, self.root)
+        script("mount-data", self.run, install, on_trial, self.root)
+        return entry
+
+    def boot(self, **options):
+        """Returns the number of the release that came up."""
+        entry = self.start(**options)
+        with self.device() as device:
+            trial.settle(device)
+            if device.running.committed:
+                upkeep.clean_or_warn(device)
+        return int(entry["title"].split()[1])
+
+    # The verbs.
+
+    def device(self, *, write=True):
+        return attach.running(write=write, runtime=self.run, root=self.root)
+
+    def apply(self, release, **options):
+        source = self.releases.bundle(release) if isinstance(release, int) else release
+        with self.device() as device:
+            return apply(device, str(source), **options).result.value
+
+    def commit(self):
+        """As when the health checks pass."""
+        with self.device() as device:
+            trial.mark_healthy(device)
+            return trial.commit(device).result.value
+
+    def fail(self):
+        with self.device() as device:
+            trial.fail(device, "a check failed", ["the last line"], final=True)
+
+    def rollback(self, version=None):
+        with self.device() as device:
+            return rollback(device, version).result.value
+
+    def status(self):
+        with self.device(write=False) as device:
+            return status(device)
+
+    def states(self):
+        return {release["version"]: release["state"] for release in self.status()["releases"]}
+
+    def update(self, number):
+        assert self.apply(number) == "reboot-needed"
+        assert self.boot() == number
+        assert self.commit() == "done"
+
+    # Looking at the disk.
+
+    def installed(self, entry):
+        return self.run / "system/releases" / entry["abupdate.install"] / "root"
+
+    def expect_whole(self):
+        """Every entry has its kernel, its initrd and a read-only root that is identical to the built tree."""
+        for entry in self.entries():
+            tree = self.releases.tree(int(entry["title"].split()[1]))
+            for key, name in (("linux", "vmlinuz"), ("initrd", "initrd")):
+                assert (
+                    self.fat("mtype", f"::{entry[key]}") == (tree / "usr/lib/modules/6.1" / name).read_bytes()
+                )
+            assert picture(self.installed(entry)) == picture(tree)
+            assert sh("btrfs", "property", "get", "-ts", self.installed(entry), "ro").stdout == b"ro=true\n"
+
+    def expect_tidy(self):
+        """Nothing is on the disk that no entry needs."""
+        entries = self.entries()
+        assert len(sh("btrfs", "subvolume", "list", self.run / "system").stdout.splitlines()) == len(entries)
+        assert not sh("btrfs", "subvolume", "list", "-d", self.run / "system").stdout
+        assert os.listdir(self.run / "system") == ["releases"]
+        assert len(self.fat("mdir", "-b", "::/loader/entries").split()) == len(entries)
+        files = set(self.fat("mdir", "-b", "::/abupdate").decode().split())
+        assert files == {f"::{entry[key]}" for entry in entries for key in ("linux", "initrd")}
+        sh("fsck.fat", "-n", f"{self.loop}p2")
+
+    def digest(self, *partitions):
+        """The hash of whole partitions, as the image file has them."""
+        hasher = hashlib.sha256()
+        with self.path.open("rb") as file:
+            for name in partitions:
+                part = table.read(self.path)[name]
+                for offset in range(part.offset, part.offset + part.size, 1 << 22):
+                    if os.lseek(file.fileno(), offset, os.SEEK_DATA) < offset + (1 << 22):
+                        hasher.update(os.pread(file.fileno(), 1 << 22, offset))
+        return hasher.hexdigest()
+
+    @contextmanager
+    def system(self):
+        """The system partition, writable."""
+        mount = self.run / "system"
+        sh("mount", "-o", "remount,rw", mount)
+        yield mount
+        sh("sync", "-f", mount)
+        sh("mount", "-o", "remount,ro", mount)
+
+
+def enter_private_mounts():
+    assert os.geteuid() == 0, "the disk tier needs root: run 'sudo ci/test disk'"
+    mounts.make_private()

@@ -1,0 +1,34 @@
+import itertools
+
+import pytest
+
+from cards import Card, Releases, enter_private_mounts
+
+
+@pytest.fixture(scope="session")
+def releases(tmp_path_factory, key):
+    enter_private_mounts()
+    return Releases(tmp_path_factory.mktemp("releases"), key)
+
+
+@pytest.fixture
+def cards(releases, tmp_path):
+    """Flashes a card with release 1, or takes an image that is there."""
+    made, numbers = [], itertools.count()
+
+    def flash(path=None):
+        made.append(Card(path or releases.image(tmp_path / f"card{next(numbers)}.img"), releases))
+        return made[-1]
+
+    yield flash
+    for card in made:
+        card.power_off()
+        card.path.unlink()
+
+
+@pytest.fixture
+def card(cards):
+    """A device that runs release 1."""
+    card = cards()
+    assert card.boot() == 1
+    return card

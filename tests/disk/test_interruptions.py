@@ -1,0 +1,122 @@
+"""A command that is killed at any step leaves a device that boots, and running it again finishes the job."""
+
+import itertools
+import os
+import signal
+import sys
+
+import pytest
+
+from abupdate.vm.server import FileServer, RangeHandler
+from cards import make_tree
+from trees import bundle_of, noise, put
+
+
+def killed_at(step, action):
+    """Runs `action` in a child that dies just before its step-th change. Returns whether it got that far."""
+    child = os.fork()
+    if not child:
+        steps = itertools.count()
+
+        def watch(event, arguments):
+            reads = ("mtype", "mdir", "mshowfat")
+            program = event == "subprocess.Popen" and arguments[0] not in reads
+            changes = program or event in ("os.rename", "os.link", "os.symlink", "mmap.__new__")
+            if changes and next(steps) == step:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        code = 1
+        try:
+            sys.addaudithook(watch)
+            action()
+            code = 0
+        finally:
+            os._exit(code)
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert code in (0, -signal.SIGKILL)
+    return bool(code)
+
+
+def each_kill(cards, prepare, action):
+    """Gives a card for each step at which `action` can be killed."""
+    for step in itertools.count():
+        card = cards()
+        card.boot()
+        prepare(card)
+        if not killed_at(step, lambda: action(card)):  # noqa: B023
+            assert step > 5
+            return
+        print("killed at step", step)
+        card.expect_whole()
+        yield card
+        card.power_off()
+        os.truncate(card.path, 0)
+
+
+@pytest.mark.parametrize("reboot", [False, True])
+def test_apply_killed_at_any_step(cards, releases, reboot):
+    releases.bundle(3)
+    for card in each_kill(cards, lambda card: card.apply(2), lambda card: card.apply(3)):
+        assert card.entries()[0]["title"] == "box 1"
+        if reboot and card.boot() != 1:
+            card.boot()
+        assert card.apply(3) == "reboot-needed"
+        card.expect_tidy()
+        assert card.boot() == 3
+        card.expect_whole()
+
+
+def test_commit_killed_at_any_step(cards):
+    def start_trial(card):
+        card.update(2)
+        card.apply(3)
+        card.boot()
+        put(card.root, "etc/mine", "from the trial")
+
+    for card in each_kill(cards, start_trial, lambda card: card.commit()):
+        committed = card.entries()[0]["title"] == "box 3"
+        assert card.boot() == (3 if committed else 2)
+        assert (card.root / "etc/mine").exists() == committed
+        if not committed:
+            assert card.boot() == 3
+        card.commit()
+        assert card.states() == {"3": "committed", "2": "committed"}
+        card.expect_tidy()
+
+
+def test_rollback_killed_at_any_step(cards):
+    for card in each_kill(cards, lambda card: card.update(2), lambda card: card.rollback()):
+        assert card.rollback() == "reboot-needed"
+        assert card.boot() == 1
+        assert card.states() == {"1": "committed", "2": "rejected"}
+
+
+def test_what_was_downloaded_is_not_fetched_again_after_a_kill_and_a_reboot(card, key, tmp_path):
+    tree = make_tree(tmp_path / "tree", 2, key)
+    put(tree, "usr/payload", noise("payload", 12 << 20))
+    bundle = bundle_of(tree, tmp_path / "2.abu", key, version="2")
+
+    class Stalling(RangeHandler):
+        def send_part(self, file, start, end):
+            super().send_part(file, start, min(end, 9 << 20) if stall else end)
+            if stall and end > 9 << 20:
+                self.rfile.read()
+
+    stall = True
+    with FileServer(Stalling) as server:
+        url = f"http://127.0.0.1:{server.server_port}{server.offer(bundle)}"
+        child = os.fork()
+        if not child:
+            try:
+                card.apply(url)
+            finally:
+                os._exit(1)
+        while sum(path.stat().st_size for path in card.run.glob("data/downloads/*/*")) < 7 << 20:
+            assert os.waitpid(child, os.WNOHANG) == (0, 0)
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
+        assert card.boot() == 1
+        stall, server.bytes_sent = False, 0
+        assert card.apply(url) == "reboot-needed"
+    assert server.bytes_sent < 8 << 20
+    assert not list(card.run.glob("data/downloads/*"))

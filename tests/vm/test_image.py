@@ -1,0 +1,88 @@
+"""The image that `abupdate build` makes."""
+
+import json
+import subprocess
+
+from abupdate.device import attach
+from abupdate.vm.machine import CARD_SIZE
+from trees import picture
+
+
+def test_the_first_boot(machines, new_card, built):
+    device = machines(new_card)
+    device.boot()
+    assert device.expect_release("1")["warnings"] == []
+    assert device.run("systemctl", "is-system-running", "--wait", check=False).output == "running\n"
+    assert "Read-only" in device.run("touch", "/usr/x", check=False).errors
+    device.run("systemctl", "is-active", "systemd-timesyncd.service")
+    device.run("/usr/lib/systemd/systemd-networkd-wait-online", "--any", "--ipv4")
+    watchdog = device.run(
+        "cat", "/sys/class/watchdog/watchdog0/state", "/sys/class/watchdog/watchdog0/timeout"
+    )
+    assert watchdog.output == "active\n60\n"
+    assert "systemd" in device.run("dpkg-query", "--show", "systemd").output
+
+    data = int(device.run("findmnt", "--bytes", "-no", "SIZE", "/var").output)
+    assert data > CARD_SIZE - (built / "appliance_1.img").stat().st_size
+    with (built / "appliance_1.img").open("rb") as image:
+        mbr = image.read(512)
+    assert (mbr[450], mbr[466]) == (0x0C, 0xEE)
+    assert device.shell("head -c 512 /dev/vda | od -An -v -tx1 | tr -d ' \n'").output == mbr.hex()
+
+    assert len(device.run("cat", "/etc/machine-id").output.strip()) == 32
+    offered = device.run("ssh-keyscan", "-T", "120", "-t", "ed25519", "127.0.0.1").output.split()[-1]
+    assert offered in device.run("cat", "/run/abupdate/state/ssh_host_ed25519_key.pub").output
+
+
+def test_no_secret_or_identity_is_baked_in(built):
+    tree = built / "tree"
+    assert (tree / "etc/machine-id").read_text() == ""
+    assert not list(tree.rglob("ssh_host_*"))
+    assert not list(tree.rglob("random-seed"))
+    for line in (tree / "etc/shadow").read_text().splitlines():
+        assert line.split(":")[1] in ("*", "!", "!*")
+    assert [key.read_text() for key in tree.glob("usr/lib/abupdate/keys/*")] == [
+        (built / "key.pub").read_text()
+    ]
+    shipped = {path.name for path in tree.glob("usr/lib/python3/dist-packages/abupdate/*")}
+    assert "device" in shipped
+    assert not shipped & {"build", "host", "vm"}
+
+
+def test_the_flashed_image_and_the_bundle_hold_the_built_tree(built, tmp_path, cli):
+    card = tmp_path / "card.img"
+    copied = subprocess.run(
+        ["bmaptool", "copy", built / "appliance_1.img.zst", card], capture_output=True, text=True, check=True
+    )
+    assert "discovered bmap file" in copied.stderr
+    expected = picture(built / "tree")
+    with attach.disk(card, write=False) as device:
+        assert picture(device.tree(device.default)) == expected
+    assert json.loads(cli("apply", built / "appliance_1.abu", "--disk", card, "--json").stdout)["result"] == (
+        "nothing-to-do"
+    )
+    cli("extract", built / "appliance_1.abu", tmp_path / "tree", "--trust", built / "key.pub")
+    assert picture(tmp_path / "tree") == expected
+    subprocess.run(["rm", "-r", card, tmp_path / "tree"], check=True)
+
+
+def test_the_firmware_partition_serves_every_board(built):
+    listed = subprocess.run(
+        ["mdir", "-b", "-i", f"{built / 'appliance_1.img'}@@4M", "::"],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    boards = ["2837-rpi-3-b", "2837-rpi-3-b-plus", "2837-rpi-zero-2-w", "2711-rpi-4-b", "2711-rpi-cm4-io"]
+    needed = [
+        "bootcode.bin",
+        "start.elf",
+        "fixup.dat",
+        "start4.elf",
+        "fixup4.dat",
+        "config.txt",
+        "u-boot.bin",
+    ]
+    assert {f"::/{name}" for name in needed + [f"bcm{board}.dtb" for board in boards]} <= set(
+        listed.stdout.split()
+    )
