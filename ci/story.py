@@ -3,10 +3,12 @@
 import shlex
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 from abupdate.errors import Error
 from abupdate.host import cache
+from abupdate.progress import amount
 from abupdate.vm import Machine, prepare_disk
 
 
@@ -20,6 +22,19 @@ def show(device: Machine, *command: str) -> None:
     print(textwrap.indent(reply.errors + reply.output, "    "), end="", flush=True)
 
 
+def written(device: Machine) -> int:
+    return int(device.shell("sync; cat /sys/block/vda/stat").output.split()[6]) * 512
+
+
+def apply(device: Machine, bundle: Path) -> None:
+    url = device.url(bundle)
+    fetched, before, start = device.server.bytes_sent, written(device), time.monotonic()
+    show(device, "abupdate", "apply", url)
+    took, fetched = time.monotonic() - start, device.server.bytes_sent - fetched
+    print(f"That took {took:.0f} s in QEMU, fetched {amount(fetched)} of {amount(bundle.stat().st_size)},")
+    print(f"and wrote {amount(written(device) - before)} to the card.")
+
+
 def story(device: Machine, output: Path) -> None:
     step("Release 1 boots (a boot takes about a minute in QEMU)")
     device.boot()
@@ -27,7 +42,7 @@ def story(device: Machine, output: Path) -> None:
     show(device, "abupdate", "status")
 
     step("abupdate apply installs release 2")
-    show(device, "abupdate", "apply", device.url(output / "appliance_2.abu"))
+    apply(device, output / "appliance_2.abu")
     show(device, "abupdate", "status")
 
     step("Release 2 boots on trial, passes its health check and is committed")
@@ -35,9 +50,10 @@ def story(device: Machine, output: Path) -> None:
     device.expect_release("2")
     show(device, "abupdate", "status")
     show(device, "busybox", "wget", "-qO-", "http://127.0.0.1:8080/")
+    show(device, "df", "--si", "--output=size,used", "/")
 
     step("Release 3, whose service is broken, is applied")
-    show(device, "abupdate", "apply", device.url(output / "appliance_3.abu"))
+    apply(device, output / "appliance_3.abu")
 
     step("Release 3 boots on trial and fails its health check; the device falls back by itself")
     device.reboot()

@@ -4,6 +4,7 @@ Only the choice of the entry is played here, from what systemd-boot documents. T
 """
 
 import hashlib
+import mmap
 import os
 import subprocess
 from contextlib import contextmanager
@@ -20,7 +21,7 @@ from trees import ACL, CAPABILITY, noise, picture, put
 
 CHECKOUT = Path(__file__).parent.parent
 SCRIPTS = CHECKOUT / "mkosi.images/initrd/scripts"
-SIZES = image.Sizes.of({"firmware": 36 << 20, "esp": 260 << 20, "system": 512 << 20, "data": 256 << 20})
+SIZES = image.Sizes.of({"firmware": 36 << 20, "esp": 260 << 20, "system": 1024 << 20, "data": 256 << 20})
 
 
 def sh(*command, check=True, **options):
@@ -53,6 +54,11 @@ def make_tree(tree, number, key):
     for folder in ("var", "home", "root", "tmp", "dev"):
         (tree / folder).mkdir()
     (tree / "tmp").chmod(0o1777)
+
+    # A further subvolume, which every fourth release has as a plain folder, and one nested in it.
+    put(tree, "opt/app/version", str(number))
+    put(tree, "opt/app/plugins/same", noise("plugin", 9000))
+    put(tree, "usr/lib/abupdate/subvolumes", "/opt/app\n" * bool(number % 4) + "/opt/app/plugins\n" * odd)
 
     ping = put(tree, "usr/bin/ping", "ping")
     os.chown(ping, number, 1000 + number)
@@ -98,11 +104,17 @@ class Releases:
             pack.write_bundle(self.tree(number), release, path, [self.key])
         return path
 
-    def image(self, path):
+    def image(self, path, strategy):
         firmware = put(self.folder, "firmware/config.txt", "").parent
         release = pack.describe(self.tree(1), version="1", compatible="box")
         image.make_image(
-            path, self.tree(1), release, firmware=firmware, boot_loader=firmware / "config.txt", sizes=SIZES
+            path,
+            self.tree(1),
+            release,
+            firmware=firmware,
+            boot_loader=firmware / "config.txt",
+            sizes=SIZES,
+            strategy=strategy,
         )
         return path
 
@@ -112,6 +124,7 @@ class Card:
         self.path, self.releases = path, releases
         self.work = path.with_suffix(".mounts")
         self.run, self.root = self.work / "run", self.work / "root"
+        self.systems = [name for name in table.read(path) if name.startswith("system")]
         self.loop = None
 
     # The boot partition, from outside.
@@ -180,6 +193,7 @@ class Card:
         script("find-disk", self.esp_uuid(), self.run, disk)
         script("mount-state", self.run, install, on_trial)
         script("mount-root", self.run, entry["abupdate.partition"], install, self.root)
+        self.booted = entry["abupdate.partition"]
         script("mount-data", self.run, install, on_trial, self.root)
         return entry
 
@@ -230,26 +244,51 @@ class Card:
 
     # Looking at the disk.
 
-    def installed(self, entry):
-        return self.run / "system/releases" / entry["abupdate.install"] / "root"
+    @contextmanager
+    def top_of(self, partition):
+        """A system partition's top level."""
+        device = (self.run / "partitions" / partition).resolve()
+        if (
+            partition == self.booted
+            or f"[{device}]".encode() in sh("btrfs", "device", "stats", self.run / "system").stdout
+        ):
+            yield self.run / "system"
+        else:
+            with mounts.mounted(device, self.work / "look", "ro,rescue=nologreplay") as mount:
+                yield mount
 
     def expect_whole(self):
-        """Every entry has its kernel, its initrd and a read-only root that is identical to the built tree."""
+        """Every entry has its kernel, its initrd and read-only subvolumes identical to the built tree."""
         for entry in self.entries():
             tree = self.releases.tree(int(entry["title"].split()[1]))
             for key, name in (("linux", "vmlinuz"), ("initrd", "initrd")):
                 assert (
                     self.fat("mtype", f"::{entry[key]}") == (tree / "usr/lib/modules/6.1" / name).read_bytes()
                 )
-            assert picture(self.installed(entry)) == picture(tree)
-            assert sh("btrfs", "property", "get", "-ts", self.installed(entry), "ro").stdout == b"ro=true\n"
+            with self.top_of(entry["abupdate.partition"]) as top:
+                root = top / "releases" / entry["abupdate.install"] / "root"
+                assert picture(root) == picture(tree)
+                declared = [
+                    root,
+                    *(
+                        Path(f"{root}{name}")
+                        for name in (tree / "usr/lib/abupdate/subvolumes").read_text().split()
+                    ),
+                ]
+                assert {path for path in [root, *root.rglob("*")] if path.lstat().st_ino == 256} == set(
+                    declared
+                )
+                for subvolume in declared:
+                    assert sh("btrfs", "property", "get", "-ts", subvolume, "ro").stdout == b"ro=true\n"
 
     def expect_tidy(self):
-        """Nothing is on the disk that no entry needs."""
+        """Nothing is on the disk that no entry needs, but for the release that a seed was made from."""
         entries = self.entries()
-        assert len(sh("btrfs", "subvolume", "list", self.run / "system").stdout.splitlines()) == len(entries)
-        assert not sh("btrfs", "subvolume", "list", "-d", self.run / "system").stdout
-        assert os.listdir(self.run / "system") == ["releases"]
+        for partition in {entry["abupdate.partition"] for entry in entries}:
+            with self.top_of(partition) as top:
+                assert os.listdir(top) == ["releases"]
+                assert len(os.listdir(top / "releases")) <= (len(entries) if partition == "system" else 2)
+                assert not sh("btrfs", "subvolume", "list", "-d", top).stdout
         assert len(self.fat("mdir", "-b", "::/loader/entries").split()) == len(entries)
         files = set(self.fat("mdir", "-b", "::/abupdate").decode().split())
         assert files == {f"::{entry[key]}" for entry in entries for key in ("linux", "initrd")}
@@ -259,12 +298,20 @@ class Card:
         """The hash of whole partitions, as the image file has them."""
         hasher = hashlib.sha256()
         with self.path.open("rb") as file:
-            for name in partitions:
-                part = table.read(self.path)[name]
+            for part in map(table.read(self.path).get, partitions):
                 for offset in range(part.offset, part.offset + part.size, 1 << 22):
                     if os.lseek(file.fileno(), offset, os.SEEK_DATA) < offset + (1 << 22):
                         hasher.update(os.pread(file.fileno(), 1 << 22, offset))
         return hasher.hexdigest()
+
+    def rot(self, content):
+        """Damages the one block of the disk that starts with `content`, while the power is off."""
+        self.power_off()
+        part = table.read(self.path)[self.booted]
+        with self.path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as disk:
+            at = disk.find(content[:64], part.offset, part.offset + part.size)
+            assert at > 0
+            disk[at] ^= 1
 
     @contextmanager
     def system(self):

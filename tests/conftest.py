@@ -14,6 +14,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_generate_tests(metafunc):
+    """A test runs for both strategies, unless it is marked with the one that it is about."""
+    if "strategy" in metafunc.fixturenames:
+        mark = metafunc.definition.get_closest_marker("strategy")
+        metafunc.parametrize("strategy", mark.args if mark else ["snapshot", "seed"])
+
+
 @pytest.fixture(scope="session")
 def key_file(tmp_path_factory):
     path = tmp_path_factory.mktemp("keys") / "signing.key"

@@ -12,18 +12,18 @@ def releases(tmp_path_factory, key):
 
 
 @pytest.fixture
-def cards(releases, tmp_path):
+def cards(releases, tmp_path, strategy):
     """Flashes a card with release 1, or takes an image that is there."""
     made, numbers = [], itertools.count()
 
     def flash(path=None):
-        made.append(Card(path or releases.image(tmp_path / f"card{next(numbers)}.img"), releases))
+        made.append(Card(path or releases.image(tmp_path / f"card{next(numbers)}.img", strategy), releases))
         return made[-1]
 
     yield flash
     for card in made:
         card.power_off()
-        card.path.unlink()
+        card.path.unlink(missing_ok=True)
 
 
 @pytest.fixture

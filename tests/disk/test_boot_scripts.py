@@ -24,6 +24,7 @@ def clone_of(card, cards):
     return cards(card.path.with_name("clone.img"))
 
 
+@pytest.mark.strategy("snapshot")
 def test_two_copies_of_one_card_are_refused(cards, tmp_path):
     card = cards()
     clone = clone_of(card, cards)
@@ -42,7 +43,7 @@ def test_after_its_first_boot_a_card_is_told_from_its_clones(cards, tmp_path):
     fit_disk(card)
     for disks in itertools.permutations([card.plug_in(), clone.plug_in()]):
         script("find-disk", card.esp_uuid(), tmp_path / "run", *disks)
-        assert os.readlink(tmp_path / "run/partitions/system") == f"{card.loop}p4"
+        assert os.readlink(tmp_path / "run/partitions" / card.booted) == f"{card.loop}p4"
     before = clone.digest(*table.read(clone.path))
     card.update(2)
     assert clone.digest(*table.read(clone.path)) == before
@@ -70,6 +71,7 @@ def test_the_data_partition_grows_once_and_the_hybrid_mbr_stays(cards):
 
 
 @pytest.mark.parametrize("offset", [512, 1024, -512, -33 * 512])
+@pytest.mark.strategy("snapshot")
 def test_a_damaged_copy_of_the_table_is_repaired(card, offset):
     fit_disk(card)
     card.power_off()
@@ -113,6 +115,7 @@ def test_etc_follows_the_release_except_where_it_was_changed(card):
     assert [path.read_text() for path in card.run.glob("data/set-aside/*/upper/late")] == ["in the trial"]
 
 
+@pytest.mark.strategy("snapshot")
 def test_an_entry_is_demoted_only_if_another_is_committed(card, tmp_path):
     card.update(2)
     card.apply(3)

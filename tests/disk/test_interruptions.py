@@ -4,12 +4,16 @@ import itertools
 import os
 import signal
 import sys
+from functools import partial
 
 import pytest
 
 from abupdate.vm.server import FileServer, RangeHandler
-from cards import make_tree
+from cards import make_tree, sh
 from trees import bundle_of, noise, put
+
+# Words of the commands that change nothing.
+READS = {"mtype", "mdir", "mshowfat", "-n", "stats", "list", "blockdev", "scrub"}
 
 
 def killed_at(step, action):
@@ -19,8 +23,7 @@ def killed_at(step, action):
         steps = itertools.count()
 
         def watch(event, arguments):
-            reads = ("mtype", "mdir", "mshowfat")
-            program = event == "subprocess.Popen" and arguments[0] not in reads
+            program = event == "subprocess.Popen" and not READS & set(map(str, arguments[1]))
             changes = program or event in ("os.rename", "os.link", "os.symlink", "mmap.__new__")
             if changes and next(steps) == step:
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -37,28 +40,34 @@ def killed_at(step, action):
     return bool(code)
 
 
-def each_kill(cards, prepare, action):
+def each_kill(cards, action, *, earlier, in_this_boot=lambda card: None):
     """Gives a card for each step at which `action` can be killed."""
+    saved = cards()
+    saved.boot()
+    earlier(saved)
+    saved.power_off()
     for step in itertools.count():
-        card = cards()
+        sh("cp", "--sparse=always", saved.path, saved.path.with_name("copy.img"))
+        card = cards(saved.path.with_name("copy.img"))
         card.boot()
-        prepare(card)
-        if not killed_at(step, lambda: action(card)):  # noqa: B023
+        in_this_boot(card)
+        if not killed_at(step, partial(action, card)):
             assert step > 5
             return
         print("killed at step", step)
         card.expect_whole()
         yield card
         card.power_off()
-        os.truncate(card.path, 0)
+        card.path.unlink()
 
 
 @pytest.mark.parametrize("reboot", [False, True])
 def test_apply_killed_at_any_step(cards, releases, reboot):
     releases.bundle(3)
-    for card in each_kill(cards, lambda card: card.apply(2), lambda card: card.apply(3)):
-        assert card.entries()[0]["title"] == "box 1"
-        if reboot and card.boot() != 1:
+    for card in each_kill(cards, lambda card: card.apply(3), earlier=lambda card: card.update(2)):
+        assert card.entries()[0]["title"] == "box 2"
+        assert (card.root / "opt/app/version").read_text() == "2"
+        if reboot and card.boot() != 2:
             card.boot()
         assert card.apply(3) == "reboot-needed"
         card.expect_tidy()
@@ -67,13 +76,14 @@ def test_apply_killed_at_any_step(cards, releases, reboot):
 
 
 def test_commit_killed_at_any_step(cards):
-    def start_trial(card):
+    def earlier(card):
         card.update(2)
         card.apply(3)
-        card.boot()
+
+    def edit(card):
         put(card.root, "etc/mine", "from the trial")
 
-    for card in each_kill(cards, start_trial, lambda card: card.commit()):
+    for card in each_kill(cards, lambda card: card.commit(), earlier=earlier, in_this_boot=edit):
         committed = card.entries()[0]["title"] == "box 3"
         assert card.boot() == (3 if committed else 2)
         assert (card.root / "etc/mine").exists() == committed
@@ -85,7 +95,7 @@ def test_commit_killed_at_any_step(cards):
 
 
 def test_rollback_killed_at_any_step(cards):
-    for card in each_kill(cards, lambda card: card.update(2), lambda card: card.rollback()):
+    for card in each_kill(cards, lambda card: card.rollback(), earlier=lambda card: card.update(2)):
         assert card.rollback() == "reboot-needed"
         assert card.boot() == 1
         assert card.states() == {"1": "committed", "2": "rejected"}

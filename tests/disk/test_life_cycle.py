@@ -62,20 +62,20 @@ def test_arming_rewrites_the_variable_file_in_place_and_leaves_the_rest_alone(ca
 
 def test_applying_the_running_release_changes_nothing(card):
     card.apply(2)
-    before = card.digest("esp", "system", "state")
+    before = card.digest("esp", "state", *card.systems)
     assert card.apply(1) == "nothing-to-do"
-    assert card.digest("esp", "system", "state") == before
+    assert card.digest("esp", "state", *card.systems) == before
 
 
 def test_applying_the_staged_release_only_arms_it(card):
     card.apply(2)
-    before = card.digest("system")
+    before = card.digest(*card.systems)
     assert card.apply(2) == "reboot-needed"
     assert card.status()["trial"]["try"] == 1
     card.fat("mdel", "::/ubootefi.var")
     assert not card.status()["trial"]["armed"]
     assert card.apply(2) == "reboot-needed"
-    assert card.digest("system") == before
+    assert card.digest(*card.systems) == before
     assert card.boot() == 2
 
 
@@ -169,6 +169,7 @@ def test_rollback_rejects_a_staged_release_and_a_trial(card):
     assert [rejected["version"] for rejected in card.status()["rejected"]] == ["2", "3"]
 
 
+@pytest.mark.strategy("snapshot")
 def test_rollback_to_a_named_version_with_more_releases_kept(card):
     put(card.root, "etc/abupdate/abupdate.conf", "Keep=3")
     for number in (2, 3, 4):
@@ -190,6 +191,7 @@ def test_rollback_mends_the_kernel_that_it_is_about_to_depend_on(card):
     card.expect_whole()
 
 
+@pytest.mark.strategy("snapshot")
 def test_clean_up_handles_nested_subvolumes(card):
     with card.system() as system:
         root = system / "releases/1/root"
@@ -221,6 +223,6 @@ def test_a_large_file_changed_in_one_place_shares_the_rest(card):
 
 
 def test_a_dry_run_writes_nothing(card):
-    before = card.digest("esp", "system", "state")
+    before = card.digest("esp", "state", *card.systems)
     assert card.apply(2, dry_run=True) == "update-available"
-    assert card.digest("esp", "system", "state") == before
+    assert card.digest("esp", "state", *card.systems) == before

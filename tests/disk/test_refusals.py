@@ -5,6 +5,7 @@ import os
 import shutil
 import struct
 import subprocess
+from contextlib import suppress
 
 import pytest
 
@@ -12,7 +13,7 @@ from abupdate.disk import table
 from abupdate.errors import Error
 from abupdate.release import keys
 from cards import make_tree, sh
-from trees import bundle_of, flip, noise, put
+from trees import bundle_of, flip, noise, picture, put
 
 
 @pytest.fixture
@@ -46,7 +47,7 @@ BAD = {
         lambda t: put(t, "usr/lib/kernel/cmdline", "abupdate.trial=0")
     ),
     "too little space on the system": lambda make, work: make(
-        lambda t: put(t, "big", b"12345678" * (64 << 20))
+        lambda t: put(t, "big", b"12345678" * (128 << 20))
     ),
 }
 
@@ -57,10 +58,10 @@ def test_a_bad_bundle_gets_one_error_and_the_staged_release_stays(
 ):
     card = cards()
     cli("apply", releases.bundle(2), "--disk", card.path)
-    before = card.digest("esp", "system"), cli("status", "--json", "--disk", card.path).stdout
+    before = card.digest("esp", *card.systems), cli("status", "--json", "--disk", card.path).stdout
     result = cli("apply", BAD[cause](variant, tmp_path), "--disk", card.path, status=1)
     assert cause in result.stderr
-    assert (card.digest("esp", "system"), cli("status", "--json", "--disk", card.path).stdout) == before
+    assert (card.digest("esp", *card.systems), cli("status", "--json", "--disk", card.path).stdout) == before
 
 
 def test_an_older_release_is_taken_on_request(card):
@@ -71,6 +72,7 @@ def test_an_older_release_is_taken_on_request(card):
 
 
 @pytest.mark.parametrize("verb", ["status", "commit", "rollback", "apply"])
+@pytest.mark.strategy("snapshot")
 def test_a_bad_configuration_file_is_named_with_its_line(card, releases, cli, verb):
     put(card.root, "etc/abupdate/abupdate.conf", "[Update]\nKeep=two\n")
     card.power_off()
@@ -80,21 +82,25 @@ def test_a_bad_configuration_file_is_named_with_its_line(card, releases, cli, ve
 
 
 def fill(path, spare):
-    with path.open("wb") as file:
-        os.posix_fallocate(file.fileno(), 0, shutil.disk_usage(path.parent).free - spare)
+    with path.open("wb") as file, suppress(OSError):
+        while True:
+            os.posix_fallocate(file.fileno(), path.stat().st_size, 1 << 20)
+    os.truncate(path, max(0, path.stat().st_size - spare))
+    sh("sync", "-f", path)
 
 
 def test_a_full_boot_partition_is_found_before_anything_is_written(card):
     with card.device() as device:
         card.put_on_esp("filler", bytes(device.esp.fat.free() - 300_000))
-    before = card.digest("system")
+    before = card.digest(*card.systems)
     with pytest.raises(Error, match="too little space on the boot partition"):
         card.apply(3)
-    assert (card.digest("system"), card.one_shot(), card.states()) == (before, None, {"1": "committed"})
+    assert (card.digest(*card.systems), card.one_shot(), card.states()) == (before, None, {"1": "committed"})
     card.fat("mdel", "::/filler")
     card.update(3)
 
 
+@pytest.mark.strategy("snapshot")
 def test_a_full_system_partition_is_found_before_anything_is_written(card):
     with card.system() as system:
         fill(system / "filler", 8 << 20)
@@ -103,6 +109,7 @@ def test_a_full_system_partition_is_found_before_anything_is_written(card):
     assert (card.one_shot(), card.states()) == (None, {"1": "committed"})
 
 
+@pytest.mark.strategy("snapshot")
 def test_a_full_data_partition_has_room_for_a_download_only_in_its_reserve(card, variant, server):
     url = f"http://127.0.0.1:{server.server_port}"
     url += server.offer(variant(lambda tree: put(tree, "payload", noise(1, 8 << 20))))
@@ -121,10 +128,11 @@ def test_a_full_data_partition_has_room_for_a_download_only_in_its_reserve(card,
     assert card.states() == {"1": "committed", "2": "staged"}
 
 
+@pytest.mark.strategy("snapshot")
 def test_a_full_state_partition_is_found_before_anything_is_written(card):
     subprocess.run(["dd", "if=/dev/zero", f"of={card.run}/state/filler", "bs=64k"], capture_output=True)
     sh("sync", "-f", card.run / "state")
-    with pytest.raises(Error, match="too little space on the state partition"):
+    with pytest.raises(Error, match="state partition cannot be written: No space"):
         card.apply(2)
     assert (card.one_shot(), card.states()) == (None, {"1": "committed"})
 
@@ -143,12 +151,14 @@ def test_a_damaged_boot_partition_is_repaired_before_it_is_written(card, capsys)
     assert b"FSCK" not in card.fat("mdir", "-b", "::")
 
 
+@pytest.mark.strategy("snapshot")
 def test_a_boot_file_with_the_right_name_is_not_trusted(card):
     card.put_on_esp(card.entries()[0]["linux"], noise("rot", 300_000))
     card.apply(2)  # which has the same kernel
     card.expect_whole()
 
 
+@pytest.mark.strategy("snapshot")
 def test_a_garbled_entry_is_ignored_and_then_removed(card):
     card.put_on_esp("loader/entries/abupdate-2.conf", noise(1, 400))
     assert card.states() == {"1": "committed"}
@@ -157,11 +167,12 @@ def test_a_garbled_entry_is_ignored_and_then_removed(card):
 
 
 def test_content_that_rotted_in_the_running_release_is_fetched_instead(card):
-    with card.system() as system:
-        sh("btrfs", "property", "set", "-ts", system / "releases/1/root", "ro", "false")
-        (system / "releases/1/root/usr/share/1/moved").write_bytes(noise("rot", 40_000))
-    card.apply(2)
-    assert (card.run / "system/releases/2/root/usr/share/2/moved").read_bytes() == noise("moved", 40_000)
+    card.rot(noise("moved", 40_000))
+    card.boot()
+    with pytest.raises(OSError, match="Input/output"):
+        (card.root / "usr/share/1/moved").read_bytes()
+    card.update(2)
+    assert picture(card.run / "system/releases/2/root") == picture(card.releases.tree(2))
 
 
 def test_the_verbs_on_a_disk_image(cards, releases, cli):
@@ -192,6 +203,7 @@ def test_a_card_in_a_reader_is_refused_while_it_is_mounted(card, releases, cli):
     assert card.boot() == 2
 
 
+@pytest.mark.strategy("snapshot")
 def test_something_else_as_a_disk(cards, releases, cli, tmp_path):
     cut = cards().path
     os.truncate(cut, 400 << 20)

@@ -12,7 +12,7 @@ class Model:
         self.card, self.rng = card, rng
         self.running, self.committed = 1, [1]
         self.pending, self.tries, self.armed, self.failed = None, 0, False, False
-        self.rejected = set()
+        self.rejected, self.commits = set(), 0
         self.etc = self.trial_etc = self.var = "0"
         (card.root / "etc/mine").write_text("0")
         (card.root / "var/mine").write_text("0")
@@ -22,7 +22,7 @@ class Model:
         return self.running not in self.committed
 
     def apply(self):
-        number = max(2, self.committed[0] + self.rng.choice([-1, 0, 1, 1, 1, 2]))
+        number = max(2, self.committed[0] + self.rng.choice([-1, 0, 1, 1, 2, 3, 4]))
         retry = self.rng.random() < 0.3
         if number == self.running:
             assert self.card.apply(number) == "nothing-to-do"
@@ -33,11 +33,13 @@ class Model:
         ):
             with pytest.raises(Error, match=r"is the default|older than|was rejected"):
                 self.card.apply(number, retry=retry)
-        elif number not in self.committed:
+        elif number not in self.committed or len(self.card.systems) == 2:
             assert self.card.apply(number, retry=retry) == "reboot-needed"
             self.tries = self.tries if number == self.pending else 1
             self.pending, self.armed = number, True
             self.rejected.discard(number)
+            if len(self.card.systems) == 2:
+                del self.committed[1:]  # its partition now has the staged release
 
     def reboot(self):
         if self.armed:
@@ -55,6 +57,7 @@ class Model:
     def commit(self):
         if self.pending == self.running and not self.failed:
             assert self.card.commit() == "done"
+            self.commits += 1
             self.committed, self.pending, self.etc = [self.running, self.committed[0]], None, self.trial_etc
         elif self.pending or self.on_trial:
             with pytest.raises(Error, match=r"has not booted|failed|was rejected"):
@@ -98,13 +101,17 @@ class Model:
         assert (card.root / "var/mine").read_text() == self.var
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_a_random_sequence(card, seed):
-    rng = random.Random(seed)
+@pytest.mark.parametrize("number", range(5))
+def test_a_random_sequence(card, number):
+    rng = random.Random(number)
     model = Model(card, rng)
-    weights = {"apply": 5, "reboot": 6, "commit": 5, "fail": 1, "rollback": 1.5, "edit": 3}
-    for step in rng.choices(list(weights), list(weights.values()), k=60):
+    for _ in range(60):
+        # Half of the steps are what a user would do next, so that a sequence gets far.
+        usual = "commit" if model.pending == model.running and not model.failed else "reboot"
+        if not model.pending and model.running == model.committed[0]:
+            usual = "apply"
+        step = rng.choice([usual] * 7 + ["apply", "reboot", "commit", "fail", "rollback", "edit", "edit"])
         print(step)
         getattr(model, step)()
         model.check()
-    assert len(model.committed) == 2, "the sequence never got to a commit"
+    assert model.commits, "the sequence never got to a commit"

@@ -59,4 +59,4 @@ def test_a_later_file_overrides_only_what_it_sets(tmp_path):
 
 def test_the_shipped_file_states_the_defaults():
     shipped = Path(__file__).parents[2] / "mkosi.extra" / config.RELEASE_FILE
-    assert config.parse("f", shipped.read_bytes(), Config(9, 9, False, 9, 9, 9)) == Config()
+    assert config.parse("f", shipped.read_bytes(), Config(9, 9, False, 9, 9, 9, True)) == Config()

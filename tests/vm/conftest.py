@@ -18,9 +18,14 @@ from trees import put
 KEPT = {"/etc/mine.conf": "a local setting", "/var/lib/mine": "local data", "/root/mine": "a file at home"}
 
 
+def pytest_collection_modifyitems(items):
+    # The longest first, so that neither worker is left alone with one at the end.
+    items.sort(key=lambda item: item.path.name != "test_update.py")
+
+
 def once(path, make):
     """Makes `path` unless an earlier run, or the other worker, has."""
-    with cache.locked("tests"):
+    with cache.locked(f"tests-{path.parent.name if path.suffix else 'build'}"):
         if not path.exists():
             partial = path.with_name("partial")
             subprocess.run(["rm", "-rf", partial], check=True)
@@ -31,36 +36,45 @@ def once(path, make):
 
 @pytest.fixture(scope="session")
 def built():
-    """A folder with release 1: its image, bundle, tree and key."""
+    """A folder with release 1: its tree, its key, and for each strategy a folder with image and bundle."""
 
     def build(folder):
         for stale in folder.parent.iterdir():
             shutil.rmtree(stale)
         folder.mkdir()
         keys.generate(folder / "key")
-        request = mkosi.Request(version="1", compatible="appliance", output=folder, key=folder / "key")
-        mkosi.build(request)["tree"].rename(folder / "tree")
+        for name in ("snapshot", "seed"):
+            request = mkosi.Request(
+                version="1", compatible="appliance", strategy=name, output=folder / name, key=folder / "key"
+            )
+            tree = mkosi.build(request)["tree"]
+        tree.rename(folder / "tree")
 
     return once(cache.folder("tests") / cache.key(tools.ensure().tree.name, *mkosi.sources()), build)
 
 
-@pytest.fixture(scope="session")
-def new_card(built):
-    return once(built / "new.img", lambda path: prepare_disk(built / "appliance_1.img", path))
+@pytest.fixture
+def image(built, strategy):
+    return built / strategy / "appliance_1.img"
 
 
-@pytest.fixture(scope="session")
-def used_card(built, new_card):
+@pytest.fixture
+def new_card(image):
+    return once(image.with_name("new.img"), lambda path: prepare_disk(image, path))
+
+
+@pytest.fixture
+def used_card(new_card):
     """Release 1 after its first boot, with some files of its user's."""
 
     def use(path):
-        with Machine(new_card, built / "first-boot") as machine:
+        with Machine(new_card, path.with_name("first-boot")) as machine:
             machine.boot()
             for name, text in KEPT.items():
                 machine.run("sh", "-c", 'echo "$1" >"$2" && sync', "sh", text, name)
             machine.export(path)
 
-    return once(built / "used.img", use)
+    return once(new_card.with_name("used.img"), use)
 
 
 @pytest.fixture
@@ -84,7 +98,7 @@ def release(built, tmp_path):
                     [path] = tree.glob(name)
                     put(tree, path.relative_to(tree), content(path.read_bytes()))
                 elif isinstance(content, Path):
-                    (tree / name).parent.mkdir(exist_ok=True)
+                    (tree / name).parent.mkdir(parents=True, exist_ok=True)
                     (tree / name).symlink_to(content)
                 else:
                     put(tree, name, content, 0o755 if content.startswith("#!") else 0o644)

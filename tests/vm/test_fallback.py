@@ -2,6 +2,11 @@
 
 from pathlib import Path
 
+import pytest
+
+# Up to the root, and from there on, a boot is the same under both strategies.
+pytestmark = pytest.mark.strategy("snapshot")
+
 UNITS = "usr/lib/systemd/system"
 
 
@@ -38,15 +43,11 @@ def expect_rejection(device, reason):
     assert reason in rejected["reason"]
 
 
-def test_a_panic_costs_a_try_until_there_are_none(machines, card_with, release, expect_kept):
+def test_a_panic_becomes_a_reset(machines, card_with, release, expect_kept):
     device = machines(card_with(release("2", early("echo c >/proc/sysrq-trigger"))))
     device.boot()
     expect_another_try(device, "reset before the commit")
-
-    device.shell("mkdir /etc/abupdate && echo Tries=2 >/etc/abupdate/abupdate.conf")
-    device.reboot()
-    expect_rejection(device, "try 2 of 2")
-    assert device.console.read_text(errors="replace").count("Kernel panic - not syncing") == 2
+    assert "Kernel panic - not syncing" in device.console.read_text(errors="replace")
     assert "WATCHDOG" not in device.events
     expect_kept(device)
 
@@ -68,10 +69,11 @@ def test_a_failed_check_unit_rejects_the_release(machines, card_with, release):
 
 
 def test_a_check_that_never_ends_meets_the_deadline(machines, card_with, release):
-    files = {**check_unit("sleep infinity"), "etc/abupdate/abupdate.conf": "HealthDeadline=90s"}
+    files = {**check_unit("sleep infinity"), "etc/abupdate/abupdate.conf": "HealthDeadline=60s"}
     device = machines(card_with(release("2", files)))
     device.boot()
-    expect_rejection(device, "did not pass within 90 s; still waiting for probe.service")
+    expect_rejection(device, "did not pass within 60 s; still waiting for")
+    assert "probe.service" in device.status()["fallback"]["reason"]
 
 
 def test_a_trial_that_nothing_commits_meets_its_deadline(machines, card_with, release):

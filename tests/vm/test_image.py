@@ -3,12 +3,15 @@
 import json
 import subprocess
 
+import pytest
+
 from abupdate.device import attach
 from abupdate.vm.machine import CARD_SIZE
 from trees import picture
 
 
-def test_the_first_boot(machines, new_card, built):
+@pytest.mark.strategy("snapshot")
+def test_the_first_boot(machines, new_card, image):
     device = machines(new_card)
     device.boot()
     assert device.expect_release("1")["warnings"] == []
@@ -23,9 +26,9 @@ def test_the_first_boot(machines, new_card, built):
     assert "systemd" in device.run("dpkg-query", "--show", "systemd").output
 
     data = int(device.run("findmnt", "--bytes", "-no", "SIZE", "/var").output)
-    assert data > CARD_SIZE - (built / "appliance_1.img").stat().st_size
-    with (built / "appliance_1.img").open("rb") as image:
-        mbr = image.read(512)
+    assert data > CARD_SIZE - image.stat().st_size
+    with image.open("rb") as file:
+        mbr = file.read(512)
     assert (mbr[450], mbr[466]) == (0x0C, 0xEE)
     assert device.shell("head -c 512 /dev/vda | od -An -v -tx1 | tr -d ' \n'").output == mbr.hex()
 
@@ -49,26 +52,25 @@ def test_no_secret_or_identity_is_baked_in(built):
     assert not shipped & {"build", "host", "vm"}
 
 
-def test_the_flashed_image_and_the_bundle_hold_the_built_tree(built, tmp_path, cli):
+def test_the_flashed_image_and_the_bundle_hold_the_built_tree(built, image, tmp_path, cli):
     card = tmp_path / "card.img"
     copied = subprocess.run(
-        ["bmaptool", "copy", built / "appliance_1.img.zst", card], capture_output=True, text=True, check=True
+        ["bmaptool", "copy", f"{image}.zst", card], capture_output=True, text=True, check=True
     )
     assert "discovered bmap file" in copied.stderr
+    bundle = built / "snapshot/appliance_1.abu"  # the same bundle serves both strategies
     expected = picture(built / "tree")
     with attach.disk(card, write=False) as device:
         assert picture(device.tree(device.default)) == expected
-    assert json.loads(cli("apply", built / "appliance_1.abu", "--disk", card, "--json").stdout)["result"] == (
-        "nothing-to-do"
-    )
-    cli("extract", built / "appliance_1.abu", tmp_path / "tree", "--trust", built / "key.pub")
+    assert json.loads(cli("apply", bundle, "--disk", card, "--json").stdout)["result"] == ("nothing-to-do")
+    cli("extract", bundle, tmp_path / "tree", "--trust", built / "key.pub")
     assert picture(tmp_path / "tree") == expected
     subprocess.run(["rm", "-r", card, tmp_path / "tree"], check=True)
 
 
-def test_the_firmware_partition_serves_every_board(built):
+def test_the_firmware_partition_serves_every_board(image):
     listed = subprocess.run(
-        ["mdir", "-b", "-i", f"{built / 'appliance_1.img'}@@4M", "::"],
+        ["mdir", "-b", "-i", f"{image}@@4M", "::"],
         capture_output=True,
         text=True,
         check=True,

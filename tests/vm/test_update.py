@@ -1,10 +1,13 @@
 """Update, commit, fallback and rollback, on each kind of machine."""
 
+import shutil
 import subprocess
 
 import pytest
 
+from abupdate.device import attach
 from abupdate.vm import Board, Boot
+from trees import put
 
 # Padding is legal in an initrd, and makes a new boot file.
 NEW_INITRD = {"usr/lib/modules/*/initrd": lambda old: old + bytes(512)}
@@ -13,29 +16,39 @@ BROKEN_SERVICE = {
 }
 
 
+def partition(device):
+    return device.shell("lsblk -no PARTLABEL $(findmnt -nvo SOURCE /)").output.strip()
+
+
 def page(device):
     return device.run("busybox", "wget", "-qO-", "http://127.0.0.1:8080/").output
 
 
+@pytest.mark.strategy("snapshot")
 @pytest.mark.parametrize("board", [Board.RASPI3B, Board.EDK2])
-def test_update_and_fallback(machines, new_card, release, board):
-    device = machines(new_card, board)
+def test_update_and_fallback(machines, new_card, release, board, tmp_path):
+    card = tmp_path / "card.img"
+    subprocess.run(["cp", "--sparse=always", new_card, card], check=True)
+    with attach.disk(card, write=True) as disk:
+        shutil.copy(release("2", NEW_INITRD), disk.data.mount)
+        shutil.copy(release("3", BROKEN_SERVICE), disk.data.mount)
+    device = machines(card, board)
     device.boot()
     device.expect_release("1")
     efivars = device.run("findmnt", "-no", "OPTIONS", "/sys/firmware/efi/efivars").output
     assert efivars.startswith("rw" if board is Board.EDK2 else "ro")
 
-    device.apply(release("2", NEW_INITRD))
+    device.abupdate("apply", "/run/abupdate/data/2.abu")
     device.reboot()
     device.expect_release("2")
 
-    device.apply(release("3", BROKEN_SERVICE))
+    device.abupdate("apply", "/run/abupdate/data/3.abu")
     device.reboot()
     assert device.expect_release("2")["fallback"]["version"] == "3"
     assert device.boots == [Boot(1, False), Boot(2, True), Boot(3, True), Boot(2, False)]
 
 
-def test_update_fallback_and_rollback_on_uboot(machines, used_card, release, expect_kept):
+def test_update_fallback_and_rollback_on_uboot(machines, used_card, release, expect_kept, strategy):
     device = machines(used_card)
     device.boot()
     identity = device.run("cat", "/etc/machine-id").output
@@ -52,7 +65,6 @@ def test_update_fallback_and_rollback_on_uboot(machines, used_card, release, exp
     assert device.apply(two)["result"] == "nothing-to-do"
     expect_kept(device)
 
-    device.shell("echo under 2 >/etc/late.conf")
     spoiler = "#!/bin/sh\necho spoilt >/etc/mine.conf\n"
     three = release("3", {**BROKEN_SERVICE, "usr/lib/abupdate/health.d/a-spoiler": spoiler})
     url = device.url(three)
@@ -66,15 +78,53 @@ def test_update_fallback_and_rollback_on_uboot(machines, used_card, release, exp
     assert device.shell("cat /run/abupdate/data/set-aside/*/upper/mine.conf").output == "spoilt\n"
     expect_kept(device)
 
+    device.apply(release("4", {"usr/lib/abupdate/subvolumes": "/opt/app", "opt/app/version": "4"}))
+    device.reboot()
+    status = device.expect_release("4")
+    assert ([release["version"] for release in status["releases"]], status["warnings"]) == (["4", "2"], [])
+    assert device.run("btrfs", "subvolume", "list", "-d", "/").output == ""
+    device.run("btrfs", "subvolume", "show", "/opt/app")
+    device.shell("echo under 4 >/etc/late.conf")
+    assert partition(device) == {"snapshot": "system", "seed": "system-a"}[strategy]
+
     assert device.abupdate("rollback")["result"] == "reboot-needed"
     device.reboot()
-    device.expect_release("1")
-    assert device.run("cat", "/etc/late.conf", "/etc/machine-id").output == "under 2\n" + identity
-    assert device.run("test", "-e", "/etc/shipped.conf", check=False).status == 1
+    device.expect_release("2")
+    assert partition(device) == {"snapshot": "system", "seed": "system-b"}[strategy]
+    assert device.run("cat", "/etc/late.conf", "/etc/machine-id").output == "under 4\n" + identity
+    assert device.run("test", "-e", "/opt/app", check=False).status == 1
     expect_kept(device)
-    assert device.boots == [Boot(1, False), Boot(2, True), Boot(3, True), Boot(2, False), Boot(1, False)]
+    installs = [(boot.install, boot.trial) for boot in device.boots]
+    assert installs == [(1, False), (2, True), (3, True), (2, False), (4, True), (2, False)]
 
 
+def test_a_package_installed_by_dpkg_falls_back_with_its_release(machines, card_with, release, tmp_path):
+    package = tmp_path / "package"
+    put(
+        package,
+        "DEBIAN/control",
+        "Package: probe\nVersion: 7\nArchitecture: all\nMaintainer: -\nDescription: -\n",
+    )
+    put(package, "DEBIAN/postinst", "#!/bin/sh\necho configured >/usr/share/probe\n", 0o755)
+    # Its health check leaves a note of what the trial saw, and fails.
+    check = "#!/bin/sh\n{ dpkg-query -W probe; cat /usr/share/probe; abupdate status; } >/var/seen\nexit 1\n"
+    put(package, "usr/lib/abupdate/health.d/probe", check, 0o755)
+    subprocess.run(["dpkg-deb", "--build", package], check=True)
+
+    device = machines(card_with(release("2", {"usr/lib/abupdate/abupdate.conf": "AllowRun=yes"})))
+    device.boot()
+    device.run("busybox", "wget", "-O", "/tmp/probe.deb", device.url(tmp_path / "package.deb"))
+    assert "is staged" in device.run("abupdate", "run", "--", "dpkg", "-i", "/tmp/probe.deb").output
+    assert device.run("dpkg-query", "-W", "probe", check=False).status == 1
+    device.reboot()
+    seen = device.run("cat", "/var/seen").output
+    assert seen.startswith("probe\t7\nconfigured\n")
+    assert "2 (trial, locally changed)" in seen
+    assert not device.expect_release("2")["locally_changed"]
+    assert device.run("dpkg-query", "-W", "probe", check=False).status == 1
+
+
+@pytest.mark.strategy("snapshot")
 def test_an_application_can_decide(machines, card_with, release):
     device = machines(card_with(release("2", {"etc/abupdate/abupdate.conf": "AutoCommit=no"})))
     device.power_on()
@@ -90,9 +140,10 @@ def test_an_application_can_decide(machines, card_with, release):
     assert device.boots == [Boot(2, True)]
 
 
-def test_a_clone_beside_the_card_is_left_alone(machines, used_card, built, release, tmp_path):
+@pytest.mark.strategy("seed")  # whose update moves between partitions
+def test_a_clone_beside_the_card_is_left_alone(machines, used_card, image, release, tmp_path):
     clone = tmp_path / "clone.img"
-    subprocess.run(["cp", "--sparse=always", built / "appliance_1.img", clone], check=True)
+    subprocess.run(["cp", "--sparse=always", image, clone], check=True)
     written = clone.stat().st_mtime_ns
     device = machines(used_card)
     device.power_on(second_disk=clone)

@@ -5,10 +5,10 @@ import os
 import struct
 import tempfile
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from abupdate.disk import entries, table, variables
+from abupdate.disk import entries, layout, table, variables
 from abupdate.disk.entries import Standing
 from abupdate.disk.fat import Fat
 from abupdate.disk.table import SECTOR, Partition
@@ -30,7 +30,7 @@ _SMALLEST = {
     "firmware": 36 * MIB,
     "esp": 260 * MIB,
     "state": 192 * MIB,
-    "system": 256 * MIB,
+    "system": 512 * MIB,
     "data": 256 * MIB,
 }
 
@@ -40,7 +40,7 @@ class Sizes:
     firmware: int = 64 * MIB
     esp: int = 512 * MIB
     state: int = 192 * MIB
-    system: int = 3072 * MIB
+    system: int = 4096 * MIB  # shared evenly, where a strategy has two
     data: int = 512 * MIB  # until the first boot
 
     @classmethod
@@ -70,10 +70,21 @@ def fit_for_mkfs(tree: Path, release: Manifest) -> Manifest:
 
 
 def make_image(
-    path: Path, tree: Path, release: Manifest, *, firmware: Path, boot_loader: Path, sizes: Sizes
+    path: Path,
+    tree: Path,
+    release: Manifest,
+    *,
+    firmware: Path,
+    boot_loader: Path,
+    sizes: Sizes,
+    strategy: str,
 ) -> None:
     """`release` describes `tree`, and has been through fit_for_mkfs."""
-    partitions = _partition(path, sizes)
+    if not (systems := layout.SYSTEM_PARTITIONS.get(strategy)):
+        raise Error(
+            f"there is no strategy {strategy!r}", hint=f"There are: {', '.join(layout.SYSTEM_PARTITIONS)}."
+        )
+    partitions = _partition(path, sizes, systems)
     with tempfile.TemporaryDirectory(dir=tree.parent) as work, path.open("r+b") as disk:
 
         def fill(name: str, make: Callable[[Path], object]) -> None:
@@ -88,25 +99,26 @@ def make_image(
                     hint = (
                         error.hint
                         if "Install" in error.hint
-                        else f"If it is too small, set --size {name}=SIZE."
+                        else f"If it is too small, set --size {name.partition('-')[0]}=SIZE."
                     )
                     raise Error(f"cannot make the {name} partition: {error}", hint=hint) from None
                 _copy_sparse(filesystem.fileno(), disk.fileno(), partitions[name].offset)
             file.unlink()
 
         fill("firmware", lambda file: _make_firmware(file, firmware))
-        fill("esp", lambda file: _make_esp(file, tree, release, boot_loader))
+        fill("esp", lambda file: _make_esp(file, tree, release, boot_loader, systems[0]))
         # Mixed block groups suit so small a filesystem. Two copies, since it cannot be rebuilt.
         fill("state", lambda file: _mkfs_btrfs(file, "--mixed", "--data=dup", "--metadata=dup"))
-        fill("system", lambda file: _make_system(file, tree, release))
+        fill(systems[0], lambda file: _make_system(file, tree, release))
         fill("data", _mkfs_btrfs)
 
 
-def _partition(path: Path, sizes: Sizes) -> dict[str, Partition]:
+def _partition(path: Path, sizes: Sizes, systems: tuple[str, ...]) -> dict[str, Partition]:
     script = ["label: gpt"]
     offset = _ALIGNMENT
-    for name in (field.name for field in fields(sizes)):
-        size = getattr(sizes, name)
+    each = sizes.system // len(systems) // _ALIGNMENT * _ALIGNMENT
+    first_three = {"firmware": sizes.firmware, "esp": sizes.esp, "state": sizes.state}
+    for name, size in {**first_three, **dict.fromkeys(systems, each), "data": sizes.data}.items():
         script.append(
             f"start={offset // SECTOR}, size={size // SECTOR}, type={_TYPES.get(name, _LINUX)}, name={name}"
         )
@@ -146,13 +158,13 @@ def _fill_fat(fat: Fat, files: Mapping[str, Path | bytes]) -> None:
         fat.create(name, content.read_bytes() if isinstance(content, Path) else content)
 
 
-def _make_esp(file: Path, tree: Path, release: Manifest, boot_loader: Path) -> None:
+def _make_esp(file: Path, tree: Path, release: Manifest, boot_loader: Path, partition: str) -> None:
     def source(entry: listing.Entry) -> Path:
         return tree / listing.text(entry.path)
 
     release_id = listing.digest(b"".join(release.lines())).hex()
     entry = entries.for_release(
-        release, release_id, lambda e: source(e).read_bytes(), install=1, partition="system"
+        release, release_id, lambda e: source(e).read_bytes(), install=1, partition=partition
     )
     entry = replace(entry, standing=Standing.COMMITTED, rank=1)
     kernel, initrd = release.boot_files()
@@ -174,15 +186,16 @@ def _mkfs_btrfs(file: Path, *options: Argument) -> None:
 
 def _make_system(file: Path, tree: Path, release: Manifest) -> None:
     with tempfile.TemporaryDirectory(dir=tree.parent) as top:
-        folder = Path(top, "releases/1")
-        folder.mkdir(0o700, parents=True)
-        (folder / "manifest").write_bytes(b"".join(release.lines()))
+        root = Path(layout.RELEASES, "1", layout.TREE)
+        (top / root).parent.mkdir(0o700, parents=True)
+        (top / root).with_name(layout.MANIFEST).write_bytes(b"".join(release.lines()))
+        subvolumes = [f"--subvol=ro:{root / listing.text(path)}" for path in (b"", *release.subvolumes)]
         # Moved and moved back, because a copy takes long and may lose attributes.
-        tree.rename(folder / "root")
+        tree.rename(top / root)
         try:
-            _mkfs_btrfs(file, "--rootdir", top, "--subvol", "ro:releases/1/root", "--compress", "zstd")
+            _mkfs_btrfs(file, "--rootdir", top, *subvolumes, "--compress", "zstd")
         finally:
-            (folder / "root").rename(tree)
+            (top / root).rename(tree)
 
 
 def _copy_sparse(source: int, target: int, offset: int) -> None:

@@ -27,6 +27,7 @@ class Request:
     version: str
     compatible: str
     output: Path
+    strategy: str = "snapshot"
     key: Path | None = None
     extra_trees: Sequence[Path] = ()
     sizes: Mapping[str, int] = field(default_factory=dict)
@@ -117,8 +118,10 @@ def _command(work: Path, request: Request, tree: tools.Tools) -> list[Argument]:
         "image-id": request.compatible,
         "image-version": request.version,
     }
-    variables = {f"ABUPDATE_SIZE_{name.upper()}": size for name, size in request.sizes.items()}
-    variables["ABUPDATE_IMAGE"] = int(request.image)
+    variables: dict[str, object] = {
+        f"ABUPDATE_SIZE_{name.upper()}": size for name, size in request.sizes.items()
+    }
+    variables |= {"ABUPDATE_IMAGE": int(request.image), "ABUPDATE_STRATEGY": request.strategy}
     return [
         "mkosi",
         "-ff" if request.refresh else "-f",

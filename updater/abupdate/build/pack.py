@@ -30,7 +30,7 @@ Block = list[tuple[Entry, Chunk]]
 def describe(tree: Path, *, version: str, compatible: str) -> Manifest:
     check_name("version", version)
     check_name("compatible name", compatible)
-    return Manifest(version, compatible, scan.packages(tree), scan.scan(tree))
+    return Manifest(version, compatible, scan.packages(tree), scan.scan(tree), scan.subvolumes(tree))
 
 
 def _blocks(entries: list[Entry]) -> Iterator[Block]:

@@ -6,7 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from abupdate import progress, quantities
+from abupdate import progress, typed
 from abupdate.build import devkey, image, pack
 from abupdate.errors import Error, explain
 from abupdate.host import uboot
@@ -53,7 +53,7 @@ def _sizes() -> image.Sizes:
     for variable, value in os.environ.items():
         if variable.startswith("ABUPDATE_SIZE_"):
             try:
-                sizes[variable.removeprefix("ABUPDATE_SIZE_").lower()] = quantities.size(value)
+                sizes[variable.removeprefix("ABUPDATE_SIZE_").lower()] = typed.size(value)
             except ValueError as error:
                 raise Error(f"{variable} must be {error}") from None
     return image.Sizes.of(sizes)
@@ -63,7 +63,15 @@ def _image(path: Path, tree: Path, release: Manifest, firmware: Path) -> None:
     loader = firmware / "u-boot.bin"
     loader.write_bytes(uboot.unattended(loader.read_bytes()))
     systemd_boot = tree / "usr/lib/systemd/boot/efi/systemd-bootaa64.efi"
-    image.make_image(path, tree, release, firmware=firmware, boot_loader=systemd_boot, sizes=_sizes())
+    image.make_image(
+        path,
+        tree,
+        release,
+        firmware=firmware,
+        boot_loader=systemd_boot,
+        sizes=_sizes(),
+        strategy=os.environ.get("ABUPDATE_STRATEGY", "snapshot"),
+    )
     commands = [
         ["bmaptool", "create", "-o", f"{path}.bmap", str(path)],
         ["zstd", "--quiet", "--force", "-T0", str(path)],

@@ -35,6 +35,7 @@ def build(args: Namespace) -> None:
         version=args.version,
         compatible=args.compatible,
         output=args.output,
+        strategy=args.strategy,
         key=args.key,
         extra_trees=args.extra_tree,
         sizes=dict(args.size),

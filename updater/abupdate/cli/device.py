@@ -1,15 +1,16 @@
 """The verbs that work on a device."""
 
+import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
+from abupdate import process
 from abupdate.cli import report
 from abupdate.device import attach
 from abupdate.device.model import Device
 from abupdate.device.outcome import Outcome, Result
-from abupdate.process import run
 
 
 def _attach(args: Namespace, *, write: bool) -> AbstractContextManager[Device]:
@@ -20,7 +21,7 @@ def _finish(args: Namespace, outcome: Outcome) -> None:
     data = {"result": outcome.result.value, "version": outcome.version, **outcome.figures}
     report.result(data, [outcome.message], as_json=args.json)
     if getattr(args, "reboot", False) and outcome.result is Result.REBOOT_NEEDED:
-        run("systemctl", "reboot")
+        process.run("systemctl", "reboot")
 
 
 def apply(args: Namespace) -> None:
@@ -52,6 +53,17 @@ def rollback(args: Namespace) -> None:
     _finish(args, outcome)
 
 
+def run(args: Namespace) -> None:
+    from abupdate.device.local import run_command
+    from abupdate.disk import mounts
+
+    with _attach(args, write=True) as device:
+        if device.boot:
+            mounts.make_private()  # so that the copy is unmounted however this process ends
+        outcome = run_command(device, args.command, stdout=sys.stderr.fileno() if args.json else None)
+    _finish(args, outcome)
+
+
 def status(args: Namespace) -> None:
     from abupdate.device.status import status
 
@@ -60,10 +72,14 @@ def status(args: Namespace) -> None:
     report.result(data, report.table(_status_rows(data)), as_json=args.json)
 
 
+def _release_text(release: dict[str, Any]) -> str:
+    return f"{release['version']} ({release['state']}{', locally changed' * release['local']})"
+
+
 def _status_rows(data: dict[str, Any]) -> Iterator[tuple[str, object]]:
     yield "Device", f"{data['compatible']}, {data['strategy']} strategy"
     yield "Running", data["running"] and f"{data['running']}, health checks {data['health']}"
-    yield "Releases", ", ".join(f"{release['version']} ({release['state']})" for release in data["releases"])
+    yield "Releases", ", ".join(map(_release_text, data["releases"]))
     yield "Next boot", data["next_boot"] + (", reboot needed" if data["result"] == "reboot-needed" else "")
     if trial := data["trial"]:
         yield (

@@ -3,7 +3,8 @@
 import argparse
 from pathlib import Path
 
-from abupdate import __version__, quantities
+from abupdate import __version__, typed
+from abupdate.disk.layout import SYSTEM_PARTITIONS
 
 _SOURCE = "a bundle's path or URL"
 
@@ -11,7 +12,7 @@ _SOURCE = "a bundle's path or URL"
 def _partition_size(text: str) -> tuple[str, int]:
     name, _, size = text.partition("=")
     try:
-        return name, quantities.size(size)
+        return name, typed.size(size)
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form system=3G") from None
 
@@ -55,6 +56,9 @@ def make_parser() -> argparse.ArgumentParser:
     )
     sub.add_argument("version", metavar="VERSION", nargs="?", help="the committed release to go to")
 
+    sub = device_verb("run", "run a command in a copy of the release, and stage the result", reboot=True)
+    sub.add_argument("command", metavar="COMMAND", nargs="+", help="after --")
+
     sub = verb("release", "keygen", "make a signing key: KEY and KEY.pub")
     sub.add_argument("key", metavar="KEY", type=Path)
 
@@ -85,6 +89,7 @@ def make_parser() -> argparse.ArgumentParser:
     sub = verb("build", "build", "build the appliance: a disk image and a signed bundle")
     sub.add_argument("--version", default="1", metavar="V", help="default: %(default)s")
     sub.add_argument("--compatible", default="appliance", metavar="NAME", help="default: %(default)s")
+    sub.add_argument("--strategy", choices=SYSTEM_PARTITIONS, default="snapshot", help="default: %(default)s")
     sub.add_argument("--key", type=Path, help="the private key; default: a development key")
     sub.add_argument(
         "-o", "--output", type=Path, default=Path("mkosi.output"), metavar="DIR", help="default: %(default)s"

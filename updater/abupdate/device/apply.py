@@ -3,18 +3,15 @@
 from contextlib import suppress
 
 from abupdate.device import plan as planning
-from abupdate.device import trial, upkeep
+from abupdate.device import staging, trial, upkeep
 from abupdate.device.model import Device
 from abupdate.device.outcome import Outcome, Result
 from abupdate.device.plan import Plan
-from abupdate.device.strategy import MANIFEST, TREE
-from abupdate.disk import entries
 from abupdate.disk.entries import BootEntry, Standing
 from abupdate.errors import Error
 from abupdate.progress import amount
 from abupdate.release import keys
 from abupdate.release.bundle import Bundle, open_bundle
-from abupdate.release.writer import write_tree
 
 
 def apply(
@@ -35,7 +32,7 @@ def apply(
             upkeep.ensure_boot_files(device, entry)
         else:
             plan = _fetch(device, bundle)
-            entry = _stage(device, bundle, plan)
+            entry = staging.stage(device, bundle, plan)
     trial.arm(device, entry)
     device.data.drop_downloads()
     with suppress(OSError):
@@ -61,41 +58,12 @@ def _fetch(device: Device, bundle: Bundle) -> Plan:
         device.data.make_room(header.manifest.size + header.index.size)
         bundle.spool = device.data.spool(header.id)
     plan = planning.make(device, bundle)
-    upkeep.clean(device)
-    if planning.lack_of_space(device, plan) and not device.state.trial:
-        upkeep.clean(device, keep_uncommitted=False)
-    if error := planning.lack_of_space(device, plan):
-        raise error
+    staging.make_room(device, plan)
+    blocks = bundle.lacking(plan.lacking(bundle.manifest))
     if bundle.source.remote:
-        device.data.make_room(plan.download)
-    bundle.fetch(plan.blocks)
+        device.data.make_room(sum(block.size for block in blocks))
+    bundle.fetch(blocks)
     return plan
-
-
-def _stage(device: Device, bundle: Bundle, plan: Plan) -> BootEntry:
-    """Writes the tree, then the boot files, and the entry last."""
-    install = max(device.strategy.installs() | {entry.install for entry in device.esp.entries()}) + 1
-    entry = entries.for_release(
-        bundle.manifest,
-        bundle.header.id,
-        lambda file: plan.stock.chunk(file.hashes[:32]) or bundle.chunk(file.hashes[:32]),
-        install=install,
-        partition=device.strategy.target(),
-    )
-    upkeep.clean(device, keep_uncommitted=False)
-    try:
-        with device.strategy.stage(install, base=device.running.install) as folder:
-            write_tree(
-                folder / TREE, bundle.manifest.entries, old=plan.old, stock=plan.stock, fetch=bundle.chunk
-            )
-            bundle.save_manifest(folder / MANIFEST)
-        device.esp.provide(plan.boot_files, device.tree(entry))
-        return device.esp.add(entry)
-    except (Error, OSError):
-        with suppress(Error, OSError):
-            upkeep.prepare(device)
-            upkeep.clean(device, keep_uncommitted=False)
-        raise
 
 
 def _preview(device: Device, bundle: Bundle) -> Outcome:
@@ -105,9 +73,10 @@ def _preview(device: Device, bundle: Bundle) -> Outcome:
         plan = planning.make(device, bundle)
         if error := planning.lack_of_space(device, plan):
             raise error
+        download = sum(block.size for block in bundle.lacking(plan.lacking(bundle.manifest)))
         if bundle.source.remote:
-            device.data.make_room(plan.download, dry_run=True)
-        figures = {"bytes_to_fetch": bundle.size - bundle.header.size + bundle.header.blocks + plan.download}
+            device.data.make_room(download, dry_run=True)
+        figures = {"bytes_to_fetch": bundle.size - bundle.header.size + bundle.header.blocks + download}
         figures["space_needed"] = plan.space
     fetch, write = map(amount, figures.values())
     message = f"Release {version} can be installed: {fetch} to fetch, at most {write} of space."

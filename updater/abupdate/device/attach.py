@@ -3,20 +3,18 @@
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from abupdate import progress
-from abupdate.device import oneshot, snapshot
+from abupdate.device import btrfs, oneshot, strategies
 from abupdate.device.data import Data
 from abupdate.device.esp import Esp
 from abupdate.device.model import Device
+from abupdate.device.strategy import System
 from abupdate.device.thisboot import RUNTIME, ThisBoot
 from abupdate.disk.fat import Fat
 from abupdate.errors import Error
-
-# The initrd mounts with the same options.
-SYSTEM_OPTIONS = "ro,noatime,compress=zstd"
 
 
 @contextmanager
@@ -39,20 +37,18 @@ def running(
             fcntl.flock(lock, fcntl.LOCK_EX)
         boot = ThisBoot(runtime)
         fat = Fat(runtime / "partitions/esp")
-        yield Device(
-            Esp(fat),
-            oneshot.choose(root / "sys/firmware/efi/efivars", fat),
-            snapshot.Snapshots(runtime / "system"),
-            Data(runtime / "data", persistent="data" not in boot.warnings()),
-            runtime / "state",
-            boot,
-            root,
-        )
+        one_shot = oneshot.choose(root / "sys/firmware/efi/efivars", fat)
+        data = Data(runtime / "data", persistent="data" not in boot.warnings())
+        with closing(
+            strategies.of(System(runtime / "system", boot.partition, runtime / "partitions"))
+        ) as strategy:
+            yield Device(Esp(fat), one_shot, strategy, data, runtime / "state", boot, root)
 
 
 @contextmanager
 def disk(path: Path, *, write: bool) -> Iterator[Device]:
     """An image, or a card in a reader. Without `write`, not a byte of it changes."""
+    import re
     import tempfile
 
     from abupdate.disk import mounts, table
@@ -62,30 +58,30 @@ def disk(path: Path, *, write: bool) -> Iterator[Device]:
     with ExitStack() as stack:
         backing = stack.enter_context(mounts.claim(path, writable=write))
         partitions = table.read(path)
-        if snapshot.PARTITION not in partitions:
-            raise Error(f"{path} has no system partition", hint="It may need a newer abupdate.")
         mounts.make_private()
+        # In memory and never removed recursively: if an unmount failed, the device's files would be in there.
         work = Path(tempfile.mkdtemp(prefix="abupdate-"))
-        stack.callback(_remove_work, work)
+        stack.callback(work.rmdir)
+        stack.enter_context(mounts.memory(work))
+        devices = work / "partitions"
+        devices.mkdir()
+        for name, device in stack.enter_context(mounts.loop(backing, partitions)).items():
+            if re.fullmatch(r"[a-z-]+", name):
+                (devices / name).symlink_to(device)
 
-        def mount(name: str, options: str) -> Path:
-            device = stack.enter_context(mounts.loop(backing, partitions[name]))
-            if not write:
-                options = "ro,rescue=nologreplay"
-            return stack.enter_context(mounts.mounted(device, work / name, options))
+        def mount(name: str, folder: str, options: str) -> Path:
+            options = options if write else "ro,rescue=nologreplay"
+            return stack.enter_context(mounts.mounted((devices / name).resolve(), work / folder, options))
 
         try:
-            data = Data(mount("data", "noatime"), persistent=True)
+            data = Data(mount("data", "data", "noatime"), persistent=True)
         except Error as error:
             progress.warn(f"the data partition is unusable: {error}")
-            data = Data(Path(stack.enter_context(tempfile.TemporaryDirectory())), persistent=False)
-        fat = Fat(stack.enter_context(mounts.loop(backing, partitions["esp"])))
-        strategy = snapshot.Snapshots(mount(snapshot.PARTITION, SYSTEM_OPTIONS))
-        yield Device(Esp(fat), oneshot.InFile(fat), strategy, data, mount("state", "noatime"), None, None)
-
-
-def _remove_work(work: Path) -> None:
-    # Never recursively: if an unmount failed, the device's files are still in there.
-    for mount_point in work.iterdir():
-        mount_point.rmdir()
-    work.rmdir()
+            data = Data(work / "data", persistent=False)
+        esp = Esp(Fat(devices / "esp"))
+        partition = esp.default().partition
+        system = System(mount(partition, "system", f"ro,{btrfs.SYSTEM_OPTIONS}"), partition, devices)
+        strategy = stack.enter_context(closing(strategies.of(system)))
+        yield Device(
+            esp, oneshot.InFile(esp.fat), strategy, data, mount("state", "state", "noatime"), None, None
+        )

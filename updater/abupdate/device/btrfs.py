@@ -10,6 +10,8 @@ from pathlib import Path
 from abupdate.errors import Error
 from abupdate.process import run
 
+# The initrd mounts with the same options, and read-only.
+SYSTEM_OPTIONS = "noatime,compress=zstd"
 _SUBVOLUME_INODE = 256
 _RECLAIM_TIMEOUT = 120
 
@@ -17,6 +19,10 @@ _RECLAIM_TIMEOUT = 120
 def is_subvolume(path: Path) -> bool:
     status = path.lstat()
     return stat.S_ISDIR(status.st_mode) and status.st_ino == _SUBVOLUME_INODE
+
+
+def create(subvolume: Path) -> None:
+    run("btrfs", "subvolume", "create", subvolume)
 
 
 def snapshot(source: Path, target: Path) -> None:
@@ -51,6 +57,10 @@ def _delete_subvolumes(folder: Path) -> None:
         _delete_subvolumes(child)
     if subvolume:
         run("btrfs", "subvolume", "delete", folder)
+
+
+def has_unreclaimed(mount: Path) -> bool:
+    return bool(run("btrfs", "subvolume", "list", "-d", mount).stdout.strip())
 
 
 def reclaim(mount: Path) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from abupdate import quantities
+from abupdate import typed
 from abupdate.errors import Error
 
 RELEASE_FILE = "usr/lib/abupdate/abupdate.conf"
@@ -21,6 +21,7 @@ class Config:
     health_deadline: int = 300
     commit_deadline: int = 3600
     download_reserve: int = 256 * 1024**2
+    allow_run: bool = False
 
 
 def _at_least(low: int, parse: Callable[[str], int]) -> Callable[[str], int]:
@@ -33,27 +34,21 @@ def _at_least(low: int, parse: Callable[[str], int]) -> Callable[[str], int]:
 
 
 _SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
-    "Keep": ("keep", _at_least(2, quantities.count)),
-    "Tries": ("tries", _at_least(1, quantities.count)),
-    "AutoCommit": ("auto_commit", quantities.boolean),
-    "HealthDeadline": ("health_deadline", _at_least(1, quantities.seconds)),
-    "CommitDeadline": ("commit_deadline", _at_least(1, quantities.seconds)),
-    "DownloadReserve": ("download_reserve", quantities.size),
+    "Keep": ("keep", _at_least(2, typed.count)),
+    "Tries": ("tries", _at_least(1, typed.count)),
+    "AutoCommit": ("auto_commit", typed.boolean),
+    "HealthDeadline": ("health_deadline", _at_least(1, typed.seconds)),
+    "CommitDeadline": ("commit_deadline", _at_least(1, typed.seconds)),
+    "DownloadReserve": ("download_reserve", typed.size),
+    "AllowRun": ("allow_run", typed.boolean),
 }
-
-
-def _lines(data: bytes) -> list[str]:
-    # Windows editors add a byte order mark, or save as UTF-16.
-    encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-    return re.split(r"\r\n|\r|\n", data.decode(encoding, errors="replace"))
 
 
 def parse(name: str, data: bytes, config: Config) -> Config:
     """`config`, with what the file `name` sets."""
     known = {key.lower(): key for key in _SETTINGS}
-    for number, raw in enumerate(_lines(data), 1):
-        line = re.sub(r"(^|\s)[#;].*", "", raw).strip()
-        if not line or line.lower().replace(" ", "") == "[update]":
+    for number, line in typed.lines(data):
+        if line.lower().replace(" ", "") == "[update]":
             continue
         key, equals, value = (part.strip() for part in line.partition("="))
         where = f"{name}, line {number}"
@@ -61,6 +56,8 @@ def parse(name: str, data: bytes, config: Config) -> Config:
             raise Error(f"{where}: cannot read {line[:60]!r}", hint="Write Setting=value, under [Update].")
         if key.lower() not in known:
             raise Error(f"{where}: unknown setting {key[:60]!r}", hint=f"There are: {', '.join(_SETTINGS)}.")
+        if known[key.lower()] == "AllowRun" and name == f"/{LOCAL_FILE}":
+            raise Error(f"{where}: only a release may set AllowRun", hint=f"It belongs in /{RELEASE_FILE}.")
         field, convert = _SETTINGS[known[key.lower()]]
         try:
             config = replace(config, **{field: convert(re.sub(r"""^(["'])(.*)\1$""", r"\2", value))})

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -57,6 +59,20 @@ class Data:
                     os.posix_fallocate(file.fileno(), 0, size)
                 else:
                     file.truncate(size)
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """An empty folder, for the time of the block."""
+        self.drop_scratch()
+        (self.mount / "scratch").mkdir(0o700)
+        try:
+            yield self.mount / "scratch"
+        finally:
+            self.drop_scratch()
+
+    def drop_scratch(self) -> None:
+        if (self.mount / "scratch").exists():
+            shutil.rmtree(self.mount / "scratch")
 
     def adopt_etc(self, install: int) -> None:
         """Makes the /etc changes of a committed trial the device's own. The initrd knows these names too."""

@@ -50,6 +50,11 @@ class Esp:
         """In the order in which systemd-boot prefers them."""
         return sorted(filter(None, self._all().values()), key=entries.boot_order)
 
+    def default(self) -> BootEntry:
+        if not self.entries():
+            raise Error("the boot partition has no entry of abupdate's", hint="Flash the card anew.")
+        return self.entries()[0]
+
     def _write(self, entry: BootEntry, *, in_place: bool) -> BootEntry:
         name = f"{entries.FOLDER}/{entry.name}"
         self._entries = None

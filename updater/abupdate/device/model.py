@@ -10,9 +10,10 @@ from abupdate.device.data import Data
 from abupdate.device.esp import Esp
 from abupdate.device.oneshot import OneShot
 from abupdate.device.state import State
-from abupdate.device.strategy import TREE, Strategy
+from abupdate.device.strategy import Strategy
 from abupdate.device.thisboot import ThisBoot
 from abupdate.disk.entries import BootEntry
+from abupdate.disk.layout import TREE
 from abupdate.errors import Error
 
 
@@ -43,7 +44,7 @@ class Device:
         return config.load([(config.RELEASE_FILE, root / config.RELEASE_FILE), (config.LOCAL_FILE, local)])
 
     def tree(self, entry: BootEntry) -> Path:
-        return self.strategy.folder(entry.install) / TREE
+        return self.strategy.folder(entry) / TREE
 
     def entry(self, install: int) -> BootEntry | None:
         return next((entry for entry in self.esp.entries() if entry.install == install), None)
@@ -55,9 +56,7 @@ class Device:
 
     @property
     def default(self) -> BootEntry:
-        if not self.esp.entries():
-            raise Error("the boot partition has no entry of abupdate's", hint="Flash the card anew.")
-        return self.esp.entries()[0]
+        return self.esp.default()
 
     @property
     def running(self) -> BootEntry:

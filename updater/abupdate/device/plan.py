@@ -1,8 +1,10 @@
 """Whether a bundle may be installed, and what that takes. Nothing in here changes a release."""
 
-import shutil
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
 
 from abupdate.device import upkeep
 from abupdate.device.esp import BootFiles
@@ -12,15 +14,39 @@ from abupdate.disk.entries import BootEntry
 from abupdate.errors import Error
 from abupdate.progress import amount
 from abupdate.release import version
-from abupdate.release.bundle import Bundle, Header, Piece
+from abupdate.release.bundle import Header
 from abupdate.release.listing import Entry
+from abupdate.release.manifest import Manifest
 from abupdate.release.stock import Stock
 from abupdate.release.writer import changed_files
 
 # Btrfs can run out of metadata space while it shows bytes as free.
 _METADATA_PER_PATH = 2048
 _SLACK = 32 * 1024**2
-_STATE_SPACE = 1024**2
+
+
+class Content(Protocol):
+    """A release that is to be installed: a bundle, or what `abupdate run` made."""
+
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def manifest(self) -> Manifest: ...
+
+    def chunk(self, sha256: bytes) -> bytes: ...
+
+    def save_manifest(self, path: Path) -> None: ...
+
+
+def require_default(device: Device) -> None:
+    running = device.running
+    if running != device.default:
+        waiting = not running.committed and not device.state.rejection(running.id)
+        raise Error(
+            f"release {running.version} is running, but {device.default.version} is the default",
+            hint="Wait for the commit, or roll back and reboot." if waiting else "Reboot first.",
+        )
 
 
 def admit(device: Device, header: Header, *, retry: bool, allow_downgrade: bool) -> None:
@@ -30,12 +56,7 @@ def admit(device: Device, header: Header, *, retry: bool, allow_downgrade: bool)
             f"the bundle is for {header.compatible!r}, and this device is {running.compatible!r}",
             hint="Use a bundle that was built for this device.",
         )
-    if running != device.default:
-        waiting = not running.committed and not device.state.rejection(running.id)
-        raise Error(
-            f"release {running.version} is running, but {device.default.version} is the default",
-            hint="Wait for the commit, or roll back and reboot." if waiting else "Reboot first.",
-        )
+    require_default(device)
     if (rejection := device.state.rejection(header.id)) and not retry:
         raise Error(
             f"release {header.version} was rejected: {rejection.reason}", hint="Use --retry to try it again."
@@ -49,42 +70,46 @@ def admit(device: Device, header: Header, *, retry: bool, allow_downgrade: bool)
 
 @dataclass(frozen=True)
 class Plan:
-    old: list[Entry]  # the running release
+    sharing: bool  # the tree starts as a snapshot of the running release, and otherwise empty
+    old: list[Entry]  # what it starts with
     stock: Stock
-    blocks: list[Piece]
     boot_files: BootFiles
     space: int  # on the system partition, at most
 
-    @property
-    def download(self) -> int:
-        return sum(block.size for block in self.blocks)
+    def lacking(self, release: Manifest) -> Iterator[bytes]:
+        """The chunks that have to be written, and that the device does not have."""
+        return self.stock.lacking(changed_files(self.old, release.entries))
 
 
-def make(device: Device, bundle: Bundle) -> Plan:
-    release = bundle.manifest
+def make(device: Device, content: Content) -> Plan:
+    release = content.manifest
     kernel, initrd = release.boot_files()
     files = {
         entries.boot_file("linux", kernel.sha256): kernel,
         entries.boot_file("initrd", initrd.sha256): initrd,
     }
     stock = Stock()
-    old = _take_stock(device, device.running, stock)
+    running = _take_stock(device, device.running, stock)
     for entry in device.committed[1:]:
-        if entry.id == bundle.header.id:
+        # A release that was rolled back from has all that is needed, unless staging destroys it.
+        if entry.id == content.id and not device.strategy.overwrites(entry):
             _take_stock(device, entry, stock)
-    changed = changed_files(old, release.entries)
-    # Content that keeps its place in a file is shared, not written.
-    shared = {(entry.path, chunk) for entry in _same_paths(old, changed) for chunk in entry.chunks()}
-    written = sum(
-        chunk[2] for entry in changed for chunk in entry.chunks() if (entry.path, chunk) not in shared
-    )
-    space = written + _METADATA_PER_PATH * len(release.entries) + _SLACK
-    return Plan(old, stock, bundle.lacking(stock.lacking(changed)), files, space)
+    afresh = Plan(False, [], stock, files, _space([], release.entries))
+    if not device.strategy.can_share():
+        return afresh
+    shared = Plan(True, running, stock, files, _space(running, release.entries))
+    fitting = (plan for plan in (shared, afresh) if plan.space <= device.strategy.free(sharing=plan.sharing))
+    return next(fitting, shared)
 
 
-def _same_paths(old: list[Entry], new: list[Entry]) -> list[Entry]:
-    paths = {entry.path for entry in new}
-    return [entry for entry in old if entry.path in paths]
+def _space(old: list[Entry], new: list[Entry]) -> int:
+    """Compression is not counted on. Content that keeps its place in a file is shared, not written."""
+    before = {entry.path: entry for entry in old}
+    written = 0
+    for entry in changed_files(old, new):
+        kept = set(before[entry.path].chunks()) if entry.path in before else set()
+        written += sum(chunk[2] for chunk in entry.chunks() if chunk not in kept)
+    return written + _METADATA_PER_PATH * len(new) + _SLACK
 
 
 def _take_stock(device: Device, entry: BootEntry, stock: Stock) -> list[Entry]:
@@ -100,14 +125,13 @@ def lack_of_space(device: Device, plan: Plan) -> Error | None:
     smaller = "lower Keep=, or make the release smaller"
     if device.pending:
         smaller = f"drop the staged release with 'abupdate rollback', {smaller}"
-    for where, needed, free, more in (
-        ("system", plan.space, device.strategy.free(), f", {smaller}"),
-        ("boot", device.esp.needed_for(plan.boot_files), device.esp.fat.free(), f", {smaller}"),
-        ("state", _STATE_SPACE, shutil.disk_usage(device.state_folder).free, ""),
+    for where, needed, free in (
+        ("system", plan.space, device.strategy.free(sharing=plan.sharing)),
+        ("boot", device.esp.needed_for(plan.boot_files), device.esp.fat.free()),
     ):
         if needed > free:
             return Error(
                 f"too little space on the {where} partition: {amount(needed)} needed, {amount(free)} free",
-                hint=f"Remove what does not belong there{more}.",
+                hint=f"Remove what does not belong there, {smaller}.",
             )
     return None

@@ -2,64 +2,48 @@
 
 import shutil
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-from abupdate import durable
 from abupdate.device import btrfs
-from abupdate.device.strategy import TREE
-from abupdate.errors import Error
-
-PARTITION = "system"
+from abupdate.device.store import Draft, Store
+from abupdate.device.strategy import System
+from abupdate.disk.entries import BootEntry
 
 
 class Snapshots:
     name = "snapshot"
 
-    def __init__(self, mount: Path) -> None:
-        self._mount = mount
-        self._releases = mount / "releases"
-        self._staging = mount / "staging"
+    def __init__(self, system: System) -> None:
+        self._system = system
+        self._store = Store(system.mount)
 
-    def folder(self, install: int) -> Path:
-        return self._releases / str(install)
-
-    def installs(self) -> set[int]:
-        return {int(folder.name) for folder in self._releases.iterdir() if folder.name.isdecimal()}
+    def folder(self, entry: BootEntry) -> Path:
+        return self._store.folder(entry.install)
 
     def target(self) -> str:
-        return PARTITION
+        return self._system.partition
 
-    def free(self) -> int:
-        return shutil.disk_usage(self._mount).free
+    def overwrites(self, entry: BootEntry) -> bool:
+        return False
+
+    def can_share(self) -> bool:
+        return True
+
+    def free(self, *, sharing: bool) -> int:
+        return shutil.disk_usage(self._system.mount).free
 
     @contextmanager
-    def stage(self, install: int, base: int) -> Iterator[Path]:
-        with btrfs.writable(self._mount):
-            try:
-                self._staging.mkdir(0o700)
-                btrfs.snapshot(self.folder(base) / TREE, self._staging / TREE)
-                yield self._staging
-                # A subvolume can be read-only and still lack its data after a crash.
-                btrfs.sync(self._mount)
-                btrfs.set_read_only(self._staging / TREE, True)
-                durable.rename(self._staging, self.folder(install))
-                btrfs.sync(self._mount)
-            except BaseException:
-                # If this fails too, the first failure is the one to report. The next run cleans up.
-                with suppress(Error, OSError):
-                    self._remove([self._staging])
-                raise
+    def stage(self, install: int, base: int | None) -> Iterator[Draft]:
+        with btrfs.writable(self._system.mount), self._store.draft(install, base) as draft:
+            yield draft
 
     def retain(self, installs: Collection[int]) -> None:
-        unwanted = [self.folder(install) for install in self.installs() if install not in installs]
-        if self._staging.exists():
-            unwanted.append(self._staging)
-        if unwanted:
-            with btrfs.writable(self._mount):
-                self._remove(unwanted)
+        unwanted = self._store.other_than(installs)
+        # A filesystem that is mounted read-only never finishes an interrupted deletion.
+        if unwanted or btrfs.has_unreclaimed(self._system.mount):
+            with btrfs.writable(self._system.mount):
+                self._store.remove(unwanted)
 
-    def _remove(self, folders: list[Path]) -> None:
-        for folder in folders:
-            btrfs.remove(folder)
-        btrfs.reclaim(self._mount)
+    def close(self) -> None:
+        pass

@@ -90,3 +90,13 @@ def save(folder: Path, state: State) -> None:
         durable.write(folder / _FILE, json.dumps(values, indent=1).encode() + b"\n")
         # fsync leaves it in the log of Btrfs, which a read-only card cannot replay.
         durable.sync_filesystem(folder)
+
+
+def check_writable(folder: Path) -> None:
+    """By trying, since a full Btrfs may still show free space."""
+    try:
+        durable.write(folder / "probe", bytes(16384))
+        (folder / "probe").unlink()
+    except OSError as error:
+        hint = "Remove what does not belong there, or see the kernel's log."
+        raise Error(f"the state partition cannot be written: {error.strerror}", hint=hint) from None

@@ -37,6 +37,7 @@ def status(device: Device) -> dict[str, Any]:
         "compatible": running.compatible,
         "strategy": device.strategy.name,
         "running": running.version if device.boot else None,
+        "locally_changed": running.local,
         "default": device.default.version,
         "next_boot": upcoming.version,
         "rollback_to": target and target.version,
@@ -47,6 +48,7 @@ def status(device: Device) -> dict[str, Any]:
                 "version": entry.version,
                 "id": entry.id,
                 "install": entry.install,
+                "local": entry.local,
                 "state": _state_of(device, entry),
             }
             for entry in device.esp.entries()

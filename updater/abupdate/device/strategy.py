@@ -2,35 +2,48 @@
 
 from collections.abc import Collection
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-# An installed release is a folder that holds these two.
-TREE = "root"
-MANIFEST = "manifest"
+from abupdate.device.store import Draft
+from abupdate.disk.entries import BootEntry
+
+
+@dataclass(frozen=True)
+class System:
+    """The mounted top level of the partition that holds the running release."""
+
+    mount: Path
+    partition: str
+    devices: Path  # a folder that has each of the disk's partitions by name
 
 
 class Strategy(Protocol):
     name: str
 
-    def folder(self, install: int) -> Path:
+    def folder(self, entry: BootEntry) -> Path:
         """Where an installed release can be read."""
-
-    def installs(self) -> set[int]:
-        """The releases that are whole on disk, with or without a boot entry."""
 
     def target(self) -> str:
         """The name of the partition on which the next release will lie."""
 
-    def free(self) -> int:
-        """The bytes that the next release may add to the running one."""
+    def overwrites(self, entry: BootEntry) -> bool:
+        """Whether staging destroys this release, so that its entry has to go first."""
 
-    def stage(self, install: int, base: int) -> AbstractContextManager[Path]:
-        """Gives a folder whose tree is a writable snapshot of `base`.
+    def can_share(self) -> bool:
+        """Whether the next release can start as a snapshot of the running one."""
 
-        If the block succeeds, that becomes the release `install`, durably and read-only.
-        If not, nothing is left of it.
+    def free(self, *, sharing: bool) -> int:
+        """The bytes that the next release may add to that snapshot, or take up without it."""
+
+    def stage(self, install: int, base: int | None) -> AbstractContextManager[Draft]:
+        """Gives a writable snapshot of `base`, the running release, or else an empty tree.
+
+        If the block succeeds, that becomes the release `install`, durably.
         """
 
     def retain(self, installs: Collection[int]) -> None:
-        """Removes all other releases, and what interrupted updates left."""
+        """Frees the space of all other releases, and of what interrupted updates left."""
+
+    def close(self) -> None: ...

@@ -14,6 +14,10 @@ class ThisBoot:
     def install(self) -> int:
         return int((self.folder / "install").read_text())
 
+    @property
+    def partition(self) -> str:
+        return (self.folder / "partition").read_text().strip()
+
     def warnings(self) -> dict[str, str]:
         return {path.name: path.read_text().strip() for path in sorted(self.folder.glob("warnings/*"))}
 

@@ -1,17 +1,19 @@
 """Finishing what an interrupted command left, and removing what is no longer needed."""
 
+from collections.abc import Callable
+
 from abupdate import progress
 from abupdate.device.esp import BootFiles
 from abupdate.device.model import Device
-from abupdate.device.strategy import MANIFEST
 from abupdate.disk.entries import BootEntry, Standing
+from abupdate.disk.layout import MANIFEST
 from abupdate.errors import Error, explain
 from abupdate.release import manifest
 from abupdate.release.manifest import Manifest
 
 
 def manifest_of(device: Device, entry: BootEntry) -> Manifest:
-    return manifest.load(device.strategy.folder(entry.install) / MANIFEST, entry.id)
+    return manifest.load(device.strategy.folder(entry) / MANIFEST, entry.id)
 
 
 def boot_files(entry: BootEntry, release: Manifest) -> BootFiles:
@@ -56,13 +58,15 @@ def finish_commit(device: Device) -> None:
     device.save_state()
 
 
-def clean(device: Device, *, keep_uncommitted: bool = True) -> None:
+def clean(
+    device: Device, *, keep_uncommitted: bool = True, give_up: Callable[[BootEntry], bool] | None = None
+) -> None:
     """Removes the releases beyond those to keep. Entries go first, so that none is left without its root."""
     kept = [device.running, device.default, *device.committed[: device.config.keep]]
     if keep_uncommitted:
         # A staged release waits for its trial, and a rejected one may be retried without a download.
         kept += [entry for entry in device.esp.entries() if entry.standing is Standing.UNCOMMITTED]
-    installs = {entry.install for entry in kept}
+    installs = {entry.install for entry in kept if not (give_up and give_up(entry))}
     if (armed := device.armed) and armed.install not in installs:
         device.one_shot.set(None)
     device.esp.retain(installs)
@@ -74,6 +78,7 @@ def clean_or_warn(device: Device) -> None:
     """For when the real work is done, and its success must not be reported as a failure."""
     try:
         clean(device)
+        device.data.drop_scratch()
         device.data.keep_reserve(device.config.download_reserve)
     except (Error, OSError) as error:
         progress.warn(text := f"the clean-up failed: {explain(error)}")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import TYPE_CHECKING
 
+from abupdate import typed
 from abupdate.errors import Error
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ class BootEntry:
     kernel: str
     initrd: str
     arguments: str
+    local: bool = False  # made by `abupdate run`
 
     @property
     def name(self) -> str:
@@ -61,7 +63,7 @@ class BootEntry:
             f"linux /{self.kernel}\n"
             f"initrd /{self.initrd}\n"
             f"options abupdate.format={FORMAT} abupdate.install={self.install} abupdate.id={self.id} "
-            f"abupdate.partition={self.partition}\n"
+            f"abupdate.partition={self.partition} abupdate.local={int(self.local)}\n"
             f"options {self.arguments}\n"
         ).encode()
 
@@ -70,7 +72,7 @@ _ENTRY = re.compile(
     r"sort-key ([ayz])\nversion (\d{10})\noptions abupdate\.trial=[01]\ntitle (\S+) (\S+)\n"
     r"linux /(\S+)\ninitrd /(\S+)\n"
     r"options abupdate\.format=1 abupdate\.install=(\d+) abupdate\.id=([0-9a-f]{64}) "
-    r"abupdate\.partition=(\S+)\noptions (.*)\n"
+    r"abupdate\.partition=(\S+) abupdate\.local=([01])\noptions (.*)\n"
 )
 
 
@@ -88,7 +90,9 @@ def decode(name: str, data: bytes) -> BootEntry | None:
                 f"the boot entry {name} has format {found[1]}, and this abupdate reads {FORMAT}", hint=hint
             )
         return None
-    key, rank, compatible, version, kernel, initrd, install, release, partition, arguments = match.groups()
+    key, rank, compatible, version, kernel, initrd, install, release, partition, local, arguments = (
+        match.groups()
+    )
     entry = BootEntry(
         int(install),
         Standing(key),
@@ -100,6 +104,7 @@ def decode(name: str, data: bytes) -> BootEntry | None:
         kernel,
         initrd,
         arguments,
+        local == "1",
     )
     return entry if entry.name == name else None
 
@@ -114,8 +119,7 @@ def boot_file(kind: str, sha256: bytes) -> str:
 
 def kernel_arguments(own: bytes) -> str:
     """A release's own arguments as one line, after those that fallback depends on."""
-    lines = [line for line in own.decode(errors="replace").splitlines() if not line.lstrip().startswith("#")]
-    words = " ".join(lines).split()
+    words = [word for _, line in typed.lines(own) for word in line.split()]
     text = " ".join(words)
     reserved = any(word.lstrip('"').startswith("abupdate.") for word in words)
     if reserved or len(text) > MAX_ARGUMENTS or not (text.isascii() and text.isprintable()):
@@ -143,4 +147,5 @@ def for_release(
         kernel=boot_file("linux", kernel.sha256),
         initrd=boot_file("initrd", initrd.sha256),
         arguments=kernel_arguments(read(file) if file and file.size else b""),
+        local=release.local,
     )

@@ -6,7 +6,8 @@ import fcntl
 import os
 import stat
 import struct
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -16,9 +17,9 @@ from abupdate.process import run
 
 _CLONE_NEWNS = 0x20000
 _LOOP_CONFIGURE, _LOOP_CTL_GET_FREE = 0x4C0A, 0x4C82
-_READ_ONLY, _AUTOCLEAR = 1, 4
-# struct loop_config: file, block size, then of loop_info64 the offset, size and flags.
-_LOOP_CONFIG = struct.Struct("=II24xQQ12xI240x")
+_READ_ONLY, _AUTOCLEAR, _PARTITIONED = 1, 4, 8
+# struct loop_config: of which only the file and the flags are set.
+_LOOP_CONFIG = struct.Struct("=I56xI240x")
 
 
 def make_private() -> None:
@@ -40,7 +41,9 @@ def claim(disk: Path, *, writable: bool) -> Iterator[int]:
             holder = os.open(disk, flags | (os.O_EXCL if stat.S_ISBLK(mode) else 0))
             stack.callback(os.close, holder)
             # The kind of lock that QEMU takes. It shares its own, so a reader has to ask about them.
-            if fcntl.fcntl(holder, fcntl.F_OFD_GETLK, _lock(fcntl.F_WRLCK)) != _lock(fcntl.F_UNLCK):
+            if fcntl.fcntl(holder, fcntl.F_OFD_GETLK, _lock(fcntl.F_WRLCK)) != _lock(
+                fcntl.F_UNLCK
+            ) or _is_on_a_loop(disk):
                 raise OSError(errno.EBUSY, "locked")
             fcntl.fcntl(holder, fcntl.F_OFD_SETLK, _lock(fcntl.F_WRLCK if writable else fcntl.F_RDLCK))
         except OSError as error:
@@ -54,15 +57,24 @@ def claim(disk: Path, *, writable: bool) -> Iterator[int]:
         yield backing
 
 
+def _is_on_a_loop(disk: Path) -> bool:
+    # The loop devices of a command that has just ended may take a moment to go.
+    for _ in range(20):
+        if not run("losetup", "--associated", disk).stdout:
+            return False
+        time.sleep(0.1)
+    return True
+
+
 def _lock(kind: int) -> bytes:
     return struct.pack("hhqqi4x", kind, os.SEEK_SET, 0, 0, 0)
 
 
 @contextmanager
-def loop(backing: int, partition: Partition) -> Iterator[Path]:
-    """A block device for one partition. This works on kernels that cannot read a GPT."""
-    flags = _AUTOCLEAR | (0 if fcntl.fcntl(backing, fcntl.F_GETFL) & os.O_RDWR else _READ_ONLY)
-    config = _LOOP_CONFIG.pack(backing, 0, partition.offset, partition.size, flags)
+def loop(backing: int, partitions: Mapping[str, Partition]) -> Iterator[dict[str, Path]]:
+    """A block device for each of a disk's partitions."""
+    flags = _AUTOCLEAR | _PARTITIONED | (0 if fcntl.fcntl(backing, fcntl.F_GETFL) & os.O_RDWR else _READ_ONLY)
+    config = _LOOP_CONFIG.pack(backing, flags)
     with open("/dev/loop-control", "rb") as control:
         while True:
             path = Path(f"/dev/loop{fcntl.ioctl(control, _LOOP_CTL_GET_FREE)}")
@@ -73,8 +85,18 @@ def loop(backing: int, partition: Partition) -> Iterator[Path]:
                     if error.errno == errno.EBUSY:
                         continue  # another process took this one first
                     raise
-                yield path
+                run("partx", "--update", path)  # for a kernel that cannot read a GPT
+                yield {name: Path(f"{path}p{partition.number}") for name, partition in partitions.items()}
                 return
+
+
+@contextmanager
+def memory(folder: Path) -> Iterator[None]:
+    run("mount", "--no-mtab", "-t", "tmpfs", "-o", "mode=700", "tmpfs", folder)
+    try:
+        yield
+    finally:
+        run("umount", "--no-mtab", "--recursive", folder)
 
 
 @contextmanager

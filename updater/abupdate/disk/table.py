@@ -1,6 +1,7 @@
 """The partition table."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ SECTOR = 512
 
 @dataclass(frozen=True)
 class Partition:
+    number: int
     offset: int
     size: int
 
@@ -25,7 +27,12 @@ def read(disk: Path, sfdisk: Sequence[Argument] = ("sfdisk",)) -> dict[str, Part
     table = json.loads(brace + rest)["partitiontable"] if brace and not result.returncode else {}
     rows = table.get("partitions", [])
     sector = table.get("sectorsize", SECTOR)
-    found = {row.get("name", ""): Partition(row["start"] * sector, row["size"] * sector) for row in rows}
+    found = {
+        row.get("name", ""): Partition(
+            int(re.split(r"\D", row["node"])[-1]), row["start"] * sector, row["size"] * sector
+        )
+        for row in rows
+    }
     if not {"esp", "state", "data"} <= found.keys():
         hint = "Name a whole card, or an image that 'abupdate build' made, uncompressed and complete."
         raise Error(f"{disk} is not an abupdate disk", hint=hint)

@@ -86,6 +86,7 @@ class Bundle:
         front = envelope.read(source, trusted)
         self.signers = list(front.signatures)
         self.header = _decode_header(front.header)
+        self.id = self.header.id
         self._start = len(front.encode())
         self.size = self._start + self.header.size
         if source.size not in (None, self.size):

@@ -17,6 +17,8 @@ from abupdate.release.version import check_name, compare
 FORMAT = 1
 MAX_SIZE = 256 * 1024**2
 MAX_LINE = 8 * 1024**2
+MAX_SUBVOLUMES = 64
+SUBVOLUMES_FILE = "usr/lib/abupdate/subvolumes"
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,11 @@ class Manifest:
     compatible: str
     packages: dict[str, str]
     entries: list[Entry]
+    subvolumes: tuple[bytes, ...] = ()  # folders that are to be subvolumes of their own
+    local: bool = False  # made on a device, and not signed
+
+    def __post_init__(self) -> None:
+        _check_subvolumes(self.subvolumes, self.entries)
 
     def lines(self) -> Iterator[bytes]:
         head = {
@@ -32,6 +39,8 @@ class Manifest:
             "version": self.version,
             "compatible": self.compatible,
             "packages": dict(sorted(self.packages.items())),
+            "subvolumes": [listing.text(path) for path in self.subvolumes],
+            "local": self.local,
         }
         yield json.dumps(head, separators=(",", ":")).encode() + b"\n"
         yield from map(listing.encode, self.entries)
@@ -65,6 +74,21 @@ class Manifest:
 
 
 _MODULES = b"usr/lib/modules"
+
+
+def _check_subvolumes(subvolumes: tuple[bytes, ...], entries: list[Entry]) -> None:
+    if not subvolumes:
+        return
+    hint = f"Correct /{SUBVOLUMES_FILE}, or the tree."
+    if len(subvolumes) > MAX_SUBVOLUMES:
+        raise Error(f"a release may declare at most {MAX_SUBVOLUMES} subvolumes", hint=hint)
+    if others := set(subvolumes) - {entry.path for entry in entries[1:] if entry.type == "dir"}:
+        raise Error(f"the subvolume /{listing.text(min(others))} is not a folder of the release", hint=hint)
+    for link in (entry for entry in entries if entry.type == "hardlink"):
+        for path in subvolumes:
+            if link.path.startswith(path + b"/") != link.target.startswith(path + b"/"):
+                where = f"/{listing.text(link.path)} crosses the edge of the subvolume /{listing.text(path)}"
+                raise Error(f"the hard link {where}", hint=hint)
 
 
 def check_format(what: str, found: object, known: int) -> None:
@@ -107,6 +131,8 @@ def read(stream: BinaryIO, release_id: str) -> Manifest:
             check_name("compatible name", head["compatible"]),
             {name: str(version) for name, version in head.get("packages", {}).items()},
             list(listing.validated(map(listing.decode, rest))),
+            tuple(path.encode(errors="surrogateescape") for path in head.get("subvolumes", [])),
+            head.get("local") is True,
         )
     if hasher.hexdigest() != release_id:
         raise Error("the manifest does not match its hash", hint=listing.REMAKE)

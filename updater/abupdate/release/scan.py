@@ -5,13 +5,15 @@ import hashlib
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from abupdate import typed
 from abupdate.errors import Error
 from abupdate.release import listing
 from abupdate.release.listing import CHUNK_SIZE, ROOT, Entry, Xattrs
+from abupdate.release.manifest import SUBVOLUMES_FILE
 
 _TYPES = {bits: name for name, bits in listing.FORMATS.items()}
 
@@ -61,7 +63,7 @@ def changed(path: bytes) -> Error:
     return Error(f"{os.fsdecode(path)} changed while it was read", hint="Stop what writes to it.")
 
 
-def _walk(root: bytes) -> Iterator[Entry]:
+def _walk(root: bytes, base: bytes, known: Mapping[bytes, Entry]) -> Iterator[Entry]:
     first_names: dict[tuple[int, int], bytes] = {}
     pending = [ROOT]
     while pending:
@@ -73,25 +75,46 @@ def _walk(root: bytes) -> Iterator[Entry]:
         if entry.type == "dir":
             prefix = b"" if path == ROOT else path + b"/"
             pending += (prefix + name for name in sorted(os.listdir(full), reverse=True))
-        elif status.st_nlink > 1:
-            first = first_names.setdefault((status.st_dev, status.st_ino), path)
-            if first != path:
-                entry = Entry(path, "hardlink", target=first)
-        yield _hashed(entry, full) if entry.type == "file" else entry
+            yield entry
+            continue
+        if (old := known.get(path)) and _is_untouched(status, original := os.lstat(os.path.join(base, path))):
+            # The original, because an overlay gives all of its lower subvolumes one device number.
+            entry, status = replace(entry, sha256=old.sha256, hashes=old.hashes), original
+        if (
+            status.st_nlink > 1
+            and (first := first_names.setdefault((status.st_dev, status.st_ino), path)) != path
+        ):
+            entry = Entry(path, "hardlink", target=first)
+        yield _hashed(entry, full) if entry.type == "file" and not entry.sha256 else entry
 
 
-def scan(tree: Path) -> list[Entry]:
+def _is_untouched(status: os.stat_result, original: os.stat_result) -> bool:
+    return (status.st_ino, status.st_ctime_ns) == (original.st_ino, original.st_ctime_ns)
+
+
+def scan(tree: Path, *, base: Path = Path(), known: Iterable[Entry] = ()) -> list[Entry]:
+    """If `tree` is an overlay on `base`, which `known` describes, untouched files are not read."""
     if not tree.is_dir():
         raise Error(f"{tree} is not a folder", hint="Name the root of a directory tree.")
-    return list(listing.validated(_walk(bytes(tree))))
+    return list(listing.validated(_walk(bytes(tree), bytes(base), {entry.path: entry for entry in known})))
+
+
+def _read_inside(tree: Path, name: str) -> bytes | None:
+    path = tree / name
+    return path.read_bytes() if path.resolve().is_relative_to(tree.resolve()) and path.is_file() else None
+
+
+def subvolumes(tree: Path) -> tuple[bytes, ...]:
+    """The further subvolumes that a tree declares."""
+    lines = typed.lines(_read_inside(tree, SUBVOLUMES_FILE) or b"")
+    return tuple(sorted({line.strip("/").encode() for _, line in lines}))
 
 
 def packages(tree: Path) -> dict[str, str]:
     """The Debian packages installed in a tree, with their versions."""
     for name in ("usr/lib/sysimage/dpkg/status", "var/lib/dpkg/status"):
-        path = tree / name
-        if path.resolve().is_relative_to(tree.resolve()) and path.is_file():
-            stanzas = path.read_text(errors="replace").split("\n\n")
+        if status := _read_inside(tree, name):
+            stanzas = status.decode(errors="replace").split("\n\n")
             fields = (dict(re.findall(r"^(Package|Status|Version): (.*)$", s, re.M)) for s in stanzas)
             return {
                 f["Package"]: f["Version"]

@@ -5,7 +5,7 @@ import fcntl
 import os
 import shutil
 import stat
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -27,16 +27,27 @@ def changed_files(old: Iterable[Entry], new: Iterable[Entry]) -> list[Entry]:
 
 
 def write_tree(
-    tree: Path, entries: list[Entry], *, old: list[Entry], stock: Stock, fetch: Callable[[bytes], bytes]
+    tree: Path,
+    entries: list[Entry],
+    *,
+    old: list[Entry],
+    stock: Stock,
+    fetch: Callable[[bytes], bytes],
+    special: Mapping[bytes, Callable[[bytes], None]] | None = None,
 ) -> None:
     """Turns `tree`, which nobody else may write to, into what the validated `entries` describe.
 
     `old` describes what `tree` holds. It is believed only about the content of files
     whose size and time it has right; everything else is looked up.
+    `special` has, for some folders, a function that makes them anew, given their path.
     """
     with progress.step("Writing", sum(entry.size for entry in changed_files(old, entries))) as advance:
         writer = _Writer(bytes(tree), entries, old, stock, fetch, advance)
         for entry in entries:
+            if special and entry.path in special:
+                with suppress(FileNotFoundError):
+                    _remove(os.path.join(bytes(tree), entry.path))
+                special[entry.path](entry.path)
             writer.place(entry)
         # Folders come last: making a child changes their time, and their mode may forbid it.
         for entry in reversed(entries):
@@ -57,7 +68,7 @@ class _Writer:
         self._root, self._stock, self._fetch, self._advance = root, stock, fetch, advance
         self._old = {entry.path: entry for entry in old}
         self._wanted = {entry.path for entry in entries}
-        self._kept_inodes: set[int] = set()
+        self._kept_inodes: set[tuple[int, int]] = set()
 
     def place(self, entry: Entry) -> None:
         full = os.path.join(self._root, entry.path)
@@ -87,9 +98,9 @@ class _Writer:
             return entry.path == listing.ROOT or status.st_ino != 2
         if status.st_nlink > 1:
             # Two entries must not end up as one inode, whatever shared it before.
-            if status.st_ino in self._kept_inodes:
+            if (status.st_dev, status.st_ino) in self._kept_inodes:
                 return False
-            self._kept_inodes.add(status.st_ino)
+            self._kept_inodes.add((status.st_dev, status.st_ino))
         if entry.type == "symlink":
             return os.readlink(full) == entry.target
         if entry.type == "file":

@@ -12,7 +12,7 @@ from abupdate.process import run
 class Board(Enum):
     VIRT = "virt"  # with U-Boot
     EDK2 = "edk2"  # the same machine, with EDK2's UEFI
-    RASPI3B = "raspi3b"  # with the U-Boot and the device tree of the image's firmware partition
+    RASPI3B = "raspi3b"  # with the image's own U-Boot and device tree; it has no network
 
 
 def escaped(path: Path) -> str:
@@ -58,11 +58,12 @@ def _raspi3b(tools: Tools, image: Path, work: Path) -> list[str]:
     run(*tools.command("mcopy", "-n", "-i", partition, f"::/{loader.name}", f"::/{tree.name}", work))
     # QEMU's model of the watchdog resets as soon as it is started.
     run(*tools.command("fdtput", "-t", "s", tree, "/soc/watchdog@7e100000", "status", "disabled"))
-    # That frees the first serial port for the agent.
+    # The cores share one thread. With four, Linux starves, and a timeout breaks QEMU's SD controller.
+    run(*tools.command("fdtput", "-r", tree, "/cpus/cpu@1", "/cpus/cpu@2", "/cpus/cpu@3"))
+    # Without Bluetooth, the first serial port is free for the agent.
     run(*tools.command("fdtput", "-r", tree, "/soc/serial@7e201000/bluetooth"))
     return [
         *("-machine", "raspi3b", "-accel", "tcg,thread=single", "-kernel", str(loader), "-dtb", str(tree)),
         *("-serial", "chardev:agent", "-serial", "chardev:console"),
         *("-device", "sd-card,drive=disk"),
-        *("-device", "usb-net,netdev=net"),
     ]

@@ -27,17 +27,17 @@ def prepare_disk(image: Path, copy: Path) -> Path:
     command = tools.ensure().command("sfdisk")
     # In a process of its own, which takes its mount namespace with it.
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        pool.submit(_add_agent, copy, table.read(copy, command)["state"]).result()
+        pool.submit(_add_agent, copy, table.read(copy, command)).result()
     return copy
 
 
-def _add_agent(disk: Path, state: table.Partition) -> None:
+def _add_agent(disk: Path, partitions: dict[str, table.Partition]) -> None:
     mounts.make_private()
     with (
         tempfile.TemporaryDirectory() as work,
         mounts.claim(disk, writable=True) as backing,
-        mounts.loop(backing, state) as device,
-        mounts.mounted(device, Path(work), "noatime") as mount,
+        mounts.loop(backing, partitions) as devices,
+        mounts.mounted(devices["state"], Path(work), "noatime") as mount,
     ):
         folder = mount / "credentials"
         folder.mkdir(0o700, exist_ok=True)

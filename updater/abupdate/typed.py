@@ -1,6 +1,16 @@
-"""Values as people type them. Each parser's ValueError says what it takes."""
+"""Files and values as people type them. Each parser's ValueError says what it takes."""
 
 import re
+from collections.abc import Iterator
+
+
+def lines(data: bytes) -> Iterator[tuple[int, str]]:
+    """The lines that hold more than a comment, with their numbers."""
+    # Windows editors add a byte order mark, or save as UTF-16.
+    encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
+    for number, raw in enumerate(re.split(r"\r\n|\r|\n", data.decode(encoding, errors="replace")), 1):
+        if line := re.sub(r"(^|\s)[#;].*", "", raw).strip():
+            yield number, line
 
 
 def count(text: str) -> int:

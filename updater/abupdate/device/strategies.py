@@ -1,0 +1,14 @@
+"""Finding out which strategy a device uses."""
+
+from abupdate.device.seed import Seeds
+from abupdate.device.snapshot import Snapshots
+from abupdate.device.strategy import Strategy, System
+from abupdate.disk import layout
+from abupdate.errors import Error
+
+
+def of(system: System) -> Strategy:
+    for strategy in (Snapshots, Seeds):
+        if system.partition in layout.SYSTEM_PARTITIONS[strategy.name]:
+            return strategy(system)
+    raise Error(f"no strategy uses a partition named {system.partition}", hint="It needs a newer abupdate.")
