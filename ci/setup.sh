@@ -11,6 +11,7 @@ die() {
 }
 
 need_root() {
+    [[ $checkout != /usr/* ]] || die "the tool tree hides /usr; move the checkout elsewhere"
     ((EUID == 0)) || die "this needs root; run it with sudo"
 }
 

@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+import tempfile
 import textwrap
 import time
 from pathlib import Path
@@ -68,15 +69,21 @@ def story(device: Machine, output: Path) -> None:
 
 def main() -> None:
     output = Path(sys.argv[1])
-    work = cache.folder("demo")
-    with cache.locked("demo"):
-        (work / "console.log").unlink(missing_ok=True)
-        with Machine(prepare_disk(output / "appliance_1.img", work / "card.img"), work) as device:
+    work = Path(tempfile.mkdtemp(dir=cache.folder("demo")))
+    card = work / "card.img"
+    try:
+        with Machine(prepare_disk(output / "appliance_1.img", card), work) as device:
             story(device, output)
+    finally:
+        # The console's log stays.
+        for path in work.glob("card.*"):
+            path.unlink()
 
 
 if __name__ == "__main__":
     try:
         main()
+    except KeyboardInterrupt:
+        sys.exit("demo: interrupted")
     except Error as error:
         sys.exit(f"demo: {error}\n{error.hint}")

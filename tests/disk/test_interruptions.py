@@ -13,7 +13,7 @@ from cards import make_tree, sh
 from trees import bundle_of, noise, put
 
 # Words of the commands that change nothing.
-READS = {"mtype", "mdir", "mshowfat", "-n", "stats", "list", "blockdev", "scrub"}
+READS = {"mtype", "mdir", "mshowfat", "-n", "stats", "list", "blockdev", "unshare"}
 
 
 def killed_at(step, action):

@@ -7,7 +7,7 @@ import pytest
 from abupdate.device import trial
 from abupdate.errors import Error
 from cards import sh
-from trees import put
+from trees import picture, put
 
 
 def test_the_factory_release_and_each_update_are_identical_to_the_built_tree(card):
@@ -206,6 +206,18 @@ def test_clean_up_handles_nested_subvolumes(card):
     assert card.states().keys() == {"2", "3"}
     card.expect_whole()
     card.expect_tidy()
+
+
+def test_a_fallback_leaves_every_subvolume_old(card):
+    card.apply(3)
+    assert card.boot() == 3
+    assert picture(card.root / "opt") == picture(card.releases.tree(3) / "opt")
+    card.fail()
+    assert card.boot() == 1
+    for folder in ("usr", "opt"):
+        assert picture(card.root / folder) == picture(card.releases.tree(1) / folder)
+    with pytest.raises(OSError, match="Read-only"):
+        (card.root / "opt/app/plugins/new").touch()
 
 
 def test_one_update_runs_at_a_time(card):

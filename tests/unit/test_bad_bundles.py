@@ -151,6 +151,8 @@ def test_a_signed_but_unsafe_listing_is_refused(tmp_path, key, entries, cause):
     ("options", "cause"),
     [
         ({"head": {"format": 2}}, "has format 2"),
+        ({"head": {"subvolumes": ["../out"]}}, "not a folder of the release"),
+        ({"head": {"subvolumes": ["."]}}, "not a folder of the release"),
         ({"head": {"version": "2"}}, "name different releases"),
         ({"header": {"version": "1\nlinux /evil"}}, "not valid"),
         ({"header": {"needs": ["zstd", "warp"]}}, "needs warp"),

@@ -74,6 +74,7 @@ BUNDLE = "bundle tree -o a.abu --key k --version 1 --compatible box"
         ("info disk.img", "disk image"),
         ("info empty", "it is empty"),
         ("info ftp://127.0.0.1/a.abu", "not supported"),
+        ("info http://.example/a.abu", "cannot fetch"),
         ("info http://", "not valid"),
         ("info http://127.0.0.1:port/a.abu", "not valid"),
         ("sign a.abu --key k.pub", "is a public key"),

@@ -112,6 +112,12 @@ def test_retries_end(fetch, waits):
     assert waits == [1, 2, 4, 8, 16]
 
 
+def test_a_redirect_cannot_leave_the_web(fetch, waits):
+    with pytest.raises(Error, match="redirects to FTP"):
+        fetch(lambda handler, number: respond(handler, 302, Location="ftp://127.0.0.1/a.abu"))
+    assert not waits
+
+
 def test_an_error_page_is_named(fetch):
     with pytest.raises(Error, match="not a bundle: it looks like a web page"):
         fetch(lambda handler, number: respond(handler, 200, b"\n<!DOCTYPE html><h1>Please log in</h1>"))

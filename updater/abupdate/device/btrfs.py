@@ -59,6 +59,13 @@ def _delete_subvolumes(folder: Path) -> None:
         run("btrfs", "subvolume", "delete", folder)
 
 
+def passes_scrub(mount: Path) -> bool:
+    """Reads every block, and repairs none."""
+    # btrfs would leave a status file in /var/lib for each filesystem that it has ever scrubbed.
+    script = 'mount -t tmpfs tmpfs /var/lib && exec btrfs scrub start -B -r "$1"'
+    return not run("unshare", "--mount", "sh", "-c", script, "sh", mount, check=False).returncode
+
+
 def has_unreclaimed(mount: Path) -> bool:
     return bool(run("btrfs", "subvolume", "list", "-d", mount).stdout.strip())
 

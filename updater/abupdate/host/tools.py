@@ -6,7 +6,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from abupdate import progress
+from abupdate import progress, typed
 from abupdate.errors import Error
 from abupdate.host import cache
 from abupdate.host.logged import run_logged
@@ -49,20 +49,31 @@ class Tools:
         return "\n".join(stanzas)
 
 
+def read_sources(path: Path) -> list[str]:
+    lines = [(number, line.split()) for number, line in typed.lines(path.read_bytes())]
+    hint = f"Write one archive on each line: deb URL {SUITE} {' '.join(COMPONENTS)}"
+    for number, words in lines:
+        if words[0] not in ("deb", "deb-src") or len(words) < 4:
+            raise Error(f"{path}, line {number}: this is not a line of a sources.list", hint=hint)
+    if not (sources := [" ".join(words) for _, words in lines if words[0] == "deb"]):
+        raise Error(f"{path} names no archive", hint=hint)
+    return sources
+
+
 def ensure(apt_sources: Path | None = None) -> Tools:
     """The tool tree, made now if the cache lacks it."""
     if not apt_sources and (name := os.environ.get("ABUPDATE_APT_SOURCES")):
         apt_sources = Path(name)
-    sources = apt_sources.read_text() if apt_sources else ""
+    sources = read_sources(apt_sources) if apt_sources else []
     packages = _HERE / "packages.txt"
-    tree = cache.folder("tools") / cache.key(packages, SUITE, platform.machine(), sources)
+    tree = cache.folder("tools") / cache.key(packages, SUITE, platform.machine(), "\n".join(sources))
     with cache.locked("tools"):
         if not tree.exists():
             _bootstrap(tree, [line.split()[0] for line in packages.read_text().splitlines()], sources)
     return Tools(tree)
 
 
-def _bootstrap(tree: Path, packages: list[str], sources: str) -> None:
+def _bootstrap(tree: Path, packages: list[str], sources: list[str]) -> None:
     log = cache.folder("logs") / "tools.log"
     if not shutil.which("mmdebstrap") or not Path(KEYRING).exists():
         if not shutil.which("apt-get"):
@@ -83,7 +94,7 @@ def _bootstrap(tree: Path, packages: list[str], sources: str) -> None:
     command += [f"--components={','.join(COMPONENTS)}", f"--include={','.join(packages)}"]
     # As in mkosi: a snapshot or a lagging mirror is still signed.
     command += ['--aptopt=Acquire::Check-Valid-Until "false"', SUITE, partial]
-    command += [line.strip() for line in sources.splitlines() if line.strip().startswith("deb ")]
+    command += [f"--keyring={KEYRING}", *sources] if sources else []
     run_logged("making the tool tree", command, log, environment=environment())
     for name in ("resolv.conf", "hosts"):
         # enter.sh mounts the host's on these.

@@ -8,6 +8,7 @@ import time
 import urllib.error
 import urllib.parse
 import urllib.request
+from typing import NoReturn
 
 from abupdate import __version__, progress
 from abupdate.errors import Error
@@ -19,6 +20,11 @@ MAX_RETRY_AFTER = 300
 
 _TRANSIENT = {408, 425, 429, 500, 502, 503, 504}
 _CERTIFICATE_DATES = {9, 10}  # OpenSSL's "not yet valid" and "has expired"
+
+
+class _WebOnly(urllib.request.FTPHandler):
+    def ftp_open(self, request: urllib.request.Request) -> NoReturn:
+        raise ValueError("the server redirects to FTP")
 
 
 class WebSource:
@@ -38,6 +44,7 @@ class WebSource:
         self._url = urllib.parse.quote(plain, safe="%/:?@!$&'()*+,;=[]", errors="surrogateescape")
         self.size: int | None = None
         self._response: http.client.HTTPResponse | None = None
+        self._opener = urllib.request.build_opener(_WebOnly)
         self._first = b""
         self._position = 0
         self._end: int | None = None  # None while the response is the whole file
@@ -58,6 +65,8 @@ class WebSource:
             except (OSError, http.client.HTTPException) as error:
                 self.close()
                 cause, asked = self._diagnose(error)
+            except ValueError as error:
+                raise Error(f"cannot fetch {self.name}: {error}", hint="Check the URL.") from None
             delay = next(delays, None)
             if delay is None or asked > MAX_RETRY_AFTER:
                 raise Error(f"cannot fetch {self.name}: {cause}", hint="Run the command again later.")
@@ -90,7 +99,7 @@ class WebSource:
         if self._login:
             token = base64.b64encode(urllib.parse.unquote_to_bytes(self._login)).decode()
             request.add_unredirected_header("Authorization", f"Basic {token}")
-        response = self._response = urllib.request.urlopen(request, timeout=TIMEOUT)
+        response = self._response = self._opener.open(request, timeout=TIMEOUT)
         if response.status != 206:
             self._position, self._end, self.size = 0, None, response.length
             return
