@@ -120,9 +120,9 @@ class Releases:
 
 
 class Card:
-    def __init__(self, path, releases):
+    def __init__(self, path, releases, work=None):
         self.path, self.releases = path, releases
-        self.work = path.with_suffix(".mounts")
+        self.work = work or path.with_suffix(".mounts")
         self.run, self.root = self.work / "run", self.work / "root"
         self.systems = [name for name in table.read(path) if name.startswith("system")]
         self.loop = None
@@ -150,7 +150,7 @@ class Card:
                 )
             if "linux" in entry:
                 found.append(entry)
-        return sorted(found, key=lambda entry: (entry["sort-key"], -int(entry["version"])))
+        return sorted(found, key=lambda entry: (entry.get("sort-key", "~"), -int(entry.get("version", 0))))
 
     def one_shot(self):
         return variables.one_shot(self.fat("mtype", "::/ubootefi.var", check=False))
@@ -199,12 +199,15 @@ class Card:
 
     def boot(self, **options):
         """Returns the number of the release that came up."""
-        entry = self.start(**options)
+        self.start(**options)
+        return self.settle()
+
+    def settle(self):
         with self.device() as device:
             trial.settle(device)
             if device.running.committed:
                 upkeep.clean_or_warn(device)
-        return int(entry["title"].split()[1])
+            return int(device.running.version)
 
     # The verbs.
 
@@ -257,9 +260,9 @@ class Card:
             with mounts.mounted(device, self.work / "look", "ro,rescue=nologreplay") as mount:
                 yield mount
 
-    def expect_whole(self):
+    def expect_whole(self, entries=None):
         """Every entry has its kernel, its initrd and read-only subvolumes identical to the built tree."""
-        for entry in self.entries():
+        for entry in entries or self.entries():
             tree = self.releases.tree(int(entry["title"].split()[1]))
             for key, name in (("linux", "vmlinuz"), ("initrd", "initrd")):
                 assert (

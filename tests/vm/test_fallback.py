@@ -23,7 +23,7 @@ def early(script):
 def check_unit(command):
     """A health check that is only ordered before the target, and not required by it."""
     return {
-        f"{UNITS}/probe.service": f"[Unit]\nBefore=boot-complete.target\n"
+        f"{UNITS}/probe.service": f"[Unit]\nDefaultDependencies=no\nBefore=boot-complete.target\n"
         f"[Service]\nType=oneshot\nExecStart={command}\n",
         f"{UNITS}/boot-complete.target.wants/probe.service": Path("../probe.service"),
     }
@@ -69,10 +69,10 @@ def test_a_failed_check_unit_rejects_the_release(machines, card_with, release):
 
 
 def test_a_check_that_never_ends_meets_the_deadline(machines, card_with, release):
-    files = {**check_unit("sleep infinity"), "etc/abupdate/abupdate.conf": "HealthDeadline=60s"}
+    files = {**check_unit("sleep infinity"), "etc/abupdate/abupdate.conf": "HealthDeadline=30s"}
     device = machines(card_with(release("2", files)))
     device.boot()
-    expect_rejection(device, "did not pass within 60 s; still waiting for")
+    expect_rejection(device, "did not pass within 30 s; still waiting for")
     assert "probe.service" in device.status()["fallback"]["reason"]
 
 

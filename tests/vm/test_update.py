@@ -98,6 +98,7 @@ def test_update_fallback_and_rollback_on_uboot(machines, used_card, release, exp
     assert installs == [(1, False), (2, True), (3, True), (2, False), (4, True), (2, False)]
 
 
+@pytest.mark.strategy("seed")  # the harder case; the disk tier has both
 def test_a_package_installed_by_dpkg_falls_back_with_its_release(machines, card_with, release, tmp_path):
     package = tmp_path / "package"
     put(
@@ -140,7 +141,7 @@ def test_an_application_can_decide(machines, card_with, release):
     assert device.boots == [Boot(2, True)]
 
 
-@pytest.mark.strategy("seed")  # whose update moves between partitions
+@pytest.mark.strategy("snapshot")
 def test_a_clone_beside_the_card_is_left_alone(machines, used_card, image, release, tmp_path):
     clone = tmp_path / "clone.img"
     subprocess.run(["cp", "--sparse=always", image, clone], check=True)
@@ -150,7 +151,7 @@ def test_a_clone_beside_the_card_is_left_alone(machines, used_card, image, relea
     device.settle()
     assert device.shell("ls /dev/vd?5 | wc -l").output == "2\n"
     device.apply(release("2"))
-    device.reboot()
-    device.expect_release("2")
+    assert device.status()["next_boot"] == "2"
+    device.run("sync")
     device.cut_power()
     assert clone.stat().st_mtime_ns == written

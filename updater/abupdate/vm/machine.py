@@ -14,7 +14,7 @@ from abupdate.host import tools
 from abupdate.process import run
 from abupdate.vm import boards
 from abupdate.vm.boards import Board
-from abupdate.vm.qemu import Qemu
+from abupdate.vm.qemu import HALTED_AT_RESET, Qemu
 from abupdate.vm.server import FileServer
 
 # A power of two, as QEMU's SD card needs, and larger than the image, as a real card is.
@@ -60,6 +60,7 @@ class Machine:
         self.boots: list[Boot] = []
         self.events: list[str] = []  # QEMU's: RESET, WATCHDOG and so on
         self._qemu: Qemu | None = None
+        self._arguments: list[str] = []
         self._listening = False
         self._requests = 0
 
@@ -86,11 +87,12 @@ class Machine:
         if second_disk:
             arguments += ["-drive", f"id=second,if=none,format=raw,file={boards.escaped(second_disk)}"]
             arguments += ["-device", "virtio-blk-pci,drive=second"]
+        self._arguments = arguments
         self._qemu = Qemu(self._tools, arguments, self.console)
 
     def cut_power(self) -> None:
         if self._qemu:
-            self._qemu.kill()
+            self._qemu.stop()
         self._qemu, self._listening = None, False
 
     def export(self, path: Path) -> Path:
@@ -141,6 +143,9 @@ class Machine:
             kind, line = self._qemu.receive(deadline)
         except TimeoutError:
             raise self._qemu.failure(f"timed out waiting for {awaited}") from None
+        if (kind, line) == ("event", HALTED_AT_RESET):
+            self._qemu.stop()
+            self._qemu, line = Qemu(self._tools, self._arguments, self.console), "RESET"
         if kind == "event":
             self.events.append(line)
             self._listening &= line != "RESET"

@@ -6,11 +6,14 @@ import socket
 import subprocess
 import time
 from collections import deque
+from contextlib import suppress
 from pathlib import Path
 
 from abupdate.errors import Error
 from abupdate.host.tools import Tools
 from abupdate.vm.boards import escaped
+
+HALTED_AT_RESET = "HALTED_AT_RESET"
 
 
 class Qemu:
@@ -76,13 +79,19 @@ class Qemu:
                 self._lines.append((channel, line.decode(errors="replace").rstrip("\r")))
             elif "error" in (message := json.loads(line)):
                 raise self.failure(f"QEMU refused a command: {message['error']['desc']}")
+            elif message.get("event") == "SHUTDOWN" and message["data"]["reason"] == "guest-reset":
+                self._lines.append(("event", HALTED_AT_RESET))
             elif "event" in message:
                 self._lines.append(("event", message["event"]))
 
     def failure(self, text: str) -> Error:
         return Error(text, hint=f"The console's log is {self._console}.")
 
-    def kill(self) -> None:
+    def stop(self) -> None:
+        """Stops the guest at once. Every write that QEMU has accepted is kept."""
+        with suppress(Error, subprocess.TimeoutExpired):
+            self.execute("quit")
+            self._process.wait(30)
         self._process.kill()
         self._process.wait()
         self._selector.close()

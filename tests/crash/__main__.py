@@ -1,0 +1,47 @@
+"""ci/test crash: replays every crash state of every scenario."""
+
+import itertools
+import os
+import sys
+import tempfile
+import traceback
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from abupdate.release import keys
+from cards import Releases, enter_private_mounts
+from crash.replay import SCENARIOS, Recording
+
+# Partial states for each flush.
+PARTIAL = 12
+
+
+def replay(strategy, name):
+    enter_private_mounts()
+    failed = 0
+    with tempfile.TemporaryDirectory() as folder:
+        work = Path(folder)
+        sys.stderr = (work / "progress").open("w")
+        recording = Recording(Releases(work, keys.generate(work / "key")), work, strategy, name)
+        states = list(recording.states(PARTIAL))
+        for state in states:
+            try:
+                recording.check(state)
+            except Exception:
+                failed += 1
+                print(f"FAILED {strategy} {name} {state}\n{traceback.format_exc(-3)}", flush=True)
+    print(
+        f"{strategy} {name}: {len(recording.epochs)} flushes, {len(states)} states, {failed} failed",
+        flush=True,
+    )
+    return len(states), failed
+
+
+with ProcessPoolExecutor(len(os.sched_getaffinity(0)) + 1) as pool:
+    jobs = [
+        pool.submit(replay, strategy, name)
+        for name, strategy in itertools.product(SCENARIOS, ["seed", "snapshot"])
+    ]
+    total, failed = map(sum, zip(*(job.result() for job in jobs), strict=True))
+print(f"{total} crash states, {failed} failed")
+sys.exit(bool(failed))
