@@ -62,12 +62,14 @@ def test_the_watchdog_ends_a_hang(machines, card_with, release, expect_kept):
     expect_kept(device)
 
 
+@pytest.mark.full
 def test_a_failed_check_unit_rejects_the_release(machines, card_with, release):
     device = machines(card_with(release("2", check_unit("false"))))
     device.boot()
     expect_rejection(device, "the health check probe.service failed")
 
 
+@pytest.mark.full
 def test_a_check_that_never_ends_meets_the_deadline(machines, card_with, release):
     files = {**check_unit("sleep infinity"), "etc/abupdate/abupdate.conf": "HealthDeadline=30s"}
     device = machines(card_with(release("2", files)))
@@ -76,6 +78,7 @@ def test_a_check_that_never_ends_meets_the_deadline(machines, card_with, release
     assert "probe.service" in device.status()["fallback"]["reason"]
 
 
+@pytest.mark.full
 def test_a_trial_that_nothing_commits_meets_its_deadline(machines, card_with, release):
     device = machines(
         card_with(release("2", {"etc/abupdate/abupdate.conf": "AutoCommit=no\nCommitDeadline=3s"}))
@@ -84,12 +87,14 @@ def test_a_trial_that_nothing_commits_meets_its_deadline(machines, card_with, re
     expect_rejection(device, "nothing committed it within 3 s")
 
 
+@pytest.mark.full
 def test_emergency_mode_becomes_a_reset(machines, card_with, release):
     device = machines(card_with(release("2", {"etc/fstab": "none /mnt nosuchfs defaults 0 0\n"})))
     device.boot()
     expect_another_try(device, "emergency mode")
 
 
+@pytest.mark.full
 def test_a_release_whose_updater_is_broken_is_not_committed(machines, card_with, release):
     device = machines(card_with(release("2", {"usr/bin/abupdate": "#!/bin/sh\nexit 1\n"})))
     device.boot()
@@ -130,6 +135,7 @@ def test_a_committed_release_that_is_unhealthy_stays_up_and_can_be_updated(machi
     assert "RESET" not in device.events
 
 
+@pytest.mark.full
 def test_a_trial_that_cannot_clear_its_one_shot_stays_up(machines, card_with, release):
     device = machines(card_with(release("2", check_unit("false"))))
     device.power_on(read_only=True)

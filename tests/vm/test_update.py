@@ -126,6 +126,7 @@ def test_a_package_installed_by_dpkg_falls_back_with_its_release(machines, card_
 
 
 @pytest.mark.strategy("snapshot")
+@pytest.mark.full
 def test_an_application_can_decide(machines, card_with, release):
     device = machines(card_with(release("2", {"etc/abupdate/abupdate.conf": "AutoCommit=no"})))
     device.power_on()
@@ -142,6 +143,7 @@ def test_an_application_can_decide(machines, card_with, release):
 
 
 @pytest.mark.strategy("snapshot")
+@pytest.mark.full
 def test_a_clone_beside_the_card_is_left_alone(machines, used_card, image, release, tmp_path):
     clone = tmp_path / "clone.img"
     subprocess.run(["cp", "--sparse=always", image, clone], check=True)
