@@ -66,6 +66,4 @@ def _raspi3b(tools: Tools, image: Path, work: Path) -> list[str]:
         *("-machine", "raspi3b", "-accel", "tcg,thread=single", "-kernel", str(loader), "-dtb", str(tree)),
         *("-serial", "chardev:agent", "-serial", "chardev:console"),
         *("-device", "sd-card,drive=disk"),
-        # A reset leaves the card on the wrong controller, so the Machine starts QEMU anew instead.
-        *("-action", "reboot=shutdown,shutdown=pause"),
     ]

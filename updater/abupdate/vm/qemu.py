@@ -31,6 +31,9 @@ class Qemu:
             command += ["-chardev", f"socket,id={name},fd={other.fileno()}"]
             theirs.append(other)
         command += ["-chardev", f"file,id=console,append=on,path={escaped(console)}"]
+        # A reset halts, and the Machine starts QEMU anew: in one process each boot is slower than the last,
+        # and on raspi3b a reset leaves the card on the wrong controller.
+        command += ["-action", "reboot=shutdown,shutdown=pause"]
         command += ["-mon", "qmp,mode=control", *arguments]
         with console.open("ab") as log:
             # QEMU dies with this process, even if that is killed.
