@@ -155,6 +155,10 @@ class Card:
     def one_shot(self):
         return variables.one_shot(self.fat("mtype", "::/ubootefi.var", check=False))
 
+    def upcoming(self):
+        entries, one_shot = self.entries(), self.one_shot()
+        return next((entry for entry in entries if entry["name"] == one_shot), entries[0])
+
     # Power.
 
     def plug_in(self):
@@ -180,9 +184,8 @@ class Card:
         """Does what the boot loader and the initrd do. Returns the entry."""
         self.power_off()
         disk = self.plug_in()
-        entries, one_shot = self.entries(), self.one_shot() if consume else None
-        entry = next((entry for entry in entries if entry["name"] == one_shot), entries[0])
-        if one_shot:
+        entry = self.upcoming() if consume else self.entries()[0]
+        if consume and self.one_shot():
             self.put_on_esp(
                 "ubootefi.var", variables.with_one_shot(self.fat("mtype", "::/ubootefi.var"), None)
             )
@@ -208,6 +211,9 @@ class Card:
             if device.running.committed:
                 upkeep.clean_or_warn(device)
             return int(device.running.version)
+
+    def fit_disk(self):
+        sh(CHECKOUT / "mkosi.extra/usr/lib/abupdate/fit-disk", self.run)
 
     # The verbs.
 
@@ -260,29 +266,16 @@ class Card:
             with mounts.mounted(device, self.work / "look", "ro,rescue=nologreplay") as mount:
                 yield mount
 
-    def expect_whole(self, entries=None):
+    def expect_whole(self, entries=None, *, roots=True):
         """Every entry has its kernel, its initrd and read-only subvolumes identical to the built tree."""
         for entry in entries or self.entries():
             tree = self.releases.tree(int(entry["title"].split()[1]))
             for key, name in (("linux", "vmlinuz"), ("initrd", "initrd")):
-                assert (
-                    self.fat("mtype", f"::{entry[key]}") == (tree / "usr/lib/modules/6.1" / name).read_bytes()
-                )
-            with self.top_of(entry["abupdate.partition"]) as top:
-                root = top / "releases" / entry["abupdate.install"] / "root"
-                assert picture(root) == picture(tree)
-                declared = [
-                    root,
-                    *(
-                        Path(f"{root}{name}")
-                        for name in (tree / "usr/lib/abupdate/subvolumes").read_text().split()
-                    ),
-                ]
-                assert {path for path in [root, *root.rglob("*")] if path.lstat().st_ino == 256} == set(
-                    declared
-                )
-                for subvolume in declared:
-                    assert sh("btrfs", "property", "get", "-ts", subvolume, "ro").stdout == b"ro=true\n"
+                [built] = tree.glob(f"usr/lib/modules/*/{name}")
+                assert self.fat("mtype", f"::{entry[key]}") == built.read_bytes()
+            if roots:
+                with self.top_of(entry["abupdate.partition"]) as top:
+                    _expect_root(top / "releases" / entry["abupdate.install"] / "root", tree)
 
     def expect_tidy(self):
         """Nothing is on the disk that no entry needs, but for the release that a seed was made from."""
@@ -324,6 +317,15 @@ class Card:
         yield mount
         sh("sync", "-f", mount)
         sh("mount", "-o", "remount,ro", mount)
+
+
+def _expect_root(root, tree):
+    assert picture(root) == picture(tree)
+    names = [name for file in tree.glob("usr/lib/abupdate/subvolumes") for name in file.read_text().split()]
+    declared = {root, *(Path(f"{root}{name}") for name in names)}
+    assert {path for path in [root, *root.rglob("*")] if path.lstat().st_ino == 256} == declared
+    for subvolume in declared:
+        assert sh("btrfs", "property", "get", "-ts", subvolume, "ro").stdout == b"ro=true\n"
 
 
 def enter_private_mounts():

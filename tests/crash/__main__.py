@@ -10,10 +10,10 @@ from pathlib import Path
 
 from abupdate.release import keys
 from cards import Releases, enter_private_mounts
-from crash.replay import SCENARIOS, Recording
+from crash.scenarios import SCENARIOS, record
 
-# Partial states for each flush.
-PARTIAL = 12
+# Partial states after each flush, at most.
+PARTIAL = {"on_esp": 32, "elsewhere": 9}
 
 
 def replay(strategy, name):
@@ -22,8 +22,8 @@ def replay(strategy, name):
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
         sys.stderr = (work / "progress").open("w")
-        recording = Recording(Releases(work, keys.generate(work / "key")), work, strategy, name)
-        states = list(recording.states(PARTIAL))
+        recording = record(Releases(work, keys.generate(work / "key")), work, strategy, name)
+        states = list(recording.log.states(**PARTIAL))
         for state in states:
             try:
                 recording.check(state)
@@ -31,7 +31,7 @@ def replay(strategy, name):
                 failed += 1
                 print(f"FAILED {strategy} {name} {state}\n{traceback.format_exc(-3)}", flush=True)
     print(
-        f"{strategy} {name}: {len(recording.epochs)} flushes, {len(states)} states, {failed} failed",
+        f"{strategy} {name}: {len(recording.log.parts)} flushes, {len(states)} states, {failed} failed",
         flush=True,
     )
     return len(states), failed

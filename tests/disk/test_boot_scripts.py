@@ -11,12 +11,8 @@ from abupdate.build import image, pack
 from abupdate.disk import table
 from abupdate.errors import Error
 from abupdate.release.version import compare
-from cards import CHECKOUT, make_tree, script, sh
+from cards import make_tree, script, sh
 from trees import put
-
-
-def fit_disk(card):
-    sh(CHECKOUT / "mkosi.extra/usr/lib/abupdate/fit-disk", card.run)
 
 
 def clone_of(card, cards):
@@ -40,7 +36,7 @@ def test_after_its_first_boot_a_card_is_told_from_its_clones(cards, tmp_path):
     card = cards()
     clone = clone_of(card, cards)
     card.boot()
-    fit_disk(card)
+    card.fit_disk()
     for disks in itertools.permutations([card.plug_in(), clone.plug_in()]):
         script("find-disk", card.esp_uuid(), tmp_path / "run", *disks)
         assert os.readlink(tmp_path / "run/partitions" / card.booted) == f"{card.loop}p4"
@@ -56,7 +52,7 @@ def test_the_data_partition_grows_once_and_the_hybrid_mbr_stays(cards):
         mbr = disk.read(512)
         disk.truncate(4 << 30)
     card.boot()
-    fit_disk(card)
+    card.fit_disk()
     after = table.read(card.path)
     assert {**after, "data": None} == {**before, "data": None}
     assert (4 << 30) - after["data"].offset - shutil.disk_usage(card.root / "var").total < 2 << 20
@@ -65,7 +61,7 @@ def test_the_data_partition_grows_once_and_the_hybrid_mbr_stays(cards):
 
     sh("blockdev", "--setro", card.loop)
     try:
-        fit_disk(card)  # so it writes nothing
+        card.fit_disk()  # so it writes nothing
     finally:
         sh("blockdev", "--setrw", card.loop)
 
@@ -73,14 +69,14 @@ def test_the_data_partition_grows_once_and_the_hybrid_mbr_stays(cards):
 @pytest.mark.parametrize("offset", [512, 1024, -512, -33 * 512])
 @pytest.mark.strategy("snapshot")
 def test_a_damaged_copy_of_the_table_is_repaired(card, offset):
-    fit_disk(card)
+    card.fit_disk()
     card.power_off()
     with card.path.open("r+b", buffering=0) as disk:
         position = disk.seek(offset, os.SEEK_END if offset < 0 else os.SEEK_SET)
         good = disk.read(512)
         os.pwrite(disk.fileno(), bytes(512), position)
         card.boot()
-        fit_disk(card)
+        card.fit_disk()
         assert os.pread(disk.fileno(), 512, position) == good
 
 

@@ -4,33 +4,35 @@ import random
 
 import pytest
 
-from crash.replay import SCENARIOS, Recording
+from crash.scenarios import SCENARIOS, record
+from crash.states import Log, State
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_a_sample_of_crash_states(releases, tmp_path, strategy, name):
-    recording = Recording(releases, tmp_path, strategy, name)
-    states = list(recording.states(4))
-    for state in random.Random(name).sample(states, min(8, len(states))):
+    replay = record(releases, tmp_path, strategy, name)
+    states = list(replay.log.states(on_esp=8, elsewhere=3))
+    for state in random.Random(name).sample(states, 5):
         print(state)
-        recording.check(state)
+        replay.check(state)
 
 
 @pytest.mark.strategy("snapshot")
 def test_the_replay_notices_missing_flushes(releases, tmp_path, strategy):
-    recording = Recording(releases, tmp_path, strategy, "apply")
+    replay = record(releases, tmp_path, strategy, "apply")
     # As if nothing were flushed before the end.
-    recording.epochs = [[write for epoch in recording.epochs for write in epoch]]
+    replay.log = Log(replay.log.before, [[write for epoch in replay.log.epochs for write in epoch]])
     with pytest.raises(AssertionError):
-        for state in recording.states(20):
-            recording.check(state)
+        for state in replay.log.partial_states(0, 20):
+            replay.check(state)
 
 
 @pytest.mark.strategy("snapshot")
 def test_the_replay_notices_an_entry_that_is_written_early(releases, tmp_path, strategy):
-    recording = Recording(releases, tmp_path, strategy, "apply")
-    recording.check((len(recording.epochs), None))
-    early = [epoch for epoch in recording.epochs if recording.on_esp(epoch[0][0])]
-    recording.epochs = early + [epoch for epoch in recording.epochs if epoch not in early]
+    replay = record(releases, tmp_path, strategy, "apply")
+    log = replay.log
+    replay.check(State(len(log.parts)))
+    early = [epoch for flushes, epoch in enumerate(log.parts) if log.touched(flushes) == {"esp"}]
+    replay.log = Log(log.before, early + [epoch for epoch in log.parts if epoch not in early])
     with pytest.raises(AssertionError, match="mount-root"):
-        recording.check((len(early), None))
+        replay.check(State(len(early)))

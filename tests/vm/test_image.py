@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from abupdate.device import attach
-from abupdate.vm.machine import CARD_SIZE
+from abupdate.vm.storage import CARD_SIZE
 from trees import picture
 
 

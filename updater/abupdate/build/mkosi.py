@@ -17,7 +17,7 @@ from abupdate.release import envelope, keys
 from abupdate.release.version import check_name
 
 _PACKAGE = Path(__file__).parent.parent
-_CONFIGURATION = "mkosi.conf mkosi.extra mkosi.images mkosi.postinst mkosi.finalize mkosi.postoutput".split()  # noqa: SIM905
+_CONFIGURATION = ("conf", "extra", "images", "profiles", "postinst", "finalize", "postoutput")
 _SUFFIXES = {"bundle": ".abu", "image": ".img.zst", "block_map": ".img.bmap", "raw_image": ".img"}
 _BLOCK_LIFETIME = 30 * 86400
 
@@ -28,6 +28,7 @@ class Request:
     compatible: str
     output: Path
     strategy: str = "snapshot"
+    profiles: Sequence[str] = ()
     key: Path | None = None
     extra_trees: Sequence[Path] = ()
     sizes: Mapping[str, int] = field(default_factory=dict)
@@ -38,10 +39,20 @@ class Request:
 
 def sources() -> list[Path]:
     """All that a build is made from: the package, then the mkosi configuration."""
+    return [_PACKAGE, *(_appliance() / f"mkosi.{name}" for name in _CONFIGURATION)]
+
+
+def _appliance() -> Path:
     # A wheel carries the configuration inside the package; a checkout has it at its top.
     carried = _PACKAGE / "build/appliance"
-    folder = carried if carried.exists() else _PACKAGE.parent.parent
-    return [_PACKAGE, *(folder / name for name in _CONFIGURATION)]
+    return carried if carried.exists() else _PACKAGE.parent.parent
+
+
+def _check_profiles(names: Sequence[str]) -> None:
+    """mkosi would ignore an unknown one in silence."""
+    known = sorted(path.name for path in (_appliance() / "mkosi.profiles").iterdir())
+    if unknown := [name for name in names if name not in known]:
+        raise Error(f"there is no profile {unknown[0]!r}", hint=f"There is: {', '.join(known)}.")
 
 
 def build(request: Request) -> dict[str, Path]:
@@ -49,6 +60,7 @@ def build(request: Request) -> dict[str, Path]:
     check_name("version", request.version)
     check_name("compatible name", request.compatible)
     image.Sizes.of(request.sizes)
+    _check_profiles(request.profiles)
     for extra in request.extra_trees:
         if not extra.is_dir():
             raise Error(f"the extra tree {extra} is not a folder", hint="Check the path.")
@@ -126,6 +138,7 @@ def _command(work: Path, request: Request, tree: tools.Tools) -> list[Argument]:
         "mkosi",
         "-ff" if request.refresh else "-f",
         *(f"--{name}={value}" for name, value in options.items()),
+        *(f"--profile={name}" for name in dict.fromkeys(request.profiles)),
         *(f"--environment={name}={value}" for name, value in variables.items()),
         f"--build-sources={work / 'project'}",
         f"--build-sources={cache.folder('blocks')}:mkosi.cache/blocks",

@@ -57,14 +57,20 @@ def _read(tree: Path, entry: Entry, chunk: Chunk) -> bytes:
     return data
 
 
-def _compress(data: bytes, cache: Path | None) -> bytes:
-    path = cache and cache / f"{digest(data).hex()}-{LEVEL}-{zstandard.__version__}"
+def _compress(data: bytes) -> bytes:
+    return zstandard.ZstdCompressor(level=LEVEL).compress(data)
+
+
+def _encode(tree: Path, block: Block, cache: Path | None) -> bytes:
+    # Named by the hashes of its chunks, so that the tree is not read for a block that is cached.
+    name = digest(b"".join(chunk[0] for _, chunk in block)).hex()
+    path = cache and cache / f"{name}-{LEVEL}-{zstandard.__version__}"
     if path and path.exists():
         stored = path.read_bytes()
         if digest(stored[32:]) == stored[:32]:
             path.touch()  # marks it as still in use
             return stored[32:]
-    result = zstandard.ZstdCompressor(level=LEVEL).compress(data)
+    result = _compress(b"".join(_read(tree, *part) for part in block))
     if path:
         path.write_bytes(digest(result) + result)
     return result
@@ -85,14 +91,11 @@ def write_bundle(
     """Returns the release's ID. `cache` is a folder in which compressed blocks are kept."""
     lines = list(release.lines())
     text = b"".join(lines)
-    stored_manifest = _compress(text, None)
+    stored_manifest = _compress(text)
     if len(text) > manifest.MAX_SIZE or max(map(len, lines)) > manifest.MAX_LINE:
         raise Error("the tree's manifest is too large for a release")
     if len(stored_manifest) > MAX_SECTION:
         raise Error("the tree's manifest is too large for a bundle")
-
-    def encode(block: Block) -> bytes:
-        return _compress(b"".join(_read(tree, *part) for part in block), cache)
 
     blocks = list(_blocks(release.entries))
     sizes = [sum(chunk[2] for _, chunk in block) for block in blocks]
@@ -101,7 +104,8 @@ def write_bundle(
         pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
         try:
             with progress.step("Compressing", sum(sizes)) as advance:
-                for block, size, stored in zip(blocks, sizes, pool.map(encode, blocks), strict=True):
+                encoded = pool.map(lambda block: _encode(tree, block, cache), blocks)
+                for block, size, stored in zip(blocks, sizes, encoded, strict=True):
                     index += INDEX_RECORD.pack(len(stored), len(block), digest(stored))
                     body.write(stored)
                     advance(size)

@@ -36,6 +36,7 @@ def build(args: Namespace) -> None:
         compatible=args.compatible,
         output=args.output,
         strategy=args.strategy,
+        profiles=args.profile,
         key=args.key,
         extra_trees=args.extra_tree,
         sizes=dict(args.size),

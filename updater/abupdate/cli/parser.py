@@ -90,6 +90,9 @@ def make_parser() -> argparse.ArgumentParser:
     sub.add_argument("--version", default="1", metavar="V", help="default: %(default)s")
     sub.add_argument("--compatible", default="appliance", metavar="NAME", help="default: %(default)s")
     sub.add_argument("--strategy", choices=SYSTEM_PARTITIONS, default="snapshot", help="default: %(default)s")
+    sub.add_argument(
+        "--profile", action="append", default=[], metavar="NAME", help="an addition, such as multipath"
+    )
     sub.add_argument("--key", type=Path, help="the private key; default: a development key")
     sub.add_argument(
         "-o", "--output", type=Path, default=Path("mkosi.output"), metavar="DIR", help="default: %(default)s"
@@ -116,6 +119,16 @@ def make_parser() -> argparse.ArgumentParser:
     )
     sub.add_argument(
         "--apt-sources", type=Path, metavar="FILE", help="a sources.list to use in place of Debian's"
+    )
+
+    summary = "boot a copy of an image in QEMU, with a root shell on this terminal"
+    sub = verbs.add_parser("vm", help=summary, description=summary, allow_abbrev=False)
+    sub.set_defaults(handler="vm:vm")
+    sub.add_argument("image", metavar="IMAGE", type=Path, help="a .img or .img.zst")
+    boards = ["virt", "edk2", "raspi3b", "multipath"]
+    sub.add_argument("--board", choices=boards, default="virt", help="default: %(default)s")
+    sub.add_argument(
+        "--offer", type=Path, action="append", default=[], metavar="FILE", help="serve this file to the guest"
     )
 
     # What the device's systemd units call.

@@ -7,14 +7,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from abupdate.device import journal
 from abupdate.errors import Error, explain
 from abupdate.process import output, run
 
 TARGET = "boot-complete.target"
 # A file in a later folder replaces the one of the same name in an earlier folder.
 FOLDERS = (Path("/usr/lib/abupdate/health.d"), Path("/etc/abupdate/health.d"))
+TICK = 5  # seconds
 _CHECKS_UNIT = "abupdate-checks.service"
-_LOG_LINES = 15
 
 
 @dataclass(frozen=True)
@@ -43,18 +44,6 @@ def run_executables(folders: tuple[Path, ...], note: Path) -> None:
     note.unlink(missing_ok=True)
 
 
-def recent_log(units: list[str]) -> list[str]:
-    """The last lines that these units logged in this boot; without units, the last warnings."""
-    selection = [f"--unit={unit}" for unit in units] or ["--priority=warning"]
-    command = ["journalctl", "--boot", "--quiet", "--no-hostname", "--output=short-monotonic"]
-    try:
-        run("journalctl", "--sync", check=False, timeout=20)
-        lines = run(*command, f"--lines={_LOG_LINES}", *selection, timeout=20).stdout.decode(errors="replace")
-    except Error:
-        return []
-    return [line[:300] for line in lines.splitlines()[-_LOG_LINES:]]
-
-
 def _first_column(*command: str) -> list[str]:
     return [line.split()[0] for line in output("systemctl", "--plain", "--no-legend", *command).splitlines()]
 
@@ -78,7 +67,7 @@ def _describe(units: list[str], note: Path) -> str:
 
 
 def wait(deadline: int, note: Path, *, tick: Callable[[], None]) -> Unhealthy | None:
-    """Waits for the verdict, at most `deadline` seconds. Calls `tick` every few seconds meanwhile."""
+    """Waits for the verdict, at most `deadline` seconds. Calls `tick` every TICK seconds meanwhile."""
     end = time.monotonic() + deadline
     with subprocess.Popen(
         ["systemctl", "start", "--job-mode=fail", TARGET], stderr=subprocess.DEVNULL
@@ -86,7 +75,7 @@ def wait(deadline: int, note: Path, *, tick: Callable[[], None]) -> Unhealthy | 
         while job.returncode is None and time.monotonic() < end:
             tick()
             try:
-                job.wait(max(0, min(5, end - time.monotonic())))
+                job.wait(max(0, min(TICK, end - time.monotonic())))
             except subprocess.TimeoutExpired:
                 continue
         timed_out = job.returncode is None
@@ -96,7 +85,9 @@ def wait(deadline: int, note: Path, *, tick: Callable[[], None]) -> Unhealthy | 
         jobs = [line.split() for line in output("systemctl", "--no-legend", "list-jobs").splitlines()]
         units = [job[1] for job in jobs if job[-1] == "running"]
         waiting = f"; still waiting for {_describe(units, note)}" if units else ""
-        return Unhealthy(f"the health checks did not pass within {deadline} s{waiting}", recent_log(units))
+        return Unhealthy(
+            f"the health checks did not pass within {deadline} s{waiting}", journal.of_this_boot(units)
+        )
     failed = _first_column("list-units", "--failed")
     # A unit counts by being ordered before the target, whether or not the target requires it.
     checks = set(output("systemctl", "show", "--value", "--property=After", TARGET).split())
@@ -109,4 +100,4 @@ def wait(deadline: int, note: Path, *, tick: Callable[[], None]) -> Unhealthy | 
         reason = f"the health check {_describe(failed_checks, note)} failed"
     if others:
         reason += f"; failed units: {', '.join(others)}"
-    return Unhealthy(reason, recent_log(failed))
+    return Unhealthy(reason, journal.of_this_boot(failed))

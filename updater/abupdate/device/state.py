@@ -27,6 +27,7 @@ class Trial:
     id: str
     tries: int = 0  # counted when armed
     needs_data: bool = False  # the release that armed it could mount the data partition
+    boot: str = ""  # the ID under which this try has logged
     healthy: bool = False
     failure: Failure | None = None
 

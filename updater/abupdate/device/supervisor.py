@@ -5,7 +5,7 @@ import socket
 import time
 
 from abupdate import progress
-from abupdate.device import attach, health, trial, upkeep
+from abupdate.device import attach, health, journal, trial, upkeep
 from abupdate.device.config import Config
 from abupdate.device.health import Unhealthy
 from abupdate.device.thisboot import RUNTIME, ThisBoot
@@ -24,6 +24,12 @@ def _alive() -> None:
     _notify("WATCHDOG=1")
 
 
+def _tick(boot: ThisBoot) -> None:
+    _alive()
+    if boot.resets_on_failure:
+        journal.save()  # a panic or a hang leaves no time for it
+
+
 def supervise() -> None:
     boot = ThisBoot(RUNTIME)
     on_trial = boot.resets_on_failure
@@ -32,7 +38,7 @@ def supervise() -> None:
         _fail(boot, verdict)
     _notify("READY=1")
 
-    if verdict := health.wait(config.health_deadline, CHECK_NOTE, tick=_alive):
+    if verdict := health.wait(config.health_deadline, CHECK_NOTE, tick=lambda: _tick(boot)):
         _fail(boot, verdict)
     else:
         boot.mark_healthy()
@@ -73,8 +79,8 @@ def _await_commit(boot: ThisBoot, deadline: int) -> None:
         if time.monotonic() > end:
             _fail(boot, Unhealthy(f"nothing committed it within {deadline} s", []))
             return
-        _alive()
-        time.sleep(1)
+        _tick(boot)
+        time.sleep(health.TICK)
 
 
 def _fail(boot: ThisBoot, verdict: Unhealthy) -> None:
@@ -93,7 +99,7 @@ def _fail(boot: ThisBoot, verdict: Unhealthy) -> None:
 def explain_reset() -> None:
     """Runs just before a failed trial is reset, and records a reason if there is none yet."""
     reason = "it dropped to emergency mode" if health.in_emergency() else "the updater failed or hung in it"
-    log = health.recent_log([])
+    log = journal.of_this_boot([])
     with attach.running(write=True, wait=True) as device:
         trial.fail(device, reason, log, final=False)
 

@@ -1,13 +1,13 @@
 """A trial, from arming it to its verdict."""
 
-from abupdate.device import upkeep
+from abupdate.device import journal, upkeep
 from abupdate.device.model import Device
 from abupdate.device.outcome import Outcome, Result
 from abupdate.device.state import Failure, Trial
 from abupdate.disk.entries import BootEntry, Standing
 from abupdate.errors import Error, explain
 
-# In the state partition. The initrd writes the install number there, and why it gave up.
+# In the state partition: the install number and why its initrd gave up, then the kernel's last lines.
 _INITRD_NOTE = "initrd-failure"
 
 
@@ -31,15 +31,18 @@ def settle(device: Device) -> None:
         return
     upkeep.prepare(device)
     note = device.state_folder / _INITRD_NOTE
-    install, _, reason = (note.read_text(errors="replace") if note.exists() else "").strip().partition(" ")
+    first, *log = (note.read_text(errors="replace") if note.exists() else "").strip().split("\n")
+    install, _, reason = first.partition(" ")
     blamed = device.entry(int(install)) if install.isdecimal() else None
     if blamed and blamed.standing is Standing.DEMOTED:
         # An open trial was staged from that release, but is whole without it.
         trial = device.state.trial
-        device.state.reject(Failure(blamed.version, blamed.id, reason))
+        device.state.reject(Failure(blamed.version, blamed.id, reason, journal.tail(log)))
         device.state.trial = trial
     elif blamed and device.state.trial and device.state.trial.install == blamed.install:
-        device.state.trial.failure = Failure(blamed.version, blamed.id, reason, final=False)
+        device.state.trial.failure = Failure(
+            blamed.version, blamed.id, reason, journal.tail(log), final=False
+        )
     device.save_state()
     note.unlink(missing_ok=True)
     _conclude(device)
@@ -60,6 +63,8 @@ def _begin(device: Device) -> None:
     trial = device.state.trial
     if not device.state.rejection(entry.id) and (not trial or trial.install != entry.install):
         device.state.trial = Trial(entry.install, entry.id, 1)
+    if trial := open_trial(device):
+        trial.boot = journal.boot_id()
         device.save_state()
 
 
@@ -76,6 +81,8 @@ def _conclude(device: Device) -> None:
         return
     unexplained = "the device was reset before the commit, by a panic, a hang or a power cut"
     failure = trial.failure or Failure(entry.version, entry.id, unexplained, final=False)
+    if not failure.log and trial.boot:
+        failure.log = journal.of_boot(device.data.mount, trial.boot)
     failure.reason += f" (try {trial.tries} of {device.config.tries})"
     if trial.tries >= device.config.tries:
         device.state.reject(failure)

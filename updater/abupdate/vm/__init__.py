@@ -2,6 +2,7 @@
 
 from abupdate.vm.boards import Board
 from abupdate.vm.disk import prepare_disk
-from abupdate.vm.machine import Boot, Machine, Reply
+from abupdate.vm.link import Boot, Interrupted, Job, Reply
+from abupdate.vm.machine import Machine
 
-__all__ = ["Board", "Boot", "Machine", "Reply", "prepare_disk"]
+__all__ = ["Board", "Boot", "Interrupted", "Job", "Machine", "Reply", "prepare_disk"]

@@ -1,6 +1,7 @@
 #!/bin/sh
 # Runs in the guest: announces the boot on a serial port, then runs the commands that arrive there.
 # A request is "ID COMMAND" and its answer "ID STATUS OUTPUT ERRORS", with the texts in Base64.
+# A command can send lines of its own to descriptor 3.
 port='/dev/vport*p*'
 ! grep -qs Raspberry /proc/device-tree/model || port='/dev/ttyAMA*'
 # shellcheck disable=SC2086 # a pattern
@@ -10,9 +11,14 @@ exec <>"$1" >&0
 mkdir -p /run/test-agent
 cd /run/test-agent || exit
 
-echo
-echo "boot $(cat /proc/cmdline)"
+announce() {
+    read -r arguments </proc/cmdline
+    printf '\nboot %s\n' "$arguments"
+}
+
+announce
 while read -r id command; do
-    sh -c "$(echo "$command" | base64 -d)" </dev/null >out 2>err
+    [ "$id" != announce ] || { announce && continue; }
+    sh -c "$(echo "$command" | base64 -d)" 3>&1 </dev/null >out 2>err
     echo "$id $? $(base64 -w0 out) $(base64 -w0 err)"
 done

@@ -7,30 +7,34 @@ from abupdate.disk import table
 from abupdate.host import uboot
 from abupdate.host.tools import Tools
 from abupdate.process import run
+from abupdate.vm.qemu import escaped
 
 
 class Board(Enum):
     VIRT = "virt"  # with U-Boot
     EDK2 = "edk2"  # the same machine, with EDK2's UEFI
     RASPI3B = "raspi3b"  # with the image's own U-Boot and device tree; it has no network
+    MULTIPATH = "multipath"  # two SCSI paths to the disk; EDK2, since U-Boot cannot boot from them
 
-
-def escaped(path: Path) -> str:
-    return str(path.absolute()).replace(",", ",,")
+    @property
+    def paths(self) -> int:
+        return 2 if self is Board.MULTIPATH else 0
 
 
 def arguments(board: Board, tools: Tools, image: Path, work: Path) -> list[str]:
-    """They use the drive "disk", the network "net", and the chardevs "console" and "agent"."""
+    """They use the block node "disk", the network "net", and the chardevs "console" and "agent"."""
     if board is Board.RASPI3B:
         return _raspi3b(tools, image, work)
-    firmware = _edk2(tools, work) if board is Board.EDK2 else _uboot(tools, work)
+    firmware = _uboot(tools, work) if board is Board.VIRT else _edk2(tools, work)
     return [
-        *("-machine", "virt", "-cpu", "cortex-a72", "-m", "512", *firmware),
+        # With no source of randomness there is no KASLR. That would force page table isolation on,
+        # which makes QEMU flush its TLB at every system call, and a boot take half as long again.
+        *("-machine", "virt,dtb-randomness=off", "-cpu", "cortex-a72", "-m", "512", *firmware),
         *("-serial", "chardev:console"),
-        *("-device", "virtio-blk-pci,drive=disk"),
+        *(() if board.paths else ("-device", "virtio-blk-pci,drive=disk")),
         *("-device", "virtio-net-pci,netdev=net,romfile="),
         *("-device", "virtio-serial-pci", "-device", "virtserialport,chardev=agent"),
-        *("-device", "virtio-rng-pci", "-device", "i6300esb"),
+        *("-device", "i6300esb"),
     ]
 
 

@@ -2,10 +2,12 @@
 
 import multiprocessing
 import tempfile
+from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from abupdate.disk import mounts, table
+from abupdate.errors import Error
 from abupdate.host import tools
 from abupdate.process import run
 
@@ -21,17 +23,33 @@ ExecStart=sh /run/credentials/@system/test-agent
 """
 
 
-def prepare_disk(image: Path, copy: Path) -> Path:
+def prepare_disk(image: Path, copy: Path, *, credentials: Mapping[str, str] | None = None) -> Path:
     """The agent goes in as systemd credentials on the state partition, as a maker's own would."""
-    run("cp", "--sparse=always", "--reflink=auto", "--", image, copy)
-    command = tools.ensure().command("sfdisk")
+    if not image.is_file():
+        raise Error(f"there is no image {image}", hint="Name a .img or .img.zst that 'abupdate build' made.")
+    tree = tools.ensure()
+    if image.suffix == ".zst":
+        run(*tree.command("zstd", "-dqf", "--sparse", "-o", copy.absolute(), "--", image))
+    else:
+        run("cp", "--sparse=always", "--reflink=auto", "--no-preserve=mode", "--", image, copy)
+    try:
+        partitions = table.read(copy, tree.command("sfdisk"))
+    except Error as error:
+        copy.unlink()
+        raise Error(str(error).replace(str(copy), str(image)), hint=error.hint) from None
+    files = {
+        "test-agent": Path(__file__).with_name("agent.sh").read_text(),
+        "systemd.extra-unit.test-agent.service": _UNIT,
+        "systemd.unit-dropin.sysinit.target~test-agent": "[Unit]\nWants=test-agent.service\n",
+        **(credentials or {}),
+    }
     # In a process of its own, which takes its mount namespace with it.
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        pool.submit(_add_agent, copy, table.read(copy, command)).result()
+        pool.submit(_add_credentials, copy, partitions, files).result()
     return copy
 
 
-def _add_agent(disk: Path, partitions: dict[str, table.Partition]) -> None:
+def _add_credentials(disk: Path, partitions: dict[str, table.Partition], files: dict[str, str]) -> None:
     mounts.make_private()
     with (
         tempfile.TemporaryDirectory() as work,
@@ -41,8 +59,5 @@ def _add_agent(disk: Path, partitions: dict[str, table.Partition]) -> None:
     ):
         folder = mount / "credentials"
         folder.mkdir(0o700, exist_ok=True)
-        (folder / "test-agent").write_text(Path(__file__).with_name("agent.sh").read_text())
-        (folder / "systemd.extra-unit.test-agent.service").write_text(_UNIT)
-        (folder / "systemd.unit-dropin.sysinit.target~test-agent").write_text(
-            "[Unit]\nWants=test-agent.service\n"
-        )
+        for name, text in files.items():
+            (folder / name).write_text(text)

@@ -1,188 +1,216 @@
 """A device in QEMU."""
 
-import base64
 import json
-import re
 import shlex
 import time
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from abupdate.errors import Error
 from abupdate.host import tools
-from abupdate.process import run
 from abupdate.vm import boards
 from abupdate.vm.boards import Board
-from abupdate.vm.qemu import HALTED_AT_RESET, Qemu
+from abupdate.vm.link import TIMEOUT, Interrupted, Job, Link, Reply
+from abupdate.vm.qemu import Qemu
 from abupdate.vm.server import FileServer
+from abupdate.vm.storage import Io, Storage
 
-# A power of two, as QEMU's SD card needs, and larger than the image, as a real card is.
-CARD_SIZE = 8 * 1024**3
-TIMEOUT = 900
 _SERVER = "10.0.2.100"
-_HAS_VERDICT = "until [ -e /run/abupdate/healthy ] || [ -e /run/abupdate/warnings/health ]; do sleep 1; done"
-_IS_BUSY = "[ -e /run/abupdate/trial ] || systemctl -q is-active abupdate-supervisor"
-_IS_SETTLED = f"{_HAS_VERDICT}; while {_IS_BUSY}; do sleep 1; done"
+_HAS_VERDICT = "[ -e /run/abupdate/healthy ] || [ -e /run/abupdate/warnings/health ]"
+_IS_BUSY = "[ -e /run/abupdate/trial ] || [ -L /run/systemd/units/invocation:abupdate-supervisor.service ]"
+_IS_SETTLED = f"{{ {_HAS_VERDICT}; }} && ! {{ {_IS_BUSY}; }}"
+# Passes each line of standard error to the agent's port as well.
+_RELAY = r"""
+{ { "$@" 2>&1 >&4; echo $? >status; } | while IFS= read -r line; do
+    printf 'said %s\n' "$line" >&3
+    printf '%s\n' "$line" >&2
+done; } 4>&1
+read -r status <status
+exit "$status"
+"""
 
 
-@dataclass(frozen=True)
-class Boot:
-    """A boot that got as far as systemd."""
-
-    install: int
-    trial: bool
+def _until(condition: str) -> str:
+    # bash can pause without starting a process, and each of those costs an emulated CPU dearly.
+    return shlex.join(["bash", "-c", f"exec 4<> <(:); until {condition}; do read -t 0.3 -u 4 || :; done"])
 
 
-@dataclass(frozen=True)
-class Reply:
-    status: int
-    output: str
-    errors: str
-
-
-class _Reset(Error):
-    pass
+def _memory_of(disk: Path) -> Path:
+    return disk.absolute().with_suffix(".memory")
 
 
 class Machine:
-    """Runs on an overlay in `work`, so `disk`, which prepare_disk or export made, is never changed."""
+    """Runs on an overlay in `work`, so `disk`, which prepare_disk or export made, is never changed.
 
-    def __init__(self, disk: Path, work: Path, board: Board = Board.VIRT) -> None:
+    With `write_log`, every write and flush to the disk is recorded in that file.
+    """
+
+    def __init__(
+        self,
+        disk: Path,
+        work: Path,
+        board: Board = Board.VIRT,
+        *,
+        console: Path | None = None,
+        write_log: Path | None = None,
+    ) -> None:
         self._tools = tools.ensure()
         self._disk, self._work, self._board = disk.absolute(), work.absolute(), board
         work.mkdir(parents=True, exist_ok=True)
-        self._overlay = self._work / "card.qcow2"
-        size = str(max(CARD_SIZE, 1 << (disk.stat().st_size - 1).bit_length()))
-        self._qemu_img("create", "-f", "qcow2", "-F", "raw", "-b", self._disk, self._overlay, size)
-        self.console = self._work / "console.log"
+        log = write_log and write_log.absolute()
+        self._storage = Storage(self._tools, self._disk, self._work, paths=board.paths, log=log)
+        self.console = console or self._work / "console.log"
+        self.console.touch()
+        self.link = Link(self._start_qemu, self._storage.renew_faults, self.console)
+        self.boots = self.link.boots
+        self.events = self.link.events  # QEMU's: RESET, WATCHDOG and so on
         self.server = FileServer()
-        self.boots: list[Boot] = []
-        self.events: list[str] = []  # QEMU's: RESET, WATCHDOG and so on
-        self._qemu: Qemu | None = None
-        self._arguments: list[str] = []
-        self._listening = False
-        self._requests = 0
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.cut_power()
-        self.server.server_close()
+        try:
+            self.cut_power()
+        finally:
+            self.server.server_close()
 
-    def _qemu_img(self, *arguments: str | Path) -> None:
-        run(*self._tools.command("qemu-img", *arguments))
-
-    def power_on(self, *, read_only: bool = False, second_disk: Path | None = None) -> None:
-        assert not self._qemu, "the machine is on already"
+    def _start_qemu(self, extra: Sequence[str]) -> Qemu:
         # The guest can reach this one server, and nothing else.
         forward = f"tcp:{_SERVER}:80-cmd:socat - TCP:127.0.0.1:{self.server.server_port}"
-        drive = f"id=disk,if=none,format=qcow2,cache=unsafe,readonly={'on' if read_only else 'off'}"
         arguments = [
-            *("-drive", f"{drive},file={boards.escaped(self._overlay)}"),
             *("-netdev", f"user,id=net,restrict=on,ipv6=off,guestfwd={forward}"),
             *boards.arguments(self._board, self._tools, self._disk, self._work),
+            *self._storage.arguments(),
+            *extra,
         ]
-        if second_disk:
-            arguments += ["-drive", f"id=second,if=none,format=raw,file={boards.escaped(second_disk)}"]
-            arguments += ["-device", "virtio-blk-pci,drive=second"]
-        self._arguments = arguments
-        self._qemu = Qemu(self._tools, arguments, self.console)
+        return Qemu(self._tools, arguments, self.console)
+
+    # Power.
+
+    def power_on(
+        self, *, read_only: bool = False, second_disk: Path | None = None, usb_disk: Path | None = None
+    ) -> None:
+        if self.link.qemu:
+            raise Error("the machine is on already", hint="Call cut_power() first.")
+        storage = self._storage
+        storage.read_only, storage.second_disk, storage.usb_disk = read_only, second_disk, usb_disk
+        self.link.console = ""
+        self.link.on()
 
     def cut_power(self) -> None:
-        if self._qemu:
-            self._qemu.stop()
-        self._qemu, self._listening = None, False
-
-    def export(self, path: Path) -> Path:
-        """Cuts the power, and saves the card as an image."""
-        self.cut_power()
-        self._qemu_img("convert", "-O", "raw", self._overlay, path)
-        return path
+        self.link.off()
 
     def boot(self) -> None:
         self.power_on()
         self.settle()
 
     def reboot(self, *, settle: bool = True) -> None:
-        self.run(
-            "systemd-run",
-            "--quiet",
-            "--on-active=0",
-            "--timer-property=AccuracySec=1ms",
-            "systemctl",
-            "reboot",
-        )
+        self.link.request("systemctl reboot", "reboot")
         self.wait_for_event("RESET")
         if settle:
             self.settle()
+
+    def export(self, path: Path) -> Path:
+        """Cuts the power, and saves the card as an image."""
+        self.cut_power()
+        self._storage.export(path)
+        return path
+
+    def save(self, path: Path) -> Path:
+        """Like export, but keeps the memory too, beside the image. A machine on that image can `resume`."""
+        self.link.suspend(_memory_of(path))
+        return self.export(path)
+
+    def resume(self) -> None:
+        """Goes on from where `save` stopped, which takes seconds where a boot takes a minute."""
+        if self.link.qemu or self.link.boots or not _memory_of(self._disk).exists():
+            raise Error(
+                "this machine cannot resume", hint="That takes a new machine, on an image from save()."
+            )
+        self.link.on(_memory_of(self._disk))
+
+    # Faults. They can be set while the power is off, and last until they are taken back.
+
+    def fail_io(self, *kinds: Io, offset: int | None = None) -> None:
+        """Fails all reads, all writes or both; with `offset`, those that touch that byte of the disk."""
+        self._storage.fail_io(self.link.qemu, kinds or ("read", "write"), offset)
+
+    def heal_io(self) -> None:
+        self._storage.fail_io(self.link.qemu, (), None)
+
+    def pull_path(self, number: int) -> None:
+        self._storage.set_path(self.link.qemu, number, alive=False)
+
+    def restore_path(self, number: int) -> None:
+        self._storage.set_path(self.link.qemu, number, alive=True)
+
+    def pull_usb_disk(self) -> None:
+        self._storage.pull_usb_disk(self.link.qemu)
+
+    # Waiting.
 
     def settle(self) -> None:
         """Waits, through any resets, for a boot that has its health verdict and is no open trial."""
         deadline = time.monotonic() + TIMEOUT
         while True:
             try:
-                self.shell(_IS_SETTLED, timeout=deadline - time.monotonic())
-            except _Reset:
+                job = self.link.request(_until(_IS_SETTLED), "settle", deadline - time.monotonic())
+                if job.wait(check=False, timeout=deadline - time.monotonic()).status:
+                    self.wait_for_event("RESET")  # a shutdown has killed it
+                    continue
+            except Interrupted:
                 continue
             return
 
     def wait_for_verdict(self) -> None:
         """Waits for this boot's health checks, but not for a commit."""
-        self.shell(_HAS_VERDICT)
+        self.wait_until(_HAS_VERDICT)
+
+    def wait_until(self, condition: str) -> None:
+        """Waits until a line of shell succeeds in the guest."""
+        self.link.request(_until(condition), condition).wait()
 
     def wait_for_event(self, name: str) -> None:
-        deadline = time.monotonic() + TIMEOUT
-        while self._receive(deadline, f"the event {name}") != ("event", name):
-            pass
+        seen = len(self.events)
+        self.link.wait(f"the event {name}", lambda: name in self.events[seen:])
 
-    def _receive(self, deadline: float, awaited: str) -> tuple[str, str]:
-        assert self._qemu, "the machine is off"
-        try:
-            kind, line = self._qemu.receive(deadline)
-        except TimeoutError:
-            raise self._qemu.failure(f"timed out waiting for {awaited}") from None
-        if (kind, line) == ("event", HALTED_AT_RESET):
-            self._qemu.stop()
-            self._qemu, line = Qemu(self._tools, self._arguments, self.console), "RESET"
-        if kind == "event":
-            self.events.append(line)
-            self._listening &= line != "RESET"
-        elif match := re.match(r"boot .*abupdate\.trial=(\d) .*abupdate\.install=(\d+)", line):
-            self.boots.append(Boot(int(match[2]), match[1] == "1"))
-            self._listening = True
-        return kind, line
+    def wait_for_console(self, text: str) -> None:
+        """Looks at what was printed since the power came on, or since the last text waited for."""
+        self.link.wait(f"{text!r} on the console", lambda: text in self.link.console)
+        self.link.console = self.link.console.partition(text)[2]
+
+    def wait_for_writes(self, size: int = 1, *, beyond: int = 0) -> None:
+        """Waits until the disk has taken `size` more bytes, and some write has gone beyond an offset."""
+
+        def progress() -> tuple[int, int]:
+            drives = [drive["stats"] for drive in self.link.powered().execute("query-blockstats")]
+            return sum(s["wr_bytes"] for s in drives), max(s["wr_highest_offset"] for s in drives)
+
+        goal = progress()[0] + size
+        self.link.wait("writes to the disk", lambda: (now := progress())[0] >= goal and now[1] > beyond)
+
+    # Commands, which run as root.
 
     def shell(self, script: str, *, check: bool = True, timeout: float = TIMEOUT) -> Reply:
-        """Runs a shell script in the guest, as root."""
-        deadline = time.monotonic() + timeout
-        while not self._listening:
-            self._receive(deadline, "the machine to boot")
-        assert self._qemu
-        self._requests += 1
-        self._qemu.send("agent", f"{self._requests} {base64.b64encode(script.encode()).decode()}")
-        while True:
-            kind, line = self._receive(deadline, f"`{script}`")
-            if not self._listening:
-                raise _Reset(f"the machine was reset during `{script}`", hint=f"See {self.console}.")
-            if kind == "agent" and line.startswith(f"{self._requests} "):
-                break
-        _, status, *texts = line.split(" ")
-        reply = Reply(int(status), *(base64.b64decode(text).decode(errors="replace") for text in texts))
-        if check and reply.status:
-            raise self._qemu.failure(
-                f"`{script}` failed in the guest: {reply.errors.strip() or reply.output}"
-            )
-        return reply
+        return self.link.request(script, script, timeout).wait(check=check, timeout=timeout)
 
     def run(self, *command: str, check: bool = True) -> Reply:
         return self.shell(shlex.join(command), check=check)
 
+    def start(self, *command: str) -> Job:
+        """Starts a command, so that a fault can strike while it runs. One runs at a time."""
+        return self.link.request(f"set -- {shlex.join(command)}; {_RELAY}", shlex.join(command))
+
+    def offer(self, file: Path) -> str:
+        """Returns the URL at which the guest finds a file."""
+        return f"http://{_SERVER}{self.server.offer(file)}"
+
     def url(self, file: Path) -> str:
         """Offers a file to the guest, and waits until its network is up."""
         self.run("/usr/lib/systemd/systemd-networkd-wait-online", "--any", "--ipv4", "--quiet")
-        return f"http://{_SERVER}{self.server.offer(file)}"
+        return self.offer(file)
 
     def abupdate(self, *arguments: str) -> dict[str, Any]:
         answer: dict[str, Any] = json.loads(self.run("abupdate", *arguments, "--json").output)
@@ -190,6 +218,9 @@ class Machine:
 
     def apply(self, bundle: Path, *options: str) -> dict[str, Any]:
         return self.abupdate("apply", self.url(bundle), *options)
+
+    def start_apply(self, bundle: Path, *options: str) -> Job:
+        return self.start("abupdate", "apply", self.url(bundle), *options)
 
     def status(self) -> dict[str, Any]:
         return self.abupdate("status")

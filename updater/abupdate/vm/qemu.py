@@ -1,4 +1,4 @@
-"""One QEMU process, and the lines that it sends."""
+"""One QEMU process, and what it sends."""
 
 import json
 import selectors
@@ -8,66 +8,79 @@ import time
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from abupdate.errors import Error
 from abupdate.host.tools import Tools
-from abupdate.vm.boards import escaped
 
-HALTED_AT_RESET = "HALTED_AT_RESET"
+_ANSWER_TIMEOUT = 120
+
+
+def escaped(path: Path) -> str:
+    return str(path.absolute()).replace(",", ",,")
 
 
 class Qemu:
-    def __init__(self, tools: Tools, arguments: list[str], console: Path) -> None:
-        self._console = console
+    """It starts paused, so that nothing is missed, and halts at a reset."""
+
+    def __init__(self, tools: Tools, arguments: list[str], log: Path) -> None:
+        self._log = log
         self._selector = selectors.DefaultSelector()
         self._sockets: dict[str, socket.socket] = {}
         self._partial = {"qmp": b"", "agent": b""}
-        self._lines: deque[tuple[str, str]] = deque()
+        self._answers: deque[dict[str, Any]] = deque()
+        # ("agent", line), ("event", name) or ("console", text)
+        self.messages: deque[tuple[str, str]] = deque()
         theirs = []
         command = ["qemu-system-aarch64", "-nodefaults", "-display", "none", "-S"]
-        for name in self._partial:
+        for name in ("qmp", "agent", "console"):
             self._sockets[name], other = socket.socketpair()
             self._selector.register(self._sockets[name], selectors.EVENT_READ, name)
-            command += ["-chardev", f"socket,id={name},fd={other.fileno()}"]
+            logged = f",logappend=on,logfile={escaped(log)}" if name == "console" else ""
+            command += ["-chardev", f"socket,id={name},fd={other.fileno()}{logged}"]
             theirs.append(other)
-        command += ["-chardev", f"file,id=console,append=on,path={escaped(console)}"]
-        # A reset halts, and the Machine starts QEMU anew: in one process each boot is slower than the last,
-        # and on raspi3b a reset leaves the card on the wrong controller.
-        command += ["-action", "reboot=shutdown,shutdown=pause"]
-        command += ["-mon", "qmp,mode=control", *arguments]
-        with console.open("ab") as log:
+        command += ["-action", "reboot=shutdown,shutdown=pause", "-mon", "qmp,mode=control", *arguments]
+        with log.open("ab") as file:
             # QEMU dies with this process, even if that is killed.
             self._process = subprocess.Popen(
                 tools.command("setpriv", "--pdeathsig", "KILL", *command),
                 stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
+                stdout=file,
+                stderr=file,
                 pass_fds=[other.fileno() for other in theirs],
             )
         for other in theirs:
             other.close()
-        # It starts paused, so that no event is missed.
-        self.execute("qmp_capabilities")
-        self.execute("cont")
 
-    def execute(self, command: str, **arguments: object) -> None:
-        self.send("qmp", json.dumps({"execute": command, "arguments": arguments}))
+    def execute(self, command: str, arguments: dict[str, Any] | None = None) -> Any:
+        """Runs a QMP command, and returns its result."""
+        self.send("qmp", json.dumps({"execute": command, "arguments": arguments or {}}).encode() + b"\n")
+        deadline = time.monotonic() + _ANSWER_TIMEOUT
+        while not self._answers:
+            if not self.poll(deadline):
+                raise self.failure(f"QEMU did not answer {command}")
+        answer = self._answers.popleft()
+        if "error" in answer:
+            raise self.failure(f"QEMU refused {command}: {answer['error']['desc']}")
+        return answer["return"]
 
-    def send(self, channel: str, line: str) -> None:
+    def monitor(self, line: str) -> None:
+        """Runs one of the commands that QMP lacks."""
+        if (said := self.execute("human-monitor-command", {"command-line": line}).strip()) not in ("", "OK"):
+            raise self.failure(f"QEMU refused {line}: {said}")
+
+    def send(self, channel: str, data: bytes) -> None:
         try:
-            self._sockets[channel].sendall(line.encode() + b"\n")
+            self._sockets[channel].sendall(data)
         except ConnectionError:
             raise self.failure("QEMU has ended") from None
 
-    def receive(self, deadline: float) -> tuple[str, str]:
-        """The next line from the agent, as ("agent", line), or the next event, as ("event", name)."""
-        while not self._lines:
-            ready = self._selector.select(max(0, deadline - time.monotonic()))
-            if not ready:
-                raise TimeoutError
-            for key, _ in ready:
-                self._take(key.data)
-        return self._lines.popleft()
+    def poll(self, deadline: float) -> bool:
+        """Takes in what arrives first. False if the deadline has passed instead."""
+        ready = self._selector.select(max(0, deadline - time.monotonic()))
+        for key, _ in ready:
+            self._take(key.data)
+        return bool(ready)
 
     def _take(self, channel: str) -> None:
         try:
@@ -76,27 +89,32 @@ class Qemu:
             data = b""
         if not data:
             raise self.failure("QEMU has ended")
+        if channel == "console":
+            self.messages.append((channel, data.decode("latin-1")))
+            return
         *lines, self._partial[channel] = (self._partial[channel] + data).split(b"\n")
         for line in lines:
             if channel == "agent":
-                self._lines.append((channel, line.decode(errors="replace").rstrip("\r")))
-            elif "error" in (message := json.loads(line)):
-                raise self.failure(f"QEMU refused a command: {message['error']['desc']}")
-            elif message.get("event") == "SHUTDOWN" and message["data"]["reason"] == "guest-reset":
-                self._lines.append(("event", HALTED_AT_RESET))
-            elif "event" in message:
-                self._lines.append(("event", message["event"]))
+                self.messages.append((channel, line.decode(errors="replace").rstrip("\r")))
+            elif "event" in (message := json.loads(line)):
+                reset = message["event"] == "SHUTDOWN" and message["data"]["reason"] == "guest-reset"
+                self.messages.append(("event", "RESET" if reset else message["event"]))
+            elif "QMP" not in message:
+                self._answers.append(message)
 
     def failure(self, text: str) -> Error:
-        return Error(text, hint=f"The console's log is {self._console}.")
+        return Error(text, hint=f"The console's log is {self._log}.")
 
     def stop(self) -> None:
         """Stops the guest at once. Every write that QEMU has accepted is kept."""
-        with suppress(Error, subprocess.TimeoutExpired):
-            self.execute("quit")
-            self._process.wait(30)
-        self._process.kill()
-        self._process.wait()
-        self._selector.close()
-        for connection in self._sockets.values():
-            connection.close()
+        try:
+            with suppress(Error, subprocess.TimeoutExpired):
+                self.execute("quit")
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(30)
+        finally:
+            self._process.kill()
+            self._process.wait()
+            self._selector.close()
+            for connection in self._sockets.values():
+                connection.close()

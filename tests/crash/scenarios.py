@@ -1,0 +1,105 @@
+"""The commands whose writes are recorded on the host, and replayed."""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from cards import Card, sh
+from crash import recorder
+from crash.replay import Replay, finish_update, powered
+from crash.states import Log
+from trees import put
+
+USER_FILES = {"var/mine": "data", "etc/mine": "a setting"}
+LARGER_CARD = 4 << 30
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """`earlier` happens in earlier boots. In a new one, `before` is not recorded, and then `command` is."""
+
+    earlier: Callable[[Card], object]
+    command: Callable[[Card], object]
+    finish: Callable[[Card, int], object]
+    goal: int
+    before: Callable[[Card], object] = lambda card: None
+
+
+def _update(card):
+    card.update(2)
+
+
+def _stage_three(card):
+    card.update(2)
+    card.apply(3)
+
+
+def _fall_back(card):
+    card.fail()
+    card.boot()
+
+
+def _finish_fallback(card, running):
+    assert running == 2
+    if card.states()["3"] != "rejected":
+        # The power went before the verdict was noted, so the release has another try.
+        assert card.boot() == 3
+        _fall_back(card)
+    assert card.states()["3"] == "rejected"
+
+
+def _finish_growth(card, running):
+    card.fit_disk()
+    assert shutil.disk_usage(card.root / "var").total > LARGER_CARD // 2
+
+
+SCENARIOS = {
+    # Under the seed strategy, this gives up release 1. Its kernel and initrd are both new.
+    "apply": Scenario(_update, lambda card: card.apply(4), finish_update(4), 4),
+    # This first cleans up the staged release.
+    "replace": Scenario(_update, lambda card: card.apply(6), finish_update(6), 6, lambda card: card.apply(3)),
+    # From the boot loader's clearing of the one-shot entry to the start of the services.
+    "trial": Scenario(_update, Card.boot, finish_update(3), 3, lambda card: card.apply(3)),
+    # Under the snapshot strategy, this cleans up release 1.
+    "commit": Scenario(_stage_three, Card.commit, finish_update(3), 3),
+    "fallback": Scenario(_stage_three, _fall_back, _finish_fallback, 2),
+    "rollback": Scenario(_update, Card.rollback, lambda card, running: card.rollback("1"), 1),
+    "growth": Scenario(lambda card: os.truncate(card.path, LARGER_CARD), Card.fit_disk, _finish_growth, 1),
+}
+
+
+@contextmanager
+def _recording(image, work):
+    folder, log = work / "fuse", work / "log"
+    folder.mkdir()
+    command = ["setpriv", "--pdeathsig", "TERM", sys.executable, recorder.__file__, image, folder, log]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
+        assert server.stdout.readline() == b"ready\n", "the crash tests need FUSE"
+        try:
+            yield folder / "disk", log
+        finally:
+            sh("umount", "--lazy", folder)
+
+
+def record(releases, work, strategy, name):
+    scenario, before = SCENARIOS[name], work / "before.img"
+    live = releases.image(work / "live.img", strategy)
+    with powered(live, releases, work) as card:
+        card.boot()
+        for path, text in USER_FILES.items():
+            put(card.root, path, text)
+        scenario.earlier(card)
+    with _recording(live, work) as (disk, log), powered(disk, releases, work) as card:
+        card.boot()
+        scenario.before(card)
+        sh("sync", "-f", card.run / "data", card.run / "state")
+        start = log.stat().st_size
+        sh("cp", "--sparse=always", live, before)
+        scenario.command(card)
+        epochs = recorder.read_log(log, start)
+    live.unlink()
+    return Replay(Log(before, epochs), releases, work, scenario.finish, scenario.goal, USER_FILES)

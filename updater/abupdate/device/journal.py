@@ -1,0 +1,48 @@
+"""The last lines that a boot logged, as evidence of why it failed."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from abupdate.errors import Error
+from abupdate.process import run
+
+_FOLDER = "var/log/journal"
+_LINES = 15
+_TIMEOUT = 20
+
+
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip().replace("-", "")
+
+
+def tail(lines: Iterable[str]) -> list[str]:
+    return [line[:300] for line in lines][-_LINES:]
+
+
+def _read(*selection: str) -> list[str]:
+    command = ["journalctl", "--quiet", "--no-hostname", "--output=short-monotonic", f"--lines={_LINES}"]
+    try:
+        return tail(run(*command, *selection, timeout=_TIMEOUT).stdout.decode(errors="replace").splitlines())
+    except Error:
+        return []
+
+
+def of_this_boot(units: list[str]) -> list[str]:
+    """What these units logged; without units, the warnings."""
+    with suppress(Error):
+        run("journalctl", "--sync", timeout=_TIMEOUT)
+    return _read("--boot", *([f"--unit={unit}" for unit in units] or ["--priority=warning"]))
+
+
+def of_boot(root: Path, boot: str) -> list[str]:
+    return _read(f"--directory={root / _FOLDER}", f"_BOOT_ID={boot}")
+
+
+def save() -> None:
+    """Puts what has been logged on the card. Left alone, journald takes minutes to."""
+    with suppress(OSError):
+        for path in Path("/", _FOLDER).glob("*/system.journal"):
+            with path.open("rb") as file:
+                os.fsync(file.fileno())

@@ -1,0 +1,124 @@
+"""A machine's disks, as QEMU's block nodes, and the faults that they can be given.
+
+From the guest down: the paths, if there are two; "disk"; blkdebug, while I/O fails; blklogwrites, if the
+writes are recorded; and an overlay on the image. Faults last through resets and power cuts.
+"""
+
+import errno
+import itertools
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+from abupdate.disk.table import SECTOR
+from abupdate.errors import Error
+from abupdate.host.tools import Tools
+from abupdate.process import run
+from abupdate.vm.qemu import Qemu, escaped
+
+Io = Literal["read", "write"]
+
+# A power of two, as QEMU's SD card needs, and larger than the image, as a real card is.
+CARD_SIZE = 8 * 1024**3
+
+
+class Storage:
+    def __init__(self, tools: Tools, image: Path, work: Path, *, paths: int, log: Path | None) -> None:
+        self._tools, self._overlay, self._log = tools, work / "card.qcow2", log
+        size = str(max(CARD_SIZE, 1 << (image.stat().st_size - 1).bit_length()))
+        run(
+            *tools.command("qemu-img", "create", "-f", "qcow2", "-F", "raw", "-b", image, self._overlay, size)
+        )
+        if log:
+            log.write_bytes(b"")
+        self.read_only = False
+        self.second_disk: Path | None = None
+        self.usb_disk: Path | None = None
+        self._alive = [True] * paths
+        self._rules: list[dict[str, Any]] = []
+        self._numbers = itertools.count()
+
+    def export(self, path: Path) -> None:
+        run(*self._tools.command("qemu-img", "convert", "-O", "raw", self._overlay, path.absolute()))
+
+    def arguments(self) -> list[str]:
+        def file(path: Path) -> dict[str, Any]:
+            # The host's own disk is not under test.
+            return {"driver": "file", "filename": str(path), "cache": {"no-flush": True}}
+
+        card: dict[str, Any] = {"driver": "qcow2", "file": file(self._overlay)}
+        if self._log:
+            resume = {"log-append": bool(self._log.stat().st_size)}
+            card = {"driver": "blklogwrites", "file": card, "log": file(self._log), **resume}
+        nodes = [{**card, "node-name": "card", "read-only": self.read_only}, self._top("card")]
+        arguments = [word for node in nodes for word in ("-blockdev", json.dumps(node))]
+        for number in range(len(self._alive)):
+            arguments += ["-device", f"virtio-scsi-pci,id=scsi{number}"]
+            arguments += ["-drive", _path_drive(number), "-device", json.dumps(_path_device(number))]
+        if self.second_disk:
+            arguments += ["-drive", f"id=second,if=none,format=raw,file={escaped(self.second_disk)}"]
+            arguments += ["-device", "virtio-blk-pci,drive=second"]
+        if self.usb_disk:
+            arguments += ["-drive", f"id=stick,if=none,format=raw,snapshot=on,file={escaped(self.usb_disk)}"]
+            arguments += ["-device", "qemu-xhci", "-device", "usb-storage,id=usb,drive=stick"]
+        return arguments
+
+    def _top(self, below: str) -> dict[str, Any]:
+        return {"driver": "raw", "node-name": "disk", "file": below, "read-only": self.read_only}
+
+    def renew_faults(self, qemu: Qemu) -> None:
+        """For a QEMU that has not yet run the guest."""
+        for number, alive in enumerate(self._alive):
+            if not alive:
+                qemu.monitor(f"drive_del drive{number}")
+        if self._rules:
+            self._inject(qemu)
+
+    def fail_io(self, qemu: Qemu | None, kinds: tuple[Io, ...], offset: int | None) -> None:
+        where = {} if offset is None else {"sector": offset // SECTOR}
+        self._rules = [
+            {"event": f"{kind}_aio", "iotype": kind, "errno": errno.EIO, **where} for kind in kinds
+        ]
+        if qemu:
+            self._inject(qemu)
+
+    def _inject(self, qemu: Qemu) -> None:
+        # blkdebug's rules are fixed when it opens, so each set of them gets a node of its own.
+        name = f"faults{next(self._numbers)}"
+        node = {"driver": "blkdebug", "node-name": name, "image": "card", "read-only": self.read_only}
+        qemu.execute("blockdev-add", {**node, "inject-error": self._rules})
+        qemu.execute("blockdev-reopen", {"options": [self._top(name)]})
+
+    def set_path(self, qemu: Qemu | None, number: int, *, alive: bool) -> None:
+        if number not in range(len(self._alive)):
+            raise Error(f"this machine has no path {number}", hint="Board.MULTIPATH has the paths 0 and 1.")
+        was_alive, self._alive[number] = self._alive[number], alive
+        if qemu and was_alive and not alive:
+            qemu.monitor(f"drive_del drive{number}")
+        elif qemu and alive and not was_alive:
+            # A device cannot be given another drive, so the guest sees it go and come back.
+            qemu.execute("device_del", {"id": f"path{number}"})
+            qemu.monitor(f"drive_add 0 {_path_drive(number)}")
+            qemu.execute("device_add", _path_device(number))
+
+    def pull_usb_disk(self, qemu: Qemu | None) -> None:
+        self.usb_disk = None
+        if qemu:
+            qemu.execute("device_del", {"id": "usb"})
+
+
+def _path_drive(number: int) -> str:
+    # drive_del needs a drive, and of the formats only blkdebug lets a drive name an existing node.
+    return f"id=drive{number},if=none,driver=blkdebug,image=disk"
+
+
+def _path_device(number: int) -> dict[str, object]:
+    return {
+        "driver": "scsi-hd",
+        "id": f"path{number}",
+        "bus": f"scsi{number}.0",
+        "drive": f"drive{number}",
+        "serial": "card",
+        "wwn": 0x5000000000000001,
+        "share-rw": True,
+    }

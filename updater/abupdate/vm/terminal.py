@@ -1,0 +1,44 @@
+"""A machine's serial console, for a person."""
+
+import os
+import select
+import termios
+import tty
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from abupdate.vm.machine import Machine
+
+QUIT_KEY = "Ctrl-]"
+_QUIT = b"\x1d"
+# agetty takes this credential, so the person needs no password.
+AUTOLOGIN = {"agetty.autologin": "root"}
+
+
+@contextmanager
+def _raw(fd: int) -> Iterator[None]:
+    if not os.isatty(fd):
+        yield
+        return
+    saved = termios.tcgetattr(fd)
+    tty.setraw(fd)
+    try:
+        yield
+    finally:
+        termios.tcsetattr(fd, termios.TCSADRAIN, saved)
+
+
+def attend(machine: Machine, keyboard: int, screen: int) -> None:
+    """Passes keys and text, through reboots, until the guest powers off or the person quits."""
+    link = machine.link
+    sources = [keyboard]
+    with _raw(keyboard), open(screen, "wb", closefd=False) as output:
+        while "SHUTDOWN" not in machine.events:
+            link.step(0.02)
+            output.write(link.console.encode("latin-1"))
+            output.flush()
+            link.console = ""
+            if select.select(sources, [], [], 0)[0]:
+                if _QUIT in (keys := os.read(keyboard, 1024)):
+                    return
+                link.powered().send("console", keys) if keys else sources.clear()
