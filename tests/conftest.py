@@ -15,10 +15,17 @@ settings.load_profile("seeded")
 
 
 def pytest_generate_tests(metafunc):
-    """A test runs for both strategies, unless it is marked with the one that it is about."""
-    if "strategy" in metafunc.fixturenames:
+    """A test runs for both strategies, unless it is marked with the one that it is about.
+
+    The mark's `full` names a strategy that only `ci/test full` runs it for.
+    """
+    own = (mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
+    if "strategy" in metafunc.fixturenames and not any("strategy" in names for names in own):
         mark = metafunc.definition.get_closest_marker("strategy")
-        metafunc.parametrize("strategy", mark.args if mark else ["snapshot", "seed"])
+        names = list(mark.args) if mark else ["snapshot", "seed"]
+        if mark and "full" in mark.kwargs:
+            names.append(pytest.param(mark.kwargs["full"], marks=pytest.mark.full))
+        metafunc.parametrize("strategy", names)
 
 
 @pytest.fixture(scope="session")

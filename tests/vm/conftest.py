@@ -1,143 +1,181 @@
 """The built appliance, releases derived from it, and machines to run them."""
 
-import itertools
-import os
 import shutil
 import subprocess
-from contextlib import ExitStack
+import tempfile
+from functools import cache as remember
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from abupdate.build import mkosi, pack
 from abupdate.host import cache, tools
-from abupdate.release import keys
+from abupdate.release import keys, scan
+from abupdate.release.manifest import Manifest
 from abupdate.vm import Board, Machine, prepare_disk
+from stories import KEPT, copy_of
 from trees import put
 
-KEPT = {"/etc/mine.conf": "a local setting", "/var/lib/mine": "local data", "/root/mine": "a file at home"}
+PACKAGE, *CONFIGURATION = mkosi.sources()
+# The longest tests come first, so that neither worker is left alone with one at the end.
+FIRST = ["test_update.py", "test_multipath.py", "test_write_log.py", "test_power_cuts.py"]
 
 
 def pytest_collection_modifyitems(items):
-    # The longest first, so that neither worker is left alone with one at the end.
-    items.sort(key=lambda item: item.path.name != "test_update.py")
+    items.sort(key=lambda item: [*FIRST, item.path.name].index(item.path.name))
 
 
 def once(path, make):
-    """Makes `path` unless an earlier run, or the other worker, has."""
-    with cache.locked(f"tests-{path.parent.name if path.suffix else 'build'}"):
+    """Makes the folder `path` unless an earlier run, or the other worker, has."""
+    with cache.locked(f"tests-{cache.key(str(path))}"):
         if not path.exists():
-            partial = path.with_name("partial")
-            subprocess.run(["rm", "-rf", partial], check=True)
-            make(partial)
-            partial.rename(path)
+            draft = path.with_suffix(".part")
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir(parents=True)
+            make(draft)
+            draft.rename(path)
     return path
 
 
-@pytest.fixture(scope="session")
-def built():
-    """A folder with release 1: its tree, its key, and for each strategy a folder with image and bundle."""
-
-    def build(folder):
-        for stale in folder.parent.iterdir():
+def keyed(parent, *inputs):
+    """A folder for these inputs. Those for other inputs are removed."""
+    folder = parent / cache.key(*inputs)
+    with cache.locked("tests"):
+        folder.mkdir(parents=True, exist_ok=True)
+        for stale in set(parent.iterdir()) - {folder}:
             shutil.rmtree(stale)
-        folder.mkdir()
-        keys.generate(folder / "key")
-        for name in ("snapshot", "seed"):
-            request = mkosi.Request(
-                version="1", compatible="appliance", strategy=name, output=folder / name, key=folder / "key"
-            )
-            tree = mkosi.build(request)["tree"]
-        tree.rename(folder / "tree")
+    return folder
 
-    return once(cache.folder("tests") / cache.key(tools.ensure().tree.name, *mkosi.sources()), build)
+
+@pytest.fixture(scope="session")
+def builds():
+    shipped = sorted(set(PACKAGE.iterdir()) - {PACKAGE / "vm"})
+    return keyed(cache.folder("tests"), tools.ensure().tree.name, *shipped, *CONFIGURATION)
+
+
+@pytest.fixture(scope="session")
+def image_key(builds):
+    return once(builds / "key", lambda folder: keys.generate(folder / "key")) / "key"
 
 
 @pytest.fixture
-def image(built, strategy):
-    return built / strategy / "appliance_1.img"
+def profiles():
+    return []
+
+
+@pytest.fixture
+def board():
+    return Board.VIRT
+
+
+@pytest.fixture(scope="session")
+def build(builds, image_key):
+    """Gives a folder with release 1: its image, its bundle and its tree."""
+
+    def make(folder, **options):
+        request = mkosi.Request(version="1", compatible="appliance", output=folder, key=image_key, **options)
+        with cache.locked("tests-build"):
+            mkosi.build(request)["tree"].rename(folder / "tree")
+
+    return lambda strategy, profiles=(): once(
+        builds / "-".join([strategy, *profiles]), partial(make, strategy=strategy, profiles=profiles)
+    )
+
+
+@pytest.fixture
+def built(build, strategy, profiles):
+    return build(strategy, profiles)
+
+
+@pytest.fixture
+def image(built):
+    return built / "appliance_1.img"
 
 
 @pytest.fixture
 def new_card(image):
-    return once(image.with_name("new.img"), lambda path: prepare_disk(image, path))
+    cards = keyed(image.with_name("cards"), PACKAGE / "vm")
+    return once(cards / "new", lambda folder: prepare_disk(image, folder / "card.img")) / "card.img"
 
 
 @pytest.fixture
-def used_card(new_card):
+def used_card(new_card, board):
     """Release 1 after its first boot, with some files of its user's."""
 
-    def use(path):
-        with Machine(new_card, path.with_name("first-boot")) as machine:
+    def use(folder):
+        with Machine(new_card, folder, board) as machine:
             machine.boot()
             for name, text in KEPT.items():
-                machine.run("sh", "-c", 'echo "$1" >"$2" && sync', "sh", text, name)
-            machine.export(path)
+                machine.run("sh", "-c", 'printf %s "$1" >"$2"', "sh", text, f"/{name}")
+            machine.expect_release("1")
+            machine.run("sync")
+            machine.save(folder / "card.img")
+        (folder / "card.qcow2").unlink()
 
-    return once(new_card.with_name("used.img"), use)
-
-
-@pytest.fixture
-def expect_kept():
-    def check(machine):
-        assert machine.run("cat", *KEPT).output.splitlines() == list(KEPT.values())
-
-    return check
+    return once(new_card.parent.with_name(board.value), use) / "card.img"
 
 
 @pytest.fixture
-def release(built, tmp_path):
-    """Bundles a release that differs from 1 in the files given. A function gets the old content."""
+def running(machines, used_card, board):
+    """A device on which release 1 has booted."""
+    device = machines(used_card, board)
+    device.resume()
+    return device
+
+
+@pytest.fixture
+def scratch(builds):
+    """Like tmp_path, but removed at once, and beside the built trees, so that their files can be linked."""
+    with tempfile.TemporaryDirectory(dir=builds) as folder:
+        yield Path(folder)
+
+
+@remember
+def listing_of(tree):
+    return scan.scan(tree)
+
+
+@pytest.fixture
+def release(built, image_key, scratch):
+    """Bundles a release that differs from 1 in the files given. A function gets the old content.
+
+    The tree lies beside the bundle, under the same name without its suffix.
+    """
 
     def make(version, files=None):
-        tree = built / f"tree-{os.getpid()}"
+        tree, bundle = scratch / version, scratch / f"{version}.abu"
         subprocess.run(["cp", "-al", built / "tree", tree], check=True)
-        try:
-            for name, content in {"usr/share/hello/index.html": f"Hello {version}", **(files or {})}.items():
-                if callable(content):
-                    [path] = tree.glob(name)
-                    put(tree, path.relative_to(tree), content(path.read_bytes()))
-                elif isinstance(content, Path):
-                    (tree / name).parent.mkdir(parents=True, exist_ok=True)
-                    (tree / name).symlink_to(content)
-                else:
-                    put(tree, name, content, 0o755 if content.startswith("#!") else 0o644)
-            bundle = tmp_path / f"{version}.abu"
-            manifest = pack.describe(tree, version=version, compatible="appliance")
-            pack.write_bundle(
-                tree, manifest, bundle, [keys.load_private(built / "key")], cache=cache.folder("blocks")
-            )
-            return bundle
-        finally:
-            shutil.rmtree(tree)
+        for name, content in {"usr/share/hello/index.html": f"Hello {version}", **(files or {})}.items():
+            if callable(content):
+                [path] = tree.glob(name)
+                put(tree, path.relative_to(tree), content(path.read_bytes()))
+            elif isinstance(content, Path):
+                (tree / name).parent.mkdir(parents=True, exist_ok=True)
+                (tree / name).symlink_to(content)
+            else:
+                put(tree, name, content, 0o755 if content[:2] == "#!" else 0o644)
+        entries = scan.scan(tree, base=built / "tree", known=listing_of(built / "tree"))
+        manifest = Manifest(version, "appliance", scan.packages(tree), entries, scan.subvolumes(tree))
+        pack.write_bundle(
+            tree, manifest, bundle, [keys.load_private(image_key)], cache=cache.folder("blocks")
+        )
+        return bundle
 
     return make
 
 
 @pytest.fixture
-def machines(tmp_path):
-    numbers = itertools.count(1)
-    with ExitStack() as stack:
-
-        def start(card, board=Board.VIRT):
-            machine = stack.enter_context(Machine(card, tmp_path / f"machine{next(numbers)}", board))
-            # pytest shows this if the test fails.
-            stack.callback(lambda: print(machine.console.read_text(errors="replace")[-6000:]))
-            return machine
-
-        yield start
-    for large in ("*.abu", "*.img", "*/*.qcow2"):
-        for path in tmp_path.glob(large):
-            path.unlink()
+def card(used_card, scratch):
+    """A copy of the used card."""
+    return copy_of(used_card, scratch / "card.img")
 
 
 @pytest.fixture
-def card_with(used_card, tmp_path, cli):
-    """A copy of the used card with a bundle applied at the workstation, which saves a boot."""
+def card_with(card, cli):
+    """That copy with a bundle applied at the workstation, which saves a boot."""
 
     def apply(bundle):
-        card = tmp_path / "card.img"
-        subprocess.run(["cp", "--sparse=always", used_card, card], check=True)
         cli("apply", bundle, "--disk", card)
         return card
 

@@ -4,10 +4,14 @@ from pathlib import Path
 
 import pytest
 
-# Up to the root, and from there on, a boot is the same under both strategies.
+from stories import UNITS, check_unit, expect_another_try, expect_kept, expect_rejection, wipe
+from trees import noise
+
+# Once the root is mounted, a boot is the same under both strategies.
 pytestmark = pytest.mark.strategy("snapshot")
 
-UNITS = "usr/lib/systemd/system"
+UNEXPLAINED = "reset before the commit"
+NO_SYSTEMD = {"usr/lib/systemd/systemd": "not a program"}
 
 
 def early(script):
@@ -20,69 +24,77 @@ def early(script):
     }
 
 
-def check_unit(command):
-    """A health check that is only ordered before the target, and not required by it."""
-    return {
-        f"{UNITS}/probe.service": f"[Unit]\nDefaultDependencies=no\nBefore=boot-complete.target\n"
-        f"[Service]\nType=oneshot\nExecStart={command}\n",
-        f"{UNITS}/boot-complete.target.wants/probe.service": Path("../probe.service"),
-    }
-
-
-def expect_another_try(device, reason):
-    status = device.expect_release("1")
-    assert reason in status["fallback"]["reason"]
-    assert status["trial"] == {"version": "2", "try": 2, "tries": 3, "armed": True}
-
-
-def expect_rejection(device, reason):
-    status = device.expect_release("1")
-    assert (status["trial"], status["next_boot"]) == (None, "1")
-    [rejected] = status["rejected"]
-    assert rejected["version"] == "2"
-    assert reason in rejected["reason"]
-
-
-def test_a_panic_becomes_a_reset(machines, card_with, release, expect_kept):
-    device = machines(card_with(release("2", early("echo c >/proc/sysrq-trigger"))))
+def test_a_panic_becomes_a_reset_and_its_last_lines_are_kept(machines, card_with, release):
+    # Longer than the journal of a trial stays in memory, and shorter than it would by itself.
+    check = "#!/bin/sh\necho these are my last words\nsleep 12\necho c >/proc/sysrq-trigger\n"
+    device = machines(card_with(release("2", {"usr/lib/abupdate/health.d/a-panic": check})))
     device.boot()
-    expect_another_try(device, "reset before the commit")
+    assert "these are my last words" in expect_another_try(device, UNEXPLAINED)
     assert "Kernel panic - not syncing" in device.console.read_text(errors="replace")
     assert "WATCHDOG" not in device.events
     expect_kept(device)
 
 
-def test_the_watchdog_ends_a_hang(machines, card_with, release, expect_kept):
+def test_the_watchdog_ends_a_hang(machines, card_with, release):
     # With no reboot after a panic, the kernel spins for ever.
     hang = early("echo 0 >/proc/sys/kernel/panic; echo c >/proc/sysrq-trigger")
     device = machines(card_with(release("2", hang)))
     device.boot()
     assert device.events.count("WATCHDOG") == 1
-    expect_another_try(device, "reset before the commit")
+    expect_another_try(device, UNEXPLAINED)
     expect_kept(device)
 
 
 @pytest.mark.full
-def test_a_failed_check_unit_rejects_the_release(machines, card_with, release):
-    device = machines(card_with(release("2", check_unit("false"))))
+@pytest.mark.parametrize(
+    ("file", "damage"),
+    [
+        pytest.param("vmlinuz", lambda old: b"no kernel", id="kernel-garbled"),
+        pytest.param("vmlinuz", lambda old: old[: len(old) // 2], id="kernel-cut"),
+        pytest.param("initrd", lambda old: old[: len(old) // 2], id="initrd-cut"),
+    ],
+)
+def test_a_corrupt_boot_file_becomes_a_reset(machines, card_with, release, file, damage):
+    device = machines(card_with(release("2", {f"usr/lib/modules/*/{file}": damage})))
     device.boot()
-    expect_rejection(device, "the health check probe.service failed")
+    expect_another_try(device, "(try 1 of 3)")
+    assert "Hit any key" not in device.console.read_text(errors="replace")
+
+
+def test_the_tries_of_a_corrupt_initrd_run_out(machines, card_with, release):
+    device = machines(card_with(release("2", {"usr/lib/modules/*/initrd": lambda old: noise(1, 100_000)})))
+    device.boot()
+    expect_another_try(device, UNEXPLAINED, number=2)
+    device.reboot()
+    expect_another_try(device, UNEXPLAINED, number=3)
+    device.reboot()
+    expect_rejection(device, "(try 3 of 3)")
+    assert device.console.read_text(errors="replace").count("Kernel panic - not syncing") == 3
 
 
 @pytest.mark.full
-def test_a_check_that_never_ends_meets_the_deadline(machines, card_with, release):
-    files = {**check_unit("sleep infinity"), "etc/abupdate/abupdate.conf": "HealthDeadline=30s"}
+def test_a_failed_check_unit_rejects_the_release(machines, card_with, release):
+    device = machines(card_with(release("2", check_unit("ls /missing"))))
+    device.boot()
+    assert "cannot access '/missing'" in expect_rejection(device, "the health check probe.service failed")
+
+
+@pytest.mark.full
+def test_a_service_that_never_becomes_ready_meets_the_deadline(machines, card_with, release):
+    files = {
+        f"{UNITS}/hello.service.d/mute.conf": "[Service]\nType=notify\nTimeoutStartSec=infinity\n",
+        "etc/abupdate/abupdate.conf": "HealthDeadline=60s",
+    }
     device = machines(card_with(release("2", files)))
     device.boot()
-    expect_rejection(device, "did not pass within 30 s; still waiting for")
-    assert "probe.service" in device.status()["fallback"]["reason"]
+    assert "Starting hello.service" in expect_rejection(device, "did not pass within 60 s; still waiting for")
+    assert "hello.service" in device.status()["fallback"]["reason"]
 
 
 @pytest.mark.full
 def test_a_trial_that_nothing_commits_meets_its_deadline(machines, card_with, release):
-    device = machines(
-        card_with(release("2", {"etc/abupdate/abupdate.conf": "AutoCommit=no\nCommitDeadline=3s"}))
-    )
+    files = {"etc/abupdate/abupdate.conf": "AutoCommit=no\nCommitDeadline=3s"}
+    device = machines(card_with(release("2", files)))
     device.boot()
     expect_rejection(device, "nothing committed it within 3 s")
 
@@ -91,36 +103,48 @@ def test_a_trial_that_nothing_commits_meets_its_deadline(machines, card_with, re
 def test_emergency_mode_becomes_a_reset(machines, card_with, release):
     device = machines(card_with(release("2", {"etc/fstab": "none /mnt nosuchfs defaults 0 0\n"})))
     device.boot()
-    expect_another_try(device, "emergency mode")
+    assert "mnt.mount" in expect_another_try(device, "emergency mode")
 
 
 @pytest.mark.full
 def test_a_release_whose_updater_is_broken_is_not_committed(machines, card_with, release):
     device = machines(card_with(release("2", {"usr/bin/abupdate": "#!/bin/sh\nexit 1\n"})))
     device.boot()
-    expect_another_try(device, "reset before the commit")
+    expect_another_try(device, UNEXPLAINED)
 
 
-def test_a_trial_without_a_root_becomes_a_reset(machines, card_with, release):
-    device = machines(card_with(release("2", {"usr/lib/systemd/systemd": "not a program"})))
+def without_root(card_with, release, cli, strategy, *, commit):
+    """Two partitions can be damaged singly. On one, only the release itself can be at fault."""
+    card = card_with(release("2", NO_SYSTEMD if strategy == "snapshot" else {}))
+    if commit:
+        cli("commit", "--force", "--disk", card)
+    return wipe(card, "system-b") if strategy == "seed" else card
+
+
+@pytest.mark.full
+@pytest.mark.strategy("snapshot", "seed")
+def test_a_trial_without_a_root_becomes_a_reset(machines, card_with, release, cli, strategy):
+    device = machines(without_root(card_with, release, cli, strategy, commit=False))
     device.boot()
-    expect_another_try(device, "its root cannot be mounted")
+    assert "abupdate: its root cannot be mounted" in expect_another_try(device, "its root cannot be mounted")
 
 
-def test_uboot_does_not_stop_when_the_boot_loader_gives_up(machines, card_with, release):
-    card = card_with(release("2", {"usr/lib/modules/*/vmlinuz": lambda old: b"no kernel"}))
-    device = machines(card)
-    device.boot()
-    expect_another_try(device, "reset before the commit")
-    assert "Hit any key" not in device.console.read_text(errors="replace")
-
-
-def test_a_committed_release_without_a_root_demotes_itself(machines, card_with, release, cli):
-    card = card_with(release("2", {"usr/lib/systemd/systemd": "not a program"}))
-    cli("commit", "--force", "--disk", card)
-    device = machines(card)
+@pytest.mark.strategy("seed", full="snapshot")
+def test_a_committed_release_without_a_root_demotes_itself(machines, card_with, release, cli, strategy):
+    device = machines(without_root(card_with, release, cli, strategy, commit=True))
     device.boot()
     expect_rejection(device, "its root cannot be mounted")
+    assert device.events.count("RESET") == 1
+
+
+@pytest.mark.full
+def test_the_only_release_does_not_loop_without_a_root(machines, card):
+    device = machines(wipe(card, "system"))
+    device.power_on()
+    # The second time is a minute later, when the watchdog would have struck.
+    for _ in range(2):
+        device.wait_for_console("there is no other release to start")
+    assert "RESET" not in device.events
 
 
 def test_a_committed_release_that_is_unhealthy_stays_up_and_can_be_updated(machines, card_with, release, cli):
@@ -132,16 +156,4 @@ def test_a_committed_release_that_is_unhealthy_stays_up_and_can_be_updated(machi
     assert (status["running"], status["next_boot"], status["health"]) == ("2", "2", "failed")
     assert status["warnings"] == ["this boot is unhealthy: the health check probe.service failed"]
     assert device.apply(release("3"))["result"] == "reboot-needed"
-    assert "RESET" not in device.events
-
-
-@pytest.mark.full
-def test_a_trial_that_cannot_clear_its_one_shot_stays_up(machines, card_with, release):
-    device = machines(card_with(release("2", check_unit("false"))))
-    device.power_on(read_only=True)
-    device.settle()
-    device.run("systemctl", "is-system-running", "--wait", check=False)
-    status = device.status()
-    assert (status["running"], status["default"]) == ("2", "1")
-    assert any("cannot fall back" in warning for warning in status["warnings"])
     assert "RESET" not in device.events

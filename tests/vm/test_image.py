@@ -11,9 +11,8 @@ from trees import picture
 
 
 @pytest.mark.strategy("snapshot")
-def test_the_first_boot(machines, new_card, image):
-    device = machines(new_card)
-    device.boot()
+def test_the_first_boot(running, image):
+    device = running
     assert device.expect_release("1")["warnings"] == []
     assert device.run("systemctl", "is-system-running", "--wait", check=False).output == "running\n"
     assert "Read-only" in device.run("touch", "/usr/x", check=False).errors
@@ -37,7 +36,8 @@ def test_the_first_boot(machines, new_card, image):
     assert offered in device.run("cat", "/run/abupdate/state/ssh_host_ed25519_key.pub").output
 
 
-def test_no_secret_or_identity_is_baked_in(built):
+@pytest.mark.strategy("snapshot")
+def test_no_secret_or_identity_is_baked_in(built, image_key):
     tree = built / "tree"
     assert (tree / "etc/machine-id").read_text() == ""
     assert not list(tree.rglob("ssh_host_*"))
@@ -45,27 +45,31 @@ def test_no_secret_or_identity_is_baked_in(built):
     for line in (tree / "etc/shadow").read_text().splitlines():
         assert line.split(":")[1] in ("*", "!", "!*")
     assert [key.read_text() for key in tree.glob("usr/lib/abupdate/keys/*")] == [
-        (built / "key.pub").read_text()
+        image_key.with_suffix(".pub").read_text()
     ]
     shipped = {path.name for path in tree.glob("usr/lib/python3/dist-packages/abupdate/*")}
     assert "device" in shipped
     assert not shipped & {"build", "host", "vm"}
 
 
-def test_the_flashed_image_and_the_bundle_hold_the_built_tree(built, image, tmp_path, cli):
-    card = tmp_path / "card.img"
+def test_the_flashed_image_and_the_bundle_hold_the_built_tree(built, image, image_key, scratch, cli):
+    card = scratch / "card.img"
     copied = subprocess.run(
         ["bmaptool", "copy", f"{image}.zst", card], capture_output=True, text=True, check=True
     )
     assert "discovered bmap file" in copied.stderr
-    bundle = built / "snapshot/appliance_1.abu"  # the same bundle serves both strategies
+    bundle = built / "appliance_1.abu"
     expected = picture(built / "tree")
     with attach.disk(card, write=False) as device:
         assert picture(device.tree(device.default)) == expected
     assert json.loads(cli("apply", bundle, "--disk", card, "--json").stdout)["result"] == ("nothing-to-do")
-    cli("extract", bundle, tmp_path / "tree", "--trust", built / "key.pub")
-    assert picture(tmp_path / "tree") == expected
-    subprocess.run(["rm", "-r", card, tmp_path / "tree"], check=True)
+    cli("extract", bundle, scratch / "tree", "--trust", image_key.with_suffix(".pub"))
+    assert picture(scratch / "tree") == expected
+
+
+@pytest.mark.strategy("seed")
+def test_both_strategies_have_the_same_bundle(built, build):
+    assert (built / "appliance_1.abu").read_bytes() == (build("snapshot") / "appliance_1.abu").read_bytes()
 
 
 def test_the_firmware_partition_serves_every_board(image):

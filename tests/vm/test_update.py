@@ -7,13 +7,8 @@ import pytest
 
 from abupdate.device import attach
 from abupdate.vm import Board, Boot
+from stories import BROKEN_SERVICE, NEW_INITRD, copy_of, expect_kept
 from trees import put
-
-# Padding is legal in an initrd, and makes a new boot file.
-NEW_INITRD = {"usr/lib/modules/*/initrd": lambda old: old + bytes(512)}
-BROKEN_SERVICE = {
-    "usr/lib/systemd/system/hello.service": lambda old: old.replace(b"share/hello", b"share/helo")
-}
 
 
 def partition(device):
@@ -26,9 +21,8 @@ def page(device):
 
 @pytest.mark.strategy("snapshot")
 @pytest.mark.parametrize("board", [Board.RASPI3B, Board.EDK2])
-def test_update_and_fallback(machines, new_card, release, board, tmp_path):
-    card = tmp_path / "card.img"
-    subprocess.run(["cp", "--sparse=always", new_card, card], check=True)
+def test_update_and_fallback(machines, new_card, release, board, scratch):
+    card = copy_of(new_card, scratch / "card.img")
     with attach.disk(card, write=True) as disk:
         shutil.copy(release("2", NEW_INITRD), disk.data.mount)
         shutil.copy(release("3", BROKEN_SERVICE), disk.data.mount)
@@ -48,9 +42,8 @@ def test_update_and_fallback(machines, new_card, release, board, tmp_path):
     assert device.boots == [Boot(1, False), Boot(2, True), Boot(3, True), Boot(2, False)]
 
 
-def test_update_fallback_and_rollback_on_uboot(machines, used_card, release, expect_kept, strategy):
-    device = machines(used_card)
-    device.boot()
+def test_update_fallback_and_rollback_on_uboot(running, release, strategy):
+    device = running
     identity = device.run("cat", "/etc/machine-id").output
 
     two = release("2", {**NEW_INITRD, "etc/shipped.conf": "from 2"})
@@ -67,8 +60,7 @@ def test_update_fallback_and_rollback_on_uboot(machines, used_card, release, exp
 
     spoiler = "#!/bin/sh\necho spoilt >/etc/mine.conf\n"
     three = release("3", {**BROKEN_SERVICE, "usr/lib/abupdate/health.d/a-spoiler": spoiler})
-    url = device.url(three)
-    device.run("systemd-run", "abupdate", "apply", url, "--reboot")
+    device.start_apply(three, "--reboot")
     device.wait_for_event("RESET")
     device.settle()
     fallback = device.expect_release("2")["fallback"]
@@ -98,6 +90,7 @@ def test_update_fallback_and_rollback_on_uboot(machines, used_card, release, exp
     assert installs == [(1, False), (2, True), (3, True), (2, False), (4, True), (2, False)]
 
 
+@pytest.mark.full
 @pytest.mark.strategy("seed")  # the harder case; the disk tier has both
 def test_a_package_installed_by_dpkg_falls_back_with_its_release(machines, card_with, release, tmp_path):
     package = tmp_path / "package"
@@ -131,7 +124,7 @@ def test_an_application_can_decide(machines, card_with, release):
     device = machines(card_with(release("2", {"etc/abupdate/abupdate.conf": "AutoCommit=no"})))
     device.power_on()
     device.wait_for_verdict()
-    device.shell("until grep -q '\"healthy\": true' /run/abupdate/state/state.json; do sleep 1; done")
+    device.wait_until("grep -q '\"healthy\": true' /run/abupdate/state/state.json")
     status = device.status()
     assert (status["running"], status["default"], status["health"]) == ("2", "1", "passed")
     assert "is the default" in device.run("abupdate", "apply", device.url(release("3")), check=False).errors
@@ -144,9 +137,8 @@ def test_an_application_can_decide(machines, card_with, release):
 
 @pytest.mark.strategy("snapshot")
 @pytest.mark.full
-def test_a_clone_beside_the_card_is_left_alone(machines, used_card, image, release, tmp_path):
-    clone = tmp_path / "clone.img"
-    subprocess.run(["cp", "--sparse=always", image, clone], check=True)
+def test_a_clone_beside_the_card_is_left_alone(machines, used_card, image, release, scratch):
+    clone = copy_of(image, scratch / "clone.img")
     written = clone.stat().st_mtime_ns
     device = machines(used_card)
     device.power_on(second_disk=clone)

@@ -172,6 +172,11 @@ class Machine:
         """Waits until a line of shell succeeds in the guest."""
         self.link.request(_until(condition), condition).wait()
 
+    def wait_for_download(self, size: int) -> None:
+        """Waits until the server has sent `size` more bytes."""
+        goal = self.server.bytes_sent + size
+        self.link.wait("the download", lambda: self.server.bytes_sent >= goal)
+
     def wait_for_event(self, name: str) -> None:
         seen = len(self.events)
         self.link.wait(f"the event {name}", lambda: name in self.events[seen:])

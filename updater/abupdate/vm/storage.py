@@ -57,7 +57,8 @@ class Storage:
             arguments += ["-drive", _path_drive(number), "-device", json.dumps(_path_device(number))]
         if self.second_disk:
             arguments += ["-drive", f"id=second,if=none,format=raw,file={escaped(self.second_disk)}"]
-            arguments += ["-device", "virtio-blk-pci,drive=second"]
+            scsi = "scsi-hd,bus=scsi1.0,serial=second,wwn=0x5000000000000002"
+            arguments += ["-device", f"{scsi if self._alive else 'virtio-blk-pci'},drive=second"]
         if self.usb_disk:
             arguments += ["-drive", f"id=stick,if=none,format=raw,snapshot=on,file={escaped(self.usb_disk)}"]
             arguments += ["-device", "qemu-xhci", "-device", "usb-storage,id=usb,drive=stick"]

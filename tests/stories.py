@@ -1,0 +1,75 @@
+"""What the vm tests put into releases, do to cards, and expect of devices."""
+
+import os
+import subprocess
+from pathlib import Path
+
+from abupdate.disk import table
+from trees import noise
+
+KEPT = {"etc/mine.conf": "a local setting\n", "var/lib/mine": "local data\n", "root/mine": "a file at home\n"}
+UNITS = "usr/lib/systemd/system"
+
+# Padding is legal in an initrd, and makes a new boot file.
+NEW_INITRD = {"usr/lib/modules/*/initrd": lambda old: old + bytes(512)}
+BROKEN_SERVICE = {f"{UNITS}/hello.service": lambda old: old.replace(b"share/hello", b"share/helo")}
+MIB = 1 << 20
+
+
+def payload(seed="payload"):
+    """Enough for each step of an update to take a while."""
+    return {"usr/share/payload": noise(seed, 24 * MIB)}
+
+
+def check_unit(command):
+    """A health check that is only ordered before the target, and not required by it."""
+    return {
+        f"{UNITS}/probe.service": "[Unit]\nDefaultDependencies=no\nBefore=boot-complete.target\n"
+        f"[Service]\nType=oneshot\nExecStart={command}\n",
+        f"{UNITS}/boot-complete.target.wants/probe.service": Path("../probe.service"),
+    }
+
+
+def copy_of(image, path):
+    subprocess.run(["cp", "--sparse=auto", image, path], check=True)
+    return path
+
+
+def wipe(card, partition):
+    with card.open("r+b") as disk:
+        os.pwrite(disk.fileno(), bytes(MIB), table.read(card)[partition].offset)
+    return card
+
+
+def expect_kept(device):
+    assert device.run("cat", *(f"/{name}" for name in KEPT)).output == "".join(KEPT.values())
+
+
+def expect_untouched(device):
+    """Release 1 runs, and nothing else has got as far as a boot entry."""
+    status = device.expect_release("1")
+    assert ([release["version"] for release in status["releases"]], status["warnings"]) == (["1"], [])
+    expect_kept(device)
+
+
+def expect_another_try(device, reason, *, number=2):
+    status = device.expect_release("1")
+    assert reason in status["fallback"]["reason"]
+    assert status["trial"] == {"version": "2", "try": number, "tries": 3, "armed": True}
+    return "\n".join(status["fallback"]["log"])
+
+
+def expect_rejection(device, reason):
+    status = device.expect_release("1")
+    assert (status["trial"], status["next_boot"]) == (None, "1")
+    [rejected] = status["rejected"]
+    assert rejected["version"] == "2"
+    assert reason in rejected["reason"]
+    return "\n".join(status["fallback"]["log"])
+
+
+def expect_clear_error(reply, cause=""):
+    assert (reply.status, "Traceback" in reply.errors) == (1, False), reply
+    error = reply.errors[reply.errors.index("abupdate: ") :]
+    assert cause in error
+    assert len(error.splitlines()) <= 2

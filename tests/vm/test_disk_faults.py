@@ -1,0 +1,131 @@
+"""Disks that fail, fill up or vanish. Every command ends, with a clear error."""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from abupdate.device import attach, btrfs
+from abupdate.disk.fat import Fat
+from stories import (
+    MIB,
+    NEW_INITRD,
+    check_unit,
+    expect_clear_error,
+    expect_kept,
+    expect_untouched,
+    payload,
+    wipe,
+)
+
+PATIENCE = 300  # seconds, after which a command counts as hanging
+
+
+@pytest.mark.parametrize(
+    ("kind", "step", "strategy"),
+    [
+        ("write", "Writing", "snapshot"),
+        pytest.param("read", "Writing", "snapshot", marks=pytest.mark.full),
+        pytest.param("write", "Merging", "seed", marks=pytest.mark.full),
+        pytest.param("read", "Merging", "seed", marks=pytest.mark.full),
+    ],
+)
+def test_io_errors_during_apply(running, release, kind, step):
+    device, two = running, release("2", payload())
+    job = device.start_apply(two)
+    job.wait_for(step)
+    device.fail_io(kind)
+    expect_clear_error(job.wait(check=False, timeout=PATIENCE))
+    for verb in ("status", "commit", "rollback"):
+        assert "Traceback" not in device.shell(f"abupdate {verb}", check=False, timeout=PATIENCE).errors
+    device.cut_power()
+
+    device.heal_io()
+    device.boot()
+    expect_untouched(device)
+    assert device.apply(two)["result"] == "reboot-needed"
+
+
+def fill(path):
+    with path.open("wb") as file:
+        while (free := shutil.disk_usage(path).free) > 2 * MIB:
+            os.posix_fallocate(file.fileno(), path.stat().st_size, free // 2)
+
+
+@pytest.mark.strategy("snapshot")  # a seed's other partition is emptied for each update
+def test_full_partitions(machines, card, release):
+    with attach.disk(card, write=True) as disk:
+        fill(disk.data.mount / "var/filler")
+        with btrfs.writable(system := disk.data.mount.with_name("system")):
+            fill(system / "filler")
+        disk.esp.fat.create("filler", bytes(disk.esp.fat.free() - MIB))
+    device = machines(card)
+    device.boot()
+    apply = ["abupdate", "apply", device.url(release("2", {**NEW_INITRD, **payload()})), "--reboot"]
+
+    expect_clear_error(device.run(*apply, check=False), "too little space on the system partition")
+    device.shell(
+        "cd /run/abupdate/system && mount -o remount,rw . && rm filler && sync && mount -o remount,ro ."
+    )
+    expect_clear_error(device.run(*apply, check=False), "too little space on the boot partition")
+    device.run("mdel", "-i", "/run/abupdate/partitions/esp", "::/filler")
+    assert "RESET" not in device.events
+
+    # The data partition stays full: the download has its reserve.
+    device.start(*apply)
+    device.wait_for_event("RESET")
+    device.settle()
+    device.expect_release("2")
+    expect_kept(device)
+
+
+@pytest.mark.strategy("snapshot")  # both read the bundle before either writes
+def test_a_usb_disk_is_pulled_while_it_is_the_source(machines, used_card, release, scratch):
+    stick = scratch / "stick.img"
+    subprocess.run(["mkfs.fat", "-C", "-F", "32", stick, str(300 * 1024)], check=True)
+    Fat(stick).create("2.abu", release("2", payload()).read_bytes())
+    device = machines(used_card)
+    device.power_on(usb_disk=stick)
+    device.settle()
+    device.run("mount", "-o", "ro", "/dev/sda", "/mnt")
+
+    job = device.start("abupdate", "apply", "/mnt/2.abu")
+    job.wait_for("Verifying")
+    device.pull_usb_disk()
+    expect_clear_error(job.wait(check=False, timeout=PATIENCE), "/mnt/2.abu")
+    expect_untouched(device)
+
+
+@pytest.mark.strategy("snapshot", full="seed")
+def test_without_its_data_partition_a_device_boots_says_so_and_takes_an_update(machines, card, release):
+    device = machines(wipe(card, "data"))
+    device.boot()
+    [warning] = device.expect_release("1")["warnings"]
+    assert "the data partition cannot be used" in warning
+    device.apply(release("2"))
+    device.reboot()
+    assert device.expect_release("2")["warnings"] == [warning]
+
+
+@pytest.mark.parametrize(
+    ("locked", "strategy"),
+    [
+        (False, "snapshot"),
+        pytest.param(True, "snapshot", marks=pytest.mark.full),
+        pytest.param(True, "seed", marks=pytest.mark.full),
+    ],
+)
+def test_a_card_that_turns_read_only_with_a_trial_armed_does_not_loop(machines, card_with, release, locked):
+    """A locked card says that it is read-only. A worn one just fails every write."""
+    device = machines(card_with(release("2", check_unit("false"))))
+    if not locked:
+        device.fail_io("write")
+    device.power_on(read_only=locked)
+    device.wait_for_verdict()
+    device.run("systemctl", "is-system-running", "--wait", check=False)
+    device.settle()
+    status = device.status()
+    assert (status["running"], status["default"], status["health"]) == ("2", "1", "failed")
+    assert any("cannot fall back" in warning for warning in status["warnings"])
+    assert "RESET" not in device.events

@@ -1,0 +1,95 @@
+"""A disk with two paths."""
+
+import pytest
+
+from abupdate.vm import Board
+from stories import copy_of, expect_clear_error, expect_kept, payload
+
+# What the docs state: seconds from the loss of the last path to the end of `apply`.
+GIVES_UP_WITHIN = 120
+
+
+@pytest.fixture
+def profiles():
+    return ["multipath"]
+
+
+@pytest.fixture
+def board():
+    return Board.MULTIPATH
+
+
+def wait_for_paths(device, count):
+    device.wait_until(
+        f"[ $(dmsetup status --target multipath | grep -oE '[0-9]+:[0-9]+ A ' | wc -l) = {count} ]"
+    )
+
+
+def expect_on_the_map(device):
+    sources = device.run("findmnt", "-nvo", "SOURCE", "--types", "btrfs").output.split()
+    assert {
+        device.run("dmsetup", "info", "-Co", "uuid", "--noheadings", s).output[5:12] for s in set(sources)
+    } == {"-mpath-"}
+
+
+@pytest.mark.strategy("snapshot", full="seed")
+def test_paths_go_and_come_back(running, release):
+    device = running
+    expect_on_the_map(device)
+    assert int(device.run("findmnt", "--bytes", "-no", "SIZE", "/var").output) > 2 << 30
+    wait_for_paths(device, 2)
+
+    job = device.start_apply(release("2", payload()))
+    job.wait_for("Writing")
+    device.pull_path(0)
+    job.wait()
+    device.reboot()  # with that path dead
+    assert device.expect_release("2")["warnings"] == []
+    expect_on_the_map(device)
+    wait_for_paths(device, 1)
+
+    device.restore_path(0)
+    wait_for_paths(device, 2)
+    device.pull_path(1)
+    job = device.start_apply(release("3", payload("another")))
+    job.wait_for("Writing")  # through the path that came back
+    device.pull_path(0)
+    expect_clear_error(job.wait(check=False, timeout=GIVES_UP_WITHIN))
+
+    device.cut_power()
+    device.restore_path(0)
+    device.restore_path(1)
+    device.boot()
+    assert device.expect_release("2")["next_boot"] == "2"
+    expect_kept(device)
+
+
+@pytest.mark.full
+@pytest.mark.strategy("snapshot")
+def test_a_clone_is_not_taken_for_a_further_path(machines, used_card, board, scratch):
+    clone = copy_of(used_card, scratch / "clone.img")
+    written = clone.stat().st_mtime_ns
+    device = machines(used_card, board)
+    device.power_on(second_disk=clone)
+    device.wait_for_console("are copies of one disk")
+    device.cut_power()
+    assert (clone.stat().st_mtime_ns, device.boots) == (written, [])
+
+
+@pytest.mark.full
+@pytest.mark.strategy("snapshot", "seed")
+@pytest.mark.parametrize("profiles", [[]], ids=["plain"])
+def test_an_image_without_the_profile_never_uses_two_paths(machines, new_card, board, release):
+    device = machines(new_card, board)
+    device.power_on()
+    device.wait_for_console("are two paths to one disk")
+    assert device.boots == []
+    device.pull_path(1)
+    device.settle()
+
+    device.restore_path(1)
+    device.wait_until("[ $(ls /dev/sd?5 | wc -l) = 2 ] && udevadm settle")
+    device.apply(release("2"))
+    device.run("sync")
+    written = device.shell("cat /sys/block/sd?/stat").output.splitlines()
+    assert sorted(int(line.split()[6]) > 0 for line in written) == [False, True]
