@@ -17,7 +17,7 @@ from abupdate.device.rollback import rollback
 from abupdate.device.status import status
 from abupdate.disk import mounts, table, variables
 from abupdate.release import keys
-from trees import ACL, CAPABILITY, noise, picture, put
+from trees import ACL, CAPABILITY, built_picture, noise, picture, put
 
 CHECKOUT = Path(__file__).parent.parent
 SCRIPTS = CHECKOUT / "mkosi.images/initrd/scripts"
@@ -320,7 +320,7 @@ class Card:
 
 
 def _expect_root(root, tree):
-    assert picture(root) == picture(tree)
+    assert picture(root) == built_picture(tree)
     names = [name for file in tree.glob("usr/lib/abupdate/subvolumes") for name in file.read_text().split()]
     declared = {root, *(Path(f"{root}{name}") for name in names)}
     assert {path for path in [root, *root.rglob("*")] if path.lstat().st_ino == 256} == declared

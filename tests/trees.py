@@ -5,6 +5,8 @@ import os
 import random
 import stat
 import struct
+from collections import Counter
+from functools import cache
 
 from abupdate.build import pack
 
@@ -58,6 +60,14 @@ def picture(tree):
             "links": None if stat.S_ISDIR(status.st_mode) else status.st_nlink,
         }
     return result
+
+
+@cache
+def built_picture(tree):
+    """Of a tree that never changes. Links from other trees to its files do not count."""
+    result = picture(tree)
+    names = Counter(path["inode"] for path in result.values())
+    return {name: {**path, "links": path["links"] and names[path["inode"]]} for name, path in result.items()}
 
 
 def bundle_of(tree, path, key, *, version="1", compatible="box"):

@@ -7,7 +7,7 @@ import pytest
 
 from abupdate.device import attach
 from abupdate.vm.storage import CARD_SIZE
-from trees import picture
+from trees import built_picture, picture
 
 
 @pytest.mark.strategy("snapshot")
@@ -59,7 +59,7 @@ def test_the_flashed_image_and_the_bundle_hold_the_built_tree(built, image, imag
     )
     assert "discovered bmap file" in copied.stderr
     bundle = built / "appliance_1.abu"
-    expected = picture(built / "tree")
+    expected = built_picture(built / "tree")
     with attach.disk(card, write=False) as device:
         assert picture(device.tree(device.default)) == expected
     assert json.loads(cli("apply", bundle, "--disk", card, "--json").stdout)["result"] == ("nothing-to-do")

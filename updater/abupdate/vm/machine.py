@@ -141,10 +141,10 @@ class Machine:
         self._storage.fail_io(self.link.qemu, (), None)
 
     def pull_path(self, number: int) -> None:
-        self._storage.set_path(self.link.qemu, number, alive=False)
+        self._storage.pull_path(self.link.qemu, number)
 
     def restore_path(self, number: int) -> None:
-        self._storage.set_path(self.link.qemu, number, alive=True)
+        self._storage.restore_path(self.link.qemu, number)
 
     def pull_usb_disk(self) -> None:
         self._storage.pull_usb_disk(self.link.qemu)

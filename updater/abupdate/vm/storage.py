@@ -34,7 +34,7 @@ class Storage:
         self.read_only = False
         self.second_disk: Path | None = None
         self.usb_disk: Path | None = None
-        self._alive = [True] * paths
+        self._drives: list[str | None] = [f"drive{number}" for number in range(paths)]  # None while pulled
         self._rules: list[dict[str, Any]] = []
         self._numbers = itertools.count()
 
@@ -52,13 +52,14 @@ class Storage:
             card = {"driver": "blklogwrites", "file": card, "log": file(self._log), **resume}
         nodes = [{**card, "node-name": "card", "read-only": self.read_only}, self._top("card")]
         arguments = [word for node in nodes for word in ("-blockdev", json.dumps(node))]
-        for number in range(len(self._alive)):
+        for number, drive in enumerate(self._drives):
+            name = drive or f"pulled{number}"
             arguments += ["-device", f"virtio-scsi-pci,id=scsi{number}"]
-            arguments += ["-drive", _path_drive(number), "-device", json.dumps(_path_device(number))]
+            arguments += ["-drive", _path_drive(name), "-device", json.dumps(_path_device(number, name))]
         if self.second_disk:
             arguments += ["-drive", f"id=second,if=none,format=raw,file={escaped(self.second_disk)}"]
             scsi = "scsi-hd,bus=scsi1.0,serial=second,wwn=0x5000000000000002"
-            arguments += ["-device", f"{scsi if self._alive else 'virtio-blk-pci'},drive=second"]
+            arguments += ["-device", f"{scsi if self._drives else 'virtio-blk-pci'},drive=second"]
         if self.usb_disk:
             arguments += ["-drive", f"id=stick,if=none,format=raw,snapshot=on,file={escaped(self.usb_disk)}"]
             arguments += ["-device", "qemu-xhci", "-device", "usb-storage,id=usb,drive=stick"]
@@ -69,9 +70,9 @@ class Storage:
 
     def renew_faults(self, qemu: Qemu) -> None:
         """For a QEMU that has not yet run the guest."""
-        for number, alive in enumerate(self._alive):
-            if not alive:
-                qemu.monitor(f"drive_del drive{number}")
+        for number, drive in enumerate(self._drives):
+            if not drive:
+                qemu.monitor(f"drive_del pulled{number}")
         if self._rules:
             self._inject(qemu)
 
@@ -90,17 +91,26 @@ class Storage:
         qemu.execute("blockdev-add", {**node, "inject-error": self._rules})
         qemu.execute("blockdev-reopen", {"options": [self._top(name)]})
 
-    def set_path(self, qemu: Qemu | None, number: int, *, alive: bool) -> None:
-        if number not in range(len(self._alive)):
+    def _drive(self, number: int) -> str | None:
+        if number not in range(len(self._drives)):
             raise Error(f"this machine has no path {number}", hint="Board.MULTIPATH has the paths 0 and 1.")
-        was_alive, self._alive[number] = self._alive[number], alive
-        if qemu and was_alive and not alive:
-            qemu.monitor(f"drive_del drive{number}")
-        elif qemu and alive and not was_alive:
+        return self._drives[number]
+
+    def pull_path(self, qemu: Qemu | None, number: int) -> None:
+        if (drive := self._drive(number)) and qemu:
+            qemu.monitor(f"drive_del {drive}")
+        self._drives[number] = None
+
+    def restore_path(self, qemu: Qemu | None, number: int) -> None:
+        if self._drive(number):
+            return
+        # QEMU takes its time to free the old name.
+        drive = self._drives[number] = f"restored{next(self._numbers)}"
+        if qemu:
             # A device cannot be given another drive, so the guest sees it go and come back.
             qemu.execute("device_del", {"id": f"path{number}"})
-            qemu.monitor(f"drive_add 0 {_path_drive(number)}")
-            qemu.execute("device_add", _path_device(number))
+            qemu.monitor(f"drive_add 0 {_path_drive(drive)}")
+            qemu.execute("device_add", _path_device(number, drive))
 
     def pull_usb_disk(self, qemu: Qemu | None) -> None:
         self.usb_disk = None
@@ -108,17 +118,17 @@ class Storage:
             qemu.execute("device_del", {"id": "usb"})
 
 
-def _path_drive(number: int) -> str:
+def _path_drive(name: str) -> str:
     # drive_del needs a drive, and of the formats only blkdebug lets a drive name an existing node.
-    return f"id=drive{number},if=none,driver=blkdebug,image=disk"
+    return f"id={name},if=none,driver=blkdebug,image=disk"
 
 
-def _path_device(number: int) -> dict[str, object]:
+def _path_device(number: int, drive: str) -> dict[str, object]:
     return {
         "driver": "scsi-hd",
         "id": f"path{number}",
         "bus": f"scsi{number}.0",
-        "drive": f"drive{number}",
+        "drive": drive,
         "serial": "card",
         "wwn": 0x5000000000000001,
         "share-rw": True,
