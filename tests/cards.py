@@ -7,7 +7,7 @@ import hashlib
 import mmap
 import os
 import subprocess
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from abupdate.build import image, pack
@@ -32,6 +32,14 @@ def sh(*command, check=True, **options):
 
 def script(name, *arguments, check=True):
     return sh("busybox", "sh", SCRIPTS / name, *arguments, check=check)
+
+
+def fill(path, spare):
+    with path.open("wb") as file, suppress(OSError):
+        while True:
+            os.posix_fallocate(file.fileno(), path.stat().st_size, 1 << 20)
+    os.truncate(path, max(0, path.stat().st_size - spare))
+    sh("sync", "-f", path)
 
 
 def make_tree(tree, number, key):

@@ -5,14 +5,13 @@ import os
 import shutil
 import struct
 import subprocess
-from contextlib import suppress
 
 import pytest
 
 from abupdate.disk import table
 from abupdate.errors import Error
 from abupdate.release import keys
-from cards import make_tree, sh
+from cards import fill, make_tree, sh
 from trees import bundle_of, flip, noise, picture, put
 
 
@@ -79,14 +78,6 @@ def test_a_bad_configuration_file_is_named_with_its_line(card, releases, cli, ve
     source = [releases.bundle(2)] if verb == "apply" else []
     result = cli(verb, *source, "--disk", card.path, status=1)
     assert "/etc/abupdate/abupdate.conf, line 2: Keep cannot be 'two'" in result.stderr
-
-
-def fill(path, spare):
-    with path.open("wb") as file, suppress(OSError):
-        while True:
-            os.posix_fallocate(file.fileno(), path.stat().st_size, 1 << 20)
-    os.truncate(path, max(0, path.stat().st_size - spare))
-    sh("sync", "-f", path)
 
 
 def test_a_full_boot_partition_is_found_before_anything_is_written(card):

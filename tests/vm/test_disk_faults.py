@@ -1,13 +1,12 @@
 """Disks that fail, fill up or vanish. Every command ends, with a clear error."""
 
-import os
-import shutil
 import subprocess
 
 import pytest
 
 from abupdate.device import attach, btrfs
 from abupdate.disk.fat import Fat
+from cards import fill
 from stories import (
     MIB,
     NEW_INITRD,
@@ -47,18 +46,12 @@ def test_io_errors_during_apply(running, release, kind, step):
     assert device.apply(two)["result"] == "reboot-needed"
 
 
-def fill(path):
-    with path.open("wb") as file:
-        while (free := shutil.disk_usage(path).free) > 2 * MIB:
-            os.posix_fallocate(file.fileno(), path.stat().st_size, free // 2)
-
-
 @pytest.mark.strategy("snapshot")  # a seed's other partition is emptied for each update
 def test_full_partitions(machines, card, release):
     with attach.disk(card, write=True) as disk:
-        fill(disk.data.mount / "var/filler")
+        fill(disk.data.mount / "var/filler", spare=2 * MIB)
         with btrfs.writable(system := disk.data.mount.with_name("system")):
-            fill(system / "filler")
+            fill(system / "filler", spare=8 * MIB)
         disk.esp.fat.create("filler", bytes(disk.esp.fat.free() - MIB))
     device = machines(card)
     device.boot()
@@ -88,6 +81,7 @@ def test_a_usb_disk_is_pulled_while_it_is_the_source(machines, used_card, releas
     device = machines(used_card)
     device.power_on(usb_disk=stick)
     device.settle()
+    device.wait_until("[ -b /dev/sda ]")
     device.run("mount", "-o", "ro", "/dev/sda", "/mnt")
 
     job = device.start("abupdate", "apply", "/mnt/2.abu")
