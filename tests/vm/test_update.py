@@ -20,7 +20,7 @@ def page(device):
 
 
 @pytest.mark.strategy("snapshot")
-@pytest.mark.parametrize("board", [Board.RASPI3B, Board.EDK2])
+@pytest.mark.parametrize("board", [Board.RASPI3B, pytest.param(Board.EDK2, marks=pytest.mark.full)])
 def test_update_and_fallback(machines, new_card, release, board, scratch):
     card = copy_of(new_card, scratch / "card.img")
     with attach.disk(card, write=True) as disk:
