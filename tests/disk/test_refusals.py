@@ -32,6 +32,9 @@ def changed(path, how):
     return path
 
 
+# The headers of an EFI program with one section, of 5000 bytes at offset 4096.
+CUT_KERNEL = struct.pack("<2s58xI4s2xH12xH2x16xII16x", b"MZ", 64, b"PE\0\0", 1, 0, 5000, 4096).ljust(9095)
+
 BAD = {
     "no trusted signature": lambda make, work: make(signer=keys.generate(work / "other")),
     "do not match their hash": lambda make, work: changed(make(), lambda path: flip(path, -20)),
@@ -41,6 +44,9 @@ BAD = {
     "is for 'toaster'": lambda make, work: make(compatible="toaster"),
     "older than": lambda make, work: make(version="1~rc1"),
     "has no kernel": lambda make, work: make(lambda tree: shutil.rmtree(tree / "usr/lib/modules")),
+    "it has 9095 of 9096 bytes": lambda make, work: make(
+        lambda tree: put(tree, "usr/lib/modules/6.1/vmlinuz", CUT_KERNEL)
+    ),
     "has no initrd": lambda make, work: make(lambda tree: (tree / "usr/lib/modules/6.1/initrd").unlink()),
     "cmdline is not valid": lambda make, work: make(
         lambda t: put(t, "usr/lib/kernel/cmdline", "abupdate.trial=0")

@@ -50,7 +50,6 @@ def test_the_watchdog_ends_a_hang(machines, card_with, release):
     ("file", "damage"),
     [
         pytest.param("vmlinuz", lambda old: b"no kernel", id="kernel-garbled"),
-        pytest.param("vmlinuz", lambda old: old[: len(old) // 2], id="kernel-cut"),
         pytest.param("initrd", lambda old: old[: len(old) // 2], id="initrd-cut"),
     ],
 )
@@ -59,6 +58,12 @@ def test_a_corrupt_boot_file_becomes_a_reset(machines, card_with, release, file,
     device.boot()
     expect_another_try(device, "(try 1 of 3)")
     assert "Hit any key" not in device.console.read_text(errors="replace")
+
+
+def test_a_kernel_that_is_cut_short_never_gets_a_trial(card, release, cli):
+    two = release("2", {"usr/lib/modules/*/vmlinuz": lambda old: old[: len(old) // 2]})
+    assert "is cut short" in cli("apply", two, "--disk", card, status=1).stderr
+    assert "Next boot:   1\n" in cli("status", "--disk", card).stdout
 
 
 def test_the_tries_of_a_corrupt_initrd_run_out(machines, card_with, release):

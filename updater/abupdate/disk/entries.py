@@ -1,6 +1,7 @@
 """systemd-boot entries. They alone say which releases are installed, and which one is the default."""
 
 import re
+import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
@@ -130,11 +131,30 @@ def kernel_arguments(own: bytes) -> str:
     return f"gpt panic=5 {text}".strip()
 
 
+def _declared_size(program: bytes) -> int:
+    """How far the sections of an EFI program reach, given its start. 0 for anything else."""
+    try:
+        magic, header = struct.unpack_from("<2s58xI", program)
+        signature, count, optional = struct.unpack_from("<4s2xH12xH", program, header)
+        if (magic, signature) != (b"MZ", b"PE\0\0"):
+            return 0
+        sections = (header + 24 + optional + 40 * number for number in range(count))
+        return max((sum(struct.unpack_from("<16xII", program, at)) for at in sections), default=0)
+    except struct.error:
+        return 0
+
+
 def for_release(
     release: "Manifest", release_id: str, read: Callable[["Entry"], bytes], *, install: int, partition: str
 ) -> BootEntry:
     """An uncommitted entry. `read` gives the start of one of the release's files."""
     kernel, initrd = release.boot_files()
+    # U-Boot refuses what is no EFI program, but starts a cut one, which hangs before any watchdog runs.
+    if (declared := _declared_size(read(kernel))) > kernel.size:
+        raise Error(
+            f"the kernel of release {release.version} is cut short: it has {kernel.size} of {declared} bytes",
+            hint="Build the release again.",
+        )
     file = release.file(ARGUMENTS_FILE)
     return BootEntry(
         install=install,
