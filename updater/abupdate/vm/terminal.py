@@ -11,8 +11,8 @@ from abupdate.vm.machine import Machine
 
 QUIT_KEY = "Ctrl-]"
 _QUIT = b"\x1d"
-# agetty takes this credential, so the person needs no password.
-AUTOLOGIN = {"agetty.autologin": "root"}
+# agetty and login take these credentials, so the person needs no password.
+AUTOLOGIN = {"agetty.autologin": "root", "login.noauth": "yes"}
 
 
 @contextmanager
