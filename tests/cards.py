@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from abupdate.build import image, pack
+from abupdate.build.delta import write_delta
 from abupdate.device import attach, trial, upkeep
 from abupdate.device.apply import apply
 from abupdate.device.rollback import rollback
@@ -110,6 +111,14 @@ class Releases:
         if not path.exists():
             release = pack.describe(self.tree(number), version=str(number), compatible="box")
             pack.write_bundle(self.tree(number), release, path, [self.key])
+        return path
+
+    def delta(self, old, new):
+        """In a folder of its own, so that the full bundle is not at hand."""
+        path = self.folder / f"deltas/{old}-{new}.abu"
+        if not path.exists():
+            path.parent.mkdir(exist_ok=True)
+            write_delta(self.bundle(old), self.bundle(new), path, [self.key])
         return path
 
     def image(self, path, strategy):

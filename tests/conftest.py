@@ -52,6 +52,8 @@ def cli():
 
     def run(*arguments, status=0, **options):
         command = [sys.executable, "-m", "abupdate", *map(str, arguments)]
+        # In a session of its own, the low priority of `apply` does not starve it beside the other tests.
+        options["start_new_session"] = True
         result = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
         assert "Traceback" not in result.stderr, result.stderr
         assert result.returncode == status, result.stderr

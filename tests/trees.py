@@ -6,9 +6,13 @@ import random
 import stat
 import struct
 from collections import Counter
+from contextlib import contextmanager
 from functools import cache
 
 from abupdate.build import pack
+from abupdate.build.delta import write_delta
+from abupdate.release.bundle import open_bundle
+from abupdate.release.opening import contents_of
 
 # Version 2 of the capability record, with cap_net_raw; and an ACL that lets user 1234 read.
 CAPABILITY = struct.pack("<5I", 0x02000001, 1 << 13, 0, 0, 0)
@@ -73,6 +77,19 @@ def built_picture(tree):
 def bundle_of(tree, path, key, *, version="1", compatible="box"):
     pack.write_bundle(tree, pack.describe(tree, version=version, compatible=compatible), path, [key])
     return path
+
+
+def delta_of(old, new, path, key):
+    """Leaves old.abu and new.abu beside it."""
+    first = bundle_of(old, path.with_name("old.abu"), key)
+    write_delta(first, bundle_of(new, path.with_name("new.abu"), key, version="2"), path, [key])
+    return path
+
+
+@contextmanager
+def opened(path):
+    with open_bundle(str(path), None) as bundle:
+        yield contents_of(bundle)
 
 
 def flip(path, offset):

@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 
 from abupdate.errors import Error
 from abupdate.release import keys, listing
-from abupdate.release.bundle import INDEX_RECORD, open_bundle
+from abupdate.release.bundle import open_bundle
 from abupdate.release.envelope import Envelope, add_signature
 from abupdate.release.extract import extract
+from abupdate.release.full import INDEX_RECORD
 from abupdate.release.listing import Entry, digest
 from trees import bundle_of, noise, put
 

@@ -5,7 +5,6 @@ import json
 import struct
 import uuid
 import zlib
-from dataclasses import replace
 
 import pytest
 
@@ -21,7 +20,7 @@ ENTRY = BootEntry(7, Standing.UNCOMMITTED, 0, "box", "1.0+a", "ab" * 32, "system
 
 
 def test_a_commit_changes_only_the_first_sector_and_not_the_length():
-    before, after = ENTRY.encode(), replace(ENTRY, standing=Standing.COMMITTED, rank=12345).encode()
+    before, after = ENTRY.encode(), ENTRY._replace(standing=Standing.COMMITTED, rank=12345).encode()
     assert before[:512] != after[:512]
     assert before[512:] == after[512:]
     assert len(before) == len(after)

@@ -41,7 +41,7 @@ def test_imports_run_one_way():
 def test_status_loads_no_heavy_library():
     script = "import sys, abupdate.cli.device, abupdate.device.status; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert not {"cryptography", "zstandard", "ssl"} & set(loaded.stdout.split())
+    assert not {"cryptography", "hashlib", "numpy", "zstandard", "ssl"} & set(loaded.stdout.split())
 
 
 def test_the_wheel_carries_all_that_a_build_needs(tmp_path):

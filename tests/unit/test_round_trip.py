@@ -13,7 +13,7 @@ from abupdate.release.extract import extract
 from abupdate.release.listing import CHUNK_SIZE
 from abupdate.release.stock import Stock
 from abupdate.release.writer import write_tree
-from trees import ACL, bundle_of, noise, picture, put
+from trees import ACL, bundle_of, delta_of, noise, opened, picture, put
 
 # Few plain names, so that two trees often give one path different types.
 names = st.sampled_from([b"a", b"b", b"c", b"a b", b"a.b"]) | st.one_of(
@@ -92,10 +92,23 @@ def test_any_tree_can_be_turned_into_any_other(key, old_plan, more, common):
         new = grow(work / "new", more[:2] + old_plan[:common] + more[2:], writable=True)
         before, old, stock = picture(base), scan.scan(target), Stock()
         stock.add(base, old)
-        with open_bundle(str(bundle_of(new, work / "a.abu", key)), None) as bundle:
-            write_tree(target, bundle.manifest.entries, old=old, stock=stock, fetch=bundle.chunk)
+        with opened(bundle_of(new, work / "a.abu", key)) as contents:
+            write_tree(target, contents.manifest.entries, old=old, stock=stock, fetch=contents.chunk)
         assert picture(target) == picture(new)
         assert picture(base) == before
+
+
+@settings(max_examples=100)
+@given(trees, trees, st.integers(0, 12))
+def test_a_delta_leads_from_any_tree_to_any_other(key, old_plan, more, common):
+    with tempfile.TemporaryDirectory() as name:
+        work = Path(name)
+        old, new = grow(work / "old", old_plan), grow(work / "new", more[:2] + old_plan[:common] + more[2:])
+        delta = delta_of(old, new, work / "delta.abu", key)
+        (work / "new.abu").unlink()
+        with open_bundle(str(delta), {keys.public_of(key)}) as bundle:
+            extract(bundle, work / "copy", base=old)
+        assert picture(work / "copy") == picture(new)
 
 
 def test_one_tree_gives_one_bundle_whatever_order_it_was_made_in(tmp_path, key):
@@ -114,9 +127,9 @@ def test_a_symlink_in_the_old_tree_is_not_followed_even_if_its_listing_hides_it(
     target.mkdir()
     (target / "folder").symlink_to(outside)
     before = picture(outside)
-    with open_bundle(str(bundle_of(new, tmp_path / "a.abu", key)), None) as bundle:
-        entries = bundle.manifest.entries
-        write_tree(target, entries, old=entries, stock=Stock(), fetch=bundle.chunk)
+    with opened(bundle_of(new, tmp_path / "a.abu", key)) as contents:
+        entries = contents.manifest.entries
+        write_tree(target, entries, old=entries, stock=Stock(), fetch=contents.chunk)
     assert picture(target) == picture(new)
     assert picture(outside) == before
 
@@ -124,9 +137,9 @@ def test_a_symlink_in_the_old_tree_is_not_followed_even_if_its_listing_hides_it(
 def test_a_change_of_content_alone_is_written(tmp_path, key):
     for folder, content in (("old", "aaa"), ("new", "bbb")):
         os.utime(put(tmp_path / folder, "file", content), (5, 5))
-    with open_bundle(str(bundle_of(tmp_path / "new", tmp_path / "a.abu", key)), None) as bundle:
+    with opened(bundle_of(tmp_path / "new", tmp_path / "a.abu", key)) as contents:
         old = scan.scan(tmp_path / "old")
-        write_tree(tmp_path / "old", bundle.manifest.entries, old=old, stock=Stock(), fetch=bundle.chunk)
+        write_tree(tmp_path / "old", contents.manifest.entries, old=old, stock=Stock(), fetch=contents.chunk)
     assert (tmp_path / "old/file").read_text() == "bbb"
 
 

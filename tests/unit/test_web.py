@@ -92,7 +92,16 @@ def test_a_dropped_link_resumes_where_it_was(fetch, work, waits):
 
     _, sent = fetch(drop)
     assert waits
-    assert sent < 1.7 * (work / "new.abu").stat().st_size
+    assert sent < 1.05 * (work / "new.abu").stat().st_size
+
+
+def test_a_link_that_never_lasts_for_a_block_still_gets_there(fetch, waits):
+    def drop(handler, number):
+        send = handler.send_part
+        handler.send_part = lambda file, start, end: send(file, start, min(end, start + 100_000))
+
+    fetch(drop)
+    assert set(waits) == {1}
 
 
 def test_a_permanent_error_stops_at_once(fetch, waits):

@@ -5,7 +5,9 @@ import subprocess
 
 import pytest
 
+from abupdate.build.delta import write_delta
 from abupdate.device import attach
+from abupdate.release import keys
 from abupdate.vm import Board, Boot
 from stories import BROKEN_SERVICE, NEW_INITRD, copy_of, expect_kept
 from trees import put
@@ -42,13 +44,15 @@ def test_update_and_fallback(machines, new_card, release, board, scratch):
     assert device.boots == [Boot(1, False), Boot(2, True), Boot(3, True), Boot(2, False)]
 
 
-def test_update_fallback_and_rollback_on_uboot(running, release, strategy):
+def test_update_fallback_and_rollback_on_uboot(running, release, strategy, built, image_key):
     device = running
     identity = device.run("cat", "/etc/machine-id").output
 
     two = release("2", {**NEW_INITRD, "etc/shipped.conf": "from 2"})
-    assert device.apply(two)["result"] == "reboot-needed"
-    assert device.server.bytes_sent < two.stat().st_size / 20
+    delta = two.with_name("1-2.abu")
+    write_delta(built / "appliance_1.abu", two, delta, [keys.load_private(image_key)])
+    assert device.apply(delta)["result"] == "reboot-needed"
+    assert device.server.bytes_sent < 20_000
     assert device.status()["default"] == "1"
     device.shell("echo late >/etc/late.conf")
     device.reboot()
@@ -70,7 +74,10 @@ def test_update_fallback_and_rollback_on_uboot(running, release, strategy):
     assert device.shell("cat /run/abupdate/data/set-aside/*/upper/mine.conf").output == "spoilt\n"
     expect_kept(device)
 
-    device.apply(release("4", {"usr/lib/abupdate/subvolumes": "/opt/app", "opt/app/version": "4"}))
+    four = release("4", {"usr/lib/abupdate/subvolumes": "/opt/app", "opt/app/version": "4"})
+    before = device.server.bytes_sent
+    device.apply(four)
+    assert device.server.bytes_sent - before < four.stat().st_size / 20
     device.reboot()
     status = device.expect_release("4")
     assert ([release["version"] for release in status["releases"]], status["warnings"]) == (["4", "2"], [])

@@ -51,5 +51,11 @@ def run(
     return result
 
 
+def give_way() -> None:
+    """Has this process and its children use only the CPU and disk time that others leave."""
+    os.setpriority(os.PRIO_PROCESS, 0, 19)
+    run("ionice", "--class=idle", f"--pid={os.getpid()}", check=False)
+
+
 def output(*command: Argument) -> str:
     return run(*command).stdout.decode(errors="replace").strip()

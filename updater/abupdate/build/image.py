@@ -63,7 +63,7 @@ def fit_for_mkfs(tree: Path, release: Manifest) -> Manifest:
             hint = "Have tmpfiles.d make it at boot."
             raise Error(f"an image cannot hold the device node /{listing.text(entry.path)}", hint=hint)
         if fraction := entry.mtime % 10**9:
-            entry = replace(entry, mtime=entry.mtime - fraction)
+            entry = entry._replace(mtime=entry.mtime - fraction)
             os.utime(os.path.join(bytes(tree), entry.path), ns=(entry.mtime,) * 2, follow_symlinks=False)
         fitted.append(entry)
     return replace(release, entries=fitted)
@@ -166,7 +166,7 @@ def _make_esp(file: Path, tree: Path, release: Manifest, boot_loader: Path, part
     entry = entries.for_release(
         release, release_id, lambda e: source(e).read_bytes(), install=1, partition=partition
     )
-    entry = replace(entry, standing=Standing.COMMITTED, rank=1)
+    entry = entry._replace(standing=Standing.COMMITTED, rank=1)
     kernel, initrd = release.boot_files()
     _mkfs_fat(file, "ESP", 4096)
     files: dict[str, Path | bytes] = {

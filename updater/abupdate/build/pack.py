@@ -1,6 +1,5 @@
 """Making a bundle from a tree."""
 
-import json
 import os
 import shutil
 import tempfile
@@ -12,17 +11,18 @@ import zstandard
 
 from abupdate import durable, progress
 from abupdate.errors import Error
-from abupdate.release import keys, manifest, scan
-from abupdate.release.bundle import INDEX_RECORD, MAX_SECTION, stored_chunks
+from abupdate.release import full, keys, manifest, scan
 from abupdate.release.envelope import Envelope
+from abupdate.release.full import INDEX_RECORD, stored_chunks
+from abupdate.release.header import MAX_SECTION, Header, Piece
 from abupdate.release.listing import Chunk, Entry, digest
 from abupdate.release.manifest import Manifest
 from abupdate.release.version import check_name
 
 LEVEL = 19
 # Larger blocks compress better; with smaller ones a device fetches less that it already has.
-MEAN_BLOCK = 512 * 1024
-LARGEST_BLOCK = 2 * 1024**2
+MEAN_BLOCK = 256 * 1024
+LARGEST_BLOCK = 1024**2
 
 Block = list[tuple[Entry, Chunk]]
 
@@ -76,8 +76,17 @@ def _encode(tree: Path, block: Block, cache: Path | None) -> bytes:
     return result
 
 
-def _section(offset: int, data: bytes) -> dict[str, object]:
-    return {"offset": offset, "size": len(data), "sha256": digest(data).hex()}
+def sections(stored_manifest: bytes, index: bytes, body: int) -> tuple[Piece, Piece, int, int]:
+    """The fields of a header that say where these lie."""
+    if max(len(stored_manifest), len(index)) > MAX_SECTION:
+        raise Error("the tree's manifest is too large for a bundle")
+    first = Piece(0, len(stored_manifest), digest(stored_manifest))
+    blocks = first.size + len(index)
+    return first, Piece(first.size, len(index), digest(index)), blocks, blocks + body
+
+
+def envelope_of(header: Header, signers: Sequence[keys.PrivateKey]) -> bytes:
+    return Envelope(header.encode(), keys.sign(header.encode(), signers)).encode()
 
 
 def write_bundle(
@@ -94,8 +103,6 @@ def write_bundle(
     stored_manifest = _compress(text)
     if len(text) > manifest.MAX_SIZE or max(map(len, lines)) > manifest.MAX_LINE:
         raise Error("the tree's manifest is too large for a release")
-    if len(stored_manifest) > MAX_SECTION:
-        raise Error("the tree's manifest is too large for a bundle")
 
     blocks = list(_blocks(release.entries))
     sizes = [sum(chunk[2] for _, chunk in block) for block in blocks]
@@ -111,19 +118,14 @@ def write_bundle(
                     advance(size)
         finally:
             pool.shutdown(cancel_futures=True)
-        start = len(stored_manifest) + len(index)
-        fields = {
-            "version": release.version,
-            "compatible": release.compatible,
-            "id": digest(text).hex(),
-            "needs": ["zstd"],
-            "manifest": _section(0, stored_manifest),
-            "index": _section(len(stored_manifest), bytes(index)),
-            "blocks": start,
-            "size": start + body.tell(),
-        }
-        header = json.dumps(fields, separators=(",", ":")).encode()
-        file.write(Envelope(header, keys.sign(header, signers)).encode() + stored_manifest + index)
+        header = Header(
+            release.version,
+            release.compatible,
+            digest(text).hex(),
+            [full.CODEC],
+            *sections(stored_manifest, index, body.tell()),
+        )
+        file.write(envelope_of(header, signers) + stored_manifest + index)
         body.seek(0)
         shutil.copyfileobj(body, file)
-    return digest(text).hex()
+    return header.id

@@ -1,5 +1,6 @@
 """The command line. A verb's code is imported when it runs, so that each starts quickly."""
 
+import gc
 import importlib
 import os
 import signal
@@ -25,6 +26,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _stop)
+    gc.set_threshold(100_000)  # a manifest is many objects, and no cycles
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's threads would only cost time and memory
     as_json = getattr(args, "json", False)
     try:
         module, _, function = args.handler.partition(":")
@@ -47,4 +50,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         report.failure(Error("interrupted", hint="Run the command again to finish the job."), as_json=as_json)
         signal.signal(stopped.args[0], signal.SIG_DFL)
         signal.raise_signal(stopped.args[0])
+    gc.freeze()  # spares the search for cycles at exit
     return 0

@@ -27,6 +27,7 @@ def _finish(args: Namespace, outcome: Outcome) -> None:
 def apply(args: Namespace) -> None:
     from abupdate.device.apply import apply
 
+    process.give_way()
     with _attach(args, write=not args.dry_run) as device:
         outcome = apply(
             device, args.source, retry=args.retry, allow_downgrade=args.allow_downgrade, dry_run=args.dry_run

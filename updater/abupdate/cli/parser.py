@@ -75,7 +75,9 @@ def make_parser() -> argparse.ArgumentParser:
     sub.add_argument("source", metavar="SOURCE", help=_SOURCE)
     sub.add_argument("folder", metavar="DIR", type=Path)
     sub.add_argument("--trust", type=Path, action="append", required=True, metavar="KEY.pub", help=trust)
-    sub.add_argument("--base", type=Path, metavar="OLD_DIR", help="take unchanged content from this tree")
+    sub.add_argument(
+        "--base", type=Path, metavar="OLD_DIR", help="the old tree: a delta needs it, and it saves fetching"
+    )
 
     sub = verb("build", "bundle", "make a signed bundle of a directory tree")
     sub.add_argument("tree", metavar="TREE", type=Path)
@@ -85,6 +87,14 @@ def make_parser() -> argparse.ArgumentParser:
     )
     sub.add_argument("--version", required=True, metavar="V")
     sub.add_argument("--compatible", required=True, metavar="NAME", help="the kind of device that it is for")
+
+    sub = verb("build", "delta", "make a signed delta from one full bundle to another")
+    sub.add_argument("old", metavar="OLD.abu", type=Path, help="the release that devices run")
+    sub.add_argument("new", metavar="NEW.abu", type=Path, help="the release to bring them to")
+    sub.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
+    sub.add_argument(
+        "--key", type=Path, action="append", required=True, help="a private key; may be repeated"
+    )
 
     sub = verb("build", "build", "build the appliance: a disk image and a signed bundle")
     sub.add_argument("--version", default="1", metavar="V", help="default: %(default)s")

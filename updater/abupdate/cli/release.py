@@ -4,7 +4,7 @@ from argparse import Namespace
 
 from abupdate.cli import report
 from abupdate.progress import amount
-from abupdate.release import envelope, keys
+from abupdate.release import envelope, keys, opening
 from abupdate.release.bundle import open_bundle
 
 
@@ -17,7 +17,7 @@ def keygen(args: Namespace) -> None:
 def sign(args: Namespace) -> None:
     key = keys.load_private(args.key)
     with open_bundle(str(args.file.absolute()), None) as bundle:
-        bundle.verify()
+        bundle.fetch(opening.contents_of(bundle).all_pieces())
     envelope.add_signature(args.file, key)
     fingerprint = keys.fingerprint(keys.public_of(key))
     line = f"{args.file} is signed by {fingerprint}."
@@ -27,28 +27,36 @@ def sign(args: Namespace) -> None:
 def info(args: Namespace) -> None:
     trusted = set(map(keys.load_public, args.trust)) if args.trust else None
     with open_bundle(args.source, trusted) as bundle:
-        release = bundle.manifest
+        header, contents = bundle.header, opening.contents_of(bundle)
+        # A delta's manifest cannot be read without its base.
+        release = None if header.base else contents.manifest
         if trusted or not bundle.source.remote:
-            bundle.verify()
+            bundle.fetch(contents.all_pieces())
     signers = [keys.fingerprint(signer) for signer in bundle.signers]
-    tree_size = sum(entry.size for entry in release.entries)
+    tree_size = sum(entry.size for entry in release.entries) if release else 0
     data = {
-        "version": release.version,
-        "compatible": release.compatible,
-        "id": bundle.header.id,
+        "version": header.version,
+        "compatible": header.compatible,
+        "id": header.id,
+        "base": header.base and header.base.version,
         "size": bundle.size,
-        "tree_size": tree_size,
-        "paths": len(release.entries),
+        "tree_size": release and tree_size,
+        "paths": release and len(release.entries),
         "signers": signers,
         "trusted": bool(trusted),
-        "packages": release.packages,
+        "packages": release and release.packages,
     }
     rows = [
-        ("Version", release.version),
-        ("Compatible", release.compatible),
-        ("ID", bundle.header.id),
+        ("Version", header.version),
+        ("Compatible", header.compatible),
+        ("ID", header.id),
+        ("Delta from", header.base and f"{header.base.version}; the full bundle is {header.base.full}"),
         ("Bundle", amount(bundle.size)),
-        ("Tree", f"{amount(tree_size)}, {len(release.entries)} paths, {len(release.packages)} packages"),
+        (
+            "Tree",
+            release
+            and f"{amount(tree_size)}, {len(release.entries)} paths, {len(release.packages)} packages",
+        ),
         ("Signed by", ", ".join(signers) or "nobody"),
         ("Trusted", "yes" if trusted else "not checked; use --trust KEY.pub"),
     ]

@@ -1,17 +1,18 @@
 """Staging a release and arming its trial."""
 
 from contextlib import suppress
+from functools import partial
 
 from abupdate.device import plan as planning
 from abupdate.device import staging, trial, upkeep
 from abupdate.device.model import Device
 from abupdate.device.outcome import Outcome, Result
-from abupdate.device.plan import Plan
 from abupdate.disk.entries import BootEntry, Standing
 from abupdate.errors import Error
 from abupdate.progress import amount
-from abupdate.release import keys
+from abupdate.release import keys, opening
 from abupdate.release.bundle import Bundle, open_bundle
+from abupdate.release.contents import Base
 
 
 def apply(
@@ -31,8 +32,7 @@ def apply(
         if entry := _already_staged(device, bundle):
             upkeep.ensure_boot_files(device, entry)
         else:
-            plan = _fetch(device, bundle)
-            entry = staging.stage(device, bundle, plan)
+            entry = opening.or_full(bundle, partial(_install, device, base=planning.base_of(device)))
     trial.arm(device, entry)
     device.data.drop_downloads()
     with suppress(OSError):
@@ -50,34 +50,43 @@ def _already_staged(device: Device, bundle: Bundle) -> BootEntry | None:
     return None
 
 
-def _fetch(device: Device, bundle: Bundle) -> Plan:
-    """Gets and verifies all that the release needs, once it is clear that it fits."""
+def _install(device: Device, bundle: Bundle, base: Base | None) -> BootEntry:
+    """Gets and verifies all that the release needs, once it is clear that it fits, and stages it."""
     header = bundle.header
     if bundle.source.remote:
         device.data.drop_downloads(but=header.id)
         device.data.make_room(header.manifest.size + header.index.size)
-        bundle.spool = device.data.spool(header.id)
-    plan = planning.make(device, bundle)
+        bundle.spool_in(device.data.spool(header.id))
+    contents = opening.contents_of(bundle, base)
+    plan = planning.make(device, contents, base)
+    pieces = bundle.unspooled(contents.pieces(plan.lacking(contents.manifest)))
     staging.make_room(device, plan)
-    blocks = bundle.lacking(plan.lacking(bundle.manifest))
     if bundle.source.remote:
-        device.data.make_room(sum(block.size for block in blocks))
-    bundle.fetch(blocks)
-    return plan
+        device.data.make_room(sum(piece.size for piece in pieces))
+    bundle.fetch(pieces)
+    return staging.stage(device, contents, plan)
+
+
+def _estimate(device: Device, bundle: Bundle, base: Base | None) -> tuple[int, int]:
+    """The bytes to fetch, and the space needed."""
+    bundle.spool_in(device.data.spool(bundle.header.id), add=False)
+    contents = opening.contents_of(bundle, base)
+    plan = planning.make(device, contents, base)
+    if error := planning.lack_of_space(device, plan):
+        raise error
+    pieces = bundle.unspooled(contents.pieces(plan.lacking(contents.manifest)))
+    if bundle.source.remote:
+        device.data.make_room(sum(piece.size for piece in pieces), dry_run=True)
+    return bundle.cost(pieces), plan.space
 
 
 def _preview(device: Device, bundle: Bundle) -> Outcome:
-    version = bundle.header.version
-    figures = {"bytes_to_fetch": 0, "space_needed": 0}
+    version, fetch, space = bundle.header.version, 0, 0
     if not _already_staged(device, bundle):
-        plan = planning.make(device, bundle)
-        if error := planning.lack_of_space(device, plan):
-            raise error
-        download = sum(block.size for block in bundle.lacking(plan.lacking(bundle.manifest)))
-        if bundle.source.remote:
-            device.data.make_room(download, dry_run=True)
-        figures = {"bytes_to_fetch": bundle.size - bundle.header.size + bundle.header.blocks + download}
-        figures["space_needed"] = plan.space
-    fetch, write = map(amount, figures.values())
-    message = f"Release {version} can be installed: {fetch} to fetch, at most {write} of space."
-    return Outcome(Result.UPDATE_AVAILABLE, version, message, figures)
+        fetch, space = opening.or_full(bundle, partial(_estimate, device, base=planning.base_of(device)))
+    message = (
+        f"Release {version} can be installed: {amount(fetch)} to fetch, at most {amount(space)} of space."
+    )
+    return Outcome(
+        Result.UPDATE_AVAILABLE, version, message, {"bytes_to_fetch": fetch, "space_needed": space}
+    )

@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from abupdate import typed
 from abupdate.errors import Error
@@ -13,8 +12,7 @@ RELEASE_FILE = "usr/lib/abupdate/abupdate.conf"
 LOCAL_FILE = "etc/abupdate/abupdate.conf"
 
 
-@dataclass(frozen=True)
-class Config:
+class Config(NamedTuple):
     keep: int = 2
     tries: int = 3
     auto_commit: bool = True
@@ -60,7 +58,7 @@ def parse(name: str, data: bytes, config: Config) -> Config:
             raise Error(f"{where}: only a release may set AllowRun", hint=f"It belongs in /{RELEASE_FILE}.")
         field, convert = _SETTINGS[known[key.lower()]]
         try:
-            config = replace(config, **{field: convert(re.sub(r"""^(["'])(.*)\1$""", r"\2", value))})
+            config = config._replace(**{field: convert(re.sub(r"""^(["'])(.*)\1$""", r"\2", value))})
         except ValueError as error:
             raise Error(f"{where}: {key} cannot be {value[:60]!r}", hint=f"It must be {error}.") from None
     return config

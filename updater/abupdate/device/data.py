@@ -4,8 +4,8 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from abupdate import durable
 from abupdate.errors import Error
@@ -15,8 +15,7 @@ from abupdate.progress import amount
 _SLACK = 4 * 1024**2
 
 
-@dataclass(frozen=True)
-class Data:
+class Data(NamedTuple):
     mount: Path
     persistent: bool  # otherwise the partition is unusable, and `mount` stands in for it
 

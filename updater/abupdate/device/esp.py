@@ -1,17 +1,20 @@
 """The boot partition's contents: entries, kernels and initrds."""
 
+import os
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from abupdate import progress
 from abupdate.disk import entries
 from abupdate.disk.entries import BootEntry, Standing
 from abupdate.disk.fat import Fat
 from abupdate.errors import Error
-from abupdate.release import listing
 
-BootFiles = Mapping[str, listing.Entry]  # by name on the boot partition
+if TYPE_CHECKING:
+    from abupdate.release.listing import Entry
+
+BootFiles = Mapping[str, "Entry"]  # by name on the boot partition
 
 # For the entry, the rounding to clusters, and U-Boot's rewriting of its variable file.
 _SLACK = 256 * 1024
@@ -70,18 +73,20 @@ class Esp:
     def make_default(self, entry: BootEntry) -> BootEntry:
         """One sector, in place. This is the commit point of a commit and of a rollback."""
         rank = max(other.rank for other in self.entries()) + 1
-        return self._write(replace(entry, standing=Standing.COMMITTED, rank=rank), in_place=True)
+        return self._write(entry._replace(standing=Standing.COMMITTED, rank=rank), in_place=True)
 
     def needed_for(self, files: BootFiles) -> int:
         present = self._boot_files()
         return _SLACK + sum(file.size for name, file in files.items() if name not in present)
 
-    def provide(self, files: BootFiles, tree: Path) -> None:
-        """Copies from `tree` those of the files that are missing or damaged."""
+    def lacking(self, files: BootFiles) -> BootFiles:
+        """Those of the files that are missing or damaged."""
+        return {name: file for name, file in files.items() if self.fat.sha256(name) != file.sha256}
+
+    def copy(self, files: BootFiles, tree: Path) -> None:
         for name, file in files.items():
-            if self.fat.sha256(name) != file.sha256:
-                with progress.step(f"Copying {name.rpartition('.')[2]}", file.size):
-                    self.fat.copy(name, tree / listing.text(file.path), file.sha256)
+            with progress.step(f"Copying {name.rpartition('.')[2]}", file.size):
+                self.fat.copy(name, tree / os.fsdecode(file.path), file.sha256)
 
     def _boot_files(self) -> set[str]:
         return {f"{entries.BOOT_FILES}/{name}" for name in self.fat.names(entries.BOOT_FILES)}

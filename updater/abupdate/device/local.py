@@ -64,7 +64,7 @@ def run_command(device: Device, command: Sequence[str], *, stdout: int | None = 
         )
         changed = _Changed(new, Stock())
         changed.stock.add(tree, entries)
-        plan = planning.make(device, changed)
+        plan = planning.make(device, changed, planning.base_of(device))
         staging.make_room(device, plan)
         entry = staging.stage(device, changed, plan)
     trial.arm(device, entry)

@@ -1,7 +1,9 @@
 """What a verb did."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from enum import Enum
+from types import MappingProxyType
+from typing import NamedTuple
 
 
 class Result(Enum):
@@ -11,9 +13,8 @@ class Result(Enum):
     REBOOT_NEEDED = "reboot-needed"
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     result: Result
     version: str
     message: str
-    figures: dict[str, int] = field(default_factory=dict)
+    figures: Mapping[str, int] = MappingProxyType({})

@@ -10,15 +10,15 @@ from abupdate.device import upkeep
 from abupdate.device.esp import BootFiles
 from abupdate.device.model import Device
 from abupdate.disk import entries
-from abupdate.disk.entries import BootEntry
+from abupdate.disk.layout import MANIFEST
 from abupdate.errors import Error
 from abupdate.progress import amount
-from abupdate.release import version
-from abupdate.release.bundle import Header
+from abupdate.release import filling, version
+from abupdate.release.contents import Base
+from abupdate.release.header import Header
 from abupdate.release.listing import Entry
 from abupdate.release.manifest import Manifest
 from abupdate.release.stock import Stock
-from abupdate.release.writer import changed_files
 
 # Btrfs can run out of metadata space while it shows bytes as free.
 _METADATA_PER_PATH = 2048
@@ -78,22 +78,32 @@ class Plan:
 
     def lacking(self, release: Manifest) -> Iterator[bytes]:
         """The chunks that have to be written, and that the device does not have."""
-        return self.stock.lacking(changed_files(self.old, release.entries))
+        return filling.lacking(self.old, release.entries, self.stock)
 
 
-def make(device: Device, content: Content) -> Plan:
+def base_of(device: Device) -> Base | None:
+    """The running release. Without its manifest, every file is fetched and written anew."""
+    entry = device.running
+    with suppress(Error, OSError):
+        name = f"the running release {entry.version}{', locally changed,' * entry.local}"
+        listed = upkeep.manifest_of(device, entry).entries
+        return Base(name, device.tree(entry), listed, device.strategy.folder(entry) / MANIFEST)
+    return None
+
+
+def make(device: Device, content: Content, base: Base | None) -> Plan:
     release = content.manifest
     kernel, initrd = release.boot_files()
     files = {
         entries.boot_file("linux", kernel.sha256): kernel,
         entries.boot_file("initrd", initrd.sha256): initrd,
     }
-    stock = Stock()
-    running = _take_stock(device, device.running, stock)
+    stock, running = Stock(), base.entries if base else []
+    stock.add(device.tree(device.running), running)
     for entry in device.committed[1:]:
         # A release that was rolled back from has all that is needed, unless staging destroys it.
         if entry.id == content.id and not device.strategy.overwrites(entry):
-            _take_stock(device, entry, stock)
+            stock.add(device.tree(entry), release.entries)
     afresh = Plan(False, [], stock, files, _space([], release.entries))
     if not device.strategy.can_share():
         return afresh
@@ -104,21 +114,11 @@ def make(device: Device, content: Content) -> Plan:
 
 def _space(old: list[Entry], new: list[Entry]) -> int:
     """Compression is not counted on. Content that keeps its place in a file is shared, not written."""
-    before = {entry.path: entry for entry in old}
     written = 0
-    for entry in changed_files(old, new):
-        kept = set(before[entry.path].chunks()) if entry.path in before else set()
+    for was, entry in filling.changed_files(old, new):
+        kept = set(was.chunks()) if was else set()
         written += sum(chunk[2] for chunk in entry.chunks() if chunk not in kept)
     return written + _METADATA_PER_PATH * len(new) + _SLACK
-
-
-def _take_stock(device: Device, entry: BootEntry, stock: Stock) -> list[Entry]:
-    # Without its manifest, a release is still a base: every file is fetched and written anew.
-    with suppress(Error, OSError):
-        listed = upkeep.manifest_of(device, entry).entries
-        stock.add(device.tree(entry), listed)
-        return listed
-    return []
 
 
 def lack_of_space(device: Device, plan: Plan) -> Error | None:

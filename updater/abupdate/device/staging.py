@@ -1,5 +1,6 @@
 """Writing a release to the device: the tree, then the boot files, and the entry last."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from abupdate.device import state, upkeep
@@ -33,7 +34,11 @@ def stage(device: Device, content: Content, plan: Plan) -> BootEntry:
     )
     upkeep.clean(device, keep_uncommitted=False, give_up=device.strategy.overwrites)
     try:
-        with device.strategy.stage(entry.install, device.running.install if plan.sharing else None) as draft:
+        with (
+            ThreadPoolExecutor() as meanwhile,
+            device.strategy.stage(entry.install, device.running.install if plan.sharing else None) as draft,
+        ):
+            lacking = meanwhile.submit(device.esp.lacking, plan.boot_files)
             write_tree(
                 draft.tree,
                 release.entries,
@@ -43,7 +48,7 @@ def stage(device: Device, content: Content, plan: Plan) -> BootEntry:
                 special=dict.fromkeys(release.subvolumes, draft.make_subvolume),
             )
             content.save_manifest(draft.folder / MANIFEST)
-        device.esp.provide(plan.boot_files, device.tree(entry))
+        device.esp.copy(lacking.result(), device.tree(entry))
         return device.esp.add(entry)
     except (Error, OSError):
         with suppress(Error, OSError):

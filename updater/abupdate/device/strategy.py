@@ -2,16 +2,14 @@
 
 from collections.abc import Collection
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from abupdate.device.store import Draft
 from abupdate.disk.entries import BootEntry
 
 
-@dataclass(frozen=True)
-class System:
+class System(NamedTuple):
     """The mounted top level of the partition that holds the running release."""
 
     mount: Path

@@ -1,13 +1,12 @@
 """What is known about the running boot, kept in the folder that the initrd sets up."""
 
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 RUNTIME = Path("/run/abupdate")
 
 
-@dataclass(frozen=True)
-class ThisBoot:
+class ThisBoot(NamedTuple):
     folder: Path
 
     @property

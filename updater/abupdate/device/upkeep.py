@@ -21,7 +21,7 @@ def boot_files(entry: BootEntry, release: Manifest) -> BootFiles:
 
 
 def ensure_boot_files(device: Device, entry: BootEntry) -> None:
-    device.esp.provide(boot_files(entry, manifest_of(device, entry)), device.tree(entry))
+    device.esp.copy(device.esp.lacking(boot_files(entry, manifest_of(device, entry))), device.tree(entry))
 
 
 def prepare(device: Device) -> None:

@@ -3,9 +3,8 @@
 import re
 import struct
 from collections.abc import Callable
-from dataclasses import dataclass
 from enum import Enum
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from abupdate import typed
 from abupdate.errors import Error
@@ -32,8 +31,7 @@ class Standing(Enum):
     UNCOMMITTED = "z"
 
 
-@dataclass(frozen=True)
-class BootEntry:
+class BootEntry(NamedTuple):
     install: int
     standing: Standing
     rank: int

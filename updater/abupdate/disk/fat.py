@@ -5,17 +5,20 @@ and a device runs the same code as a workstation whose kernel lacks vfat.
 """
 
 import errno
-import hashlib
 import mmap
 import os
 import re
 import struct
 import subprocess
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from abupdate.disk.table import SECTOR
 from abupdate.errors import Error
 from abupdate.process import BASE_ENVIRONMENT, Argument, run
+
+if TYPE_CHECKING:
+    from _hashlib import HASH
 
 _ENVIRONMENT = {"MTOOLS_SKIP_CHECK": "1", "MTOOLSRC": os.devnull, "MTOOLS_LOCK_TIMEOUT": "60"}
 _FAILING = "The card may be failing; see the kernel's log."
@@ -45,7 +48,7 @@ class Fat:
         with subprocess.Popen(
             command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment
         ) as tool:
-            hasher = hashlib.sha256()
+            hasher = _hasher()
             while tool.stdout and (data := tool.stdout.read(1 << 20)):
                 hasher.update(data)
         return None if tool.returncode else hasher.digest()
@@ -60,7 +63,7 @@ class Fat:
 
     def create(self, name: str, data: bytes) -> None:
         self._tool("mcopy", "-D", "o", "-", f"::/{name}", stdin=data)
-        self._read_back(name, hashlib.sha256(data).digest())
+        self._read_back(name, _hasher(data).digest())
 
     def copy(self, name: str, source: Path, sha256: bytes) -> None:
         self._tool("mcopy", "-D", "o", source.absolute(), f"::/{name}")
@@ -98,7 +101,7 @@ class Fat:
                     break
         finally:
             os.close(fd)
-        self._read_back(name, hashlib.sha256(data).digest())
+        self._read_back(name, _hasher(data).digest())
         return True
 
     def _clusters(self, name: str) -> list[int]:
@@ -136,6 +139,12 @@ class Fat:
         self._flush()
         if self.sha256(name) != sha256:
             raise Error(f"the boot partition did not keep what was written to {name}", hint=_FAILING)
+
+
+def _hasher(data: bytes = b"") -> "HASH":
+    import hashlib  # loading OpenSSL would be a tenth of the time of `status`
+
+    return hashlib.sha256(data)
 
 
 def _resized(records: bytes, cluster: int, size: int) -> bytes | None:

@@ -3,8 +3,8 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from abupdate.errors import Error
 from abupdate.process import Argument, run
@@ -12,8 +12,7 @@ from abupdate.process import Argument, run
 SECTOR = 512
 
 
-@dataclass(frozen=True)
-class Partition:
+class Partition(NamedTuple):
     number: int
     offset: int
     size: int

@@ -3,6 +3,7 @@
 import os
 import platform
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -60,16 +61,16 @@ def read_sources(path: Path) -> list[str]:
     return sources
 
 
-def ensure(apt_sources: Path | None = None) -> Tools:
-    """The tool tree, made now if the cache lacks it."""
+def ensure(apt_sources: Path | None = None, *, more: Sequence[str] = ()) -> Tools:
+    """The tool tree, made now if the cache lacks it. With `more` packages, it is another tree."""
     if not apt_sources and (name := os.environ.get("ABUPDATE_APT_SOURCES")):
         apt_sources = Path(name)
     sources = read_sources(apt_sources) if apt_sources else []
     packages = _HERE / "packages.txt"
-    tree = cache.folder("tools") / cache.key(packages, SUITE, platform.machine(), "\n".join(sources))
+    tree = cache.folder("tools") / cache.key(packages, SUITE, platform.machine(), "\n".join(sources), *more)
     with cache.locked("tools"):
         if not tree.exists():
-            _bootstrap(tree, [line.split()[0] for line in packages.read_text().splitlines()], sources)
+            _bootstrap(tree, [*packages.read_text().split(), *more], sources)
     return Tools(tree)
 
 

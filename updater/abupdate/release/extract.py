@@ -1,21 +1,22 @@
 """Writing a bundle's tree into a new folder."""
 
+import fcntl
 import os
 import shutil
-import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from abupdate.errors import Error
 from abupdate.progress import amount
-from abupdate.release import listing, scan
+from abupdate.release import filling, listing, opening, scan
 from abupdate.release.bundle import Bundle
+from abupdate.release.contents import Base
+from abupdate.release.source import Outage
 from abupdate.release.stock import Stock
 from abupdate.release.writer import set_attributes, write_tree
 
-
-def check_space(folder: Path, needed: int, *, where: str, hint: str) -> None:
-    if needed > (free := shutil.disk_usage(folder).free):
-        raise Error(f"too little space {where}: {amount(needed)} needed, {amount(free)} free", hint=hint)
+_SPOOL = "downloads"
 
 
 def _discard(folder: Path) -> None:
@@ -24,7 +25,43 @@ def _discard(folder: Path) -> None:
         for child in children:
             if not os.path.islink(path := os.path.join(parent, child)):
                 os.chmod(path, 0o700)
-    shutil.rmtree(folder)
+    if folder.exists():
+        shutil.rmtree(folder)
+
+
+@contextmanager
+def _workshop(target: Path) -> Iterator[Path]:
+    """A private folder, so that nobody can swap a part of the tree for a symlink.
+
+    It has a fixed name, and outlives an outage or a signal with its downloads, for the next run.
+    """
+    work = target.with_name(f".abupdate-{listing.digest(os.fsencode(target.name)).hex()[:16]}")
+    work.mkdir(0o700, exist_ok=True)
+    fd = os.open(work, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        if (status := os.fstat(fd)).st_uid != os.geteuid() or status.st_mode & 0o077:
+            raise Error(f"{work} is in the way", hint="Remove it.")
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Error(f"another abupdate is writing {target}", hint="Wait for it to finish.") from None
+        resumable = False
+        try:
+            yield work
+        except BaseException as error:
+            resumable = isinstance(error, Outage) or not isinstance(error, Exception)
+            raise
+        finally:
+            _discard(work / "tree" if resumable and (work / _SPOOL).exists() else work)
+    finally:
+        os.close(fd)
+
+
+def _as_base(tree: Path, entries: list[listing.Entry], manifest: Path) -> Base:
+    with manifest.open("wb") as file:
+        file.write(b"\n")  # only the listing is known
+        file.writelines(map(listing.encode, entries))
+    return Base(str(tree), tree, entries, manifest)
 
 
 def extract(bundle: Bundle, target: Path, *, base: Path | None = None) -> None:
@@ -33,28 +70,34 @@ def extract(bundle: Bundle, target: Path, *, base: Path | None = None) -> None:
         raise Error(f"{target} exists already", hint="Name a new folder.")
     if not target.parent.is_dir():
         raise Error(f"the folder {target.parent} does not exist", hint="Make it first.")
-    entries = bundle.manifest.entries
-    stock = Stock()
-    if base:
-        stock.add(base, scan.scan(base))
-    lacking = set(stock.lacking(entries))
-    blocks = bundle.lacking(lacking)
-    # A lower bound, since holes, clones and compression may save the rest.
-    stored = sum(block.size for block in blocks)
-    check_space(target.parent, stored, where=f"in {target.parent}", hint="Free some, or extract elsewhere.")
-
-    # Inside a private folder, so that nobody can swap a part of the tree for a symlink.
-    work = Path(tempfile.mkdtemp(prefix=".abupdate-", dir=target.parent))
-    try:
-        if bundle.source.remote:
-            bundle.spool = work / "spool"
-            bundle.fetch(blocks)
-        tree = work / "tree"
-        tree.mkdir()
-        write_tree(tree, entries, old=[], stock=stock, fetch=bundle.chunk)
+    if base and target.resolve().is_relative_to(base.resolve()):
+        raise Error(f"{target} lies inside the base", hint="Name a folder outside it.")
+    entries = scan.scan(base) if base else []
+    with _workshop(target) as work:
+        old = _as_base(base, entries, work / "base") if base else None
+        root = opening.or_full(bundle, lambda bundle: _write(bundle, old, work))
         # Moving a folder needs write permission on it.
-        tree.chmod(0o700)
-        tree.rename(target)
-        set_attributes(os.path.join(bytes(target), listing.ROOT), entries[0])
-    finally:
-        _discard(work)
+        (work / "tree").chmod(0o700)
+        (work / "tree").rename(target)
+        set_attributes(os.path.join(bytes(target), listing.ROOT), root)
+
+
+def _write(bundle: Bundle, base: Base | None, work: Path) -> listing.Entry:
+    _discard(work / "tree")
+    bundle.spool_in(work / _SPOOL)
+    contents, stock = opening.contents_of(bundle, base), Stock()
+    entries = contents.manifest.entries
+    if base:
+        stock.add(base.tree, base.entries)
+    pieces = bundle.unspooled(contents.pieces(filling.lacking([], entries, stock)))
+    # A lower bound, since holes, clones and compression may save the rest.
+    if (needed := sum(piece.size for piece in pieces)) > (free := shutil.disk_usage(work).free):
+        raise Error(
+            f"too little space in {work.parent}: {amount(needed)} needed, {amount(free)} free",
+            hint="Free some, or extract elsewhere.",
+        )
+    if bundle.source.remote:
+        bundle.fetch(pieces)
+    (work / "tree").mkdir()
+    write_tree(work / "tree", entries, old=[], stock=stock, fetch=contents.chunk)
+    return entries[0]

@@ -5,8 +5,8 @@ import hashlib
 import json
 import stat
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from abupdate.errors import Error
 
@@ -28,11 +28,13 @@ FORMATS = {
     "socket": stat.S_IFSOCK,
 }
 
+_JSON = json.JSONDecoder()
+_NO_NAMES = frozenset([b"", b".", b".."])
+
 Xattrs = tuple[tuple[bytes, bytes], ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Entry:
+class Entry(NamedTuple):
     """A path. A further name of an inode is a "hardlink", and has nothing but a target."""
 
     path: bytes
@@ -48,8 +50,8 @@ class Entry:
     sha256: bytes = b""
     hashes: bytes = b""  # of each chunk, joined
 
-    def chunks(self) -> Iterator["Chunk"]:
-        for index in range(len(self.hashes) // 32):
+    def chunks(self, first: int = 0, count: int = MAX_FILE_SIZE) -> Iterator["Chunk"]:
+        for index in range(max(0, first), min(first + count, len(self.hashes) // 32)):
             offset = index * CHUNK_SIZE
             yield self.hashes[index * 32 : index * 32 + 32], offset, min(CHUNK_SIZE, self.size - offset)
 
@@ -108,7 +110,7 @@ def _name(value: str, longest: int = 4095) -> bytes:
 
 
 def decode(line: bytes) -> Entry:
-    fields = json.loads(line)
+    fields = _JSON.decode(line.decode())
     path, kind = _name(fields["path"]), fields["type"]
     if kind == "hardlink":
         return Entry(path, "hardlink", target=_name(fields["target"]))
@@ -127,17 +129,19 @@ def decode(line: bytes) -> Entry:
             own["hashes"] = hashes(fields["chunks"], -(-size // CHUNK_SIZE))
         elif size:
             own["hashes"] = own["sha256"]
-    xattrs = fields.get("xattrs", {}).items()
-    return Entry(
-        path,
-        kind,
-        number(fields["mode"], 0o7777),
-        number(fields["uid"], 2**32 - 2),
-        number(fields["gid"], 2**32 - 2),
-        number(fields["mtime"], 2**63 - 1, -(2**63)),
-        tuple(sorted((_name(name, 255), base64.b64decode(value, validate=True)) for name, value in xattrs)),
-        **own,
-    )
+    if "xattrs" in fields:
+        pairs = fields["xattrs"].items()
+        own["xattrs"] = tuple(sorted((_name(k, 255), base64.b64decode(v, validate=True)) for k, v in pairs))
+    return Entry(path, *_common(kind, fields["mode"], fields["uid"], fields["gid"], fields["mtime"]), **own)
+
+
+@lru_cache(maxsize=256, typed=True)
+def _common(
+    kind: str, mode: object, uid: object, gid: object, mtime: object
+) -> tuple[str, int, int, int, int]:
+    """Cached, so that the many entries that agree in these share their objects."""
+    owner = number(uid, 2**32 - 2), number(gid, 2**32 - 2)
+    return kind, number(mode, 0o7777), *owner, number(mtime, 2**63 - 1, -(2**63))
 
 
 def check_limits(path: bytes, size: int) -> None:
@@ -168,7 +172,7 @@ def validated(entries: Iterable[Entry]) -> Iterator[Entry]:
         if not types:
             if entry.path != ROOT or entry.type != "dir":
                 problem = "comes first, where the root folder belongs"
-        elif any(part in (b"", b".", b"..") or len(part) > 255 for part in parts):
+        elif not _NO_NAMES.isdisjoint(parts) or (len(entry.path) > 255 and max(map(len, parts)) > 255):
             problem = "is not a plain relative path"
         elif parts <= previous:
             problem = "is out of order, or listed twice"

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cmp_to_key
@@ -109,9 +109,14 @@ def decoding(what: str) -> Iterator[None]:
         raise Error(f"{what} is malformed: {detail}", hint=listing.REMAKE) from None
 
 
-def read(stream: BinaryIO, release_id: str) -> Manifest:
-    """Parses a manifest, line by line, and checks that its hash is `release_id`."""
+def read(
+    stream: BinaryIO, release_id: str, known: Mapping[bytes, Entry] | None = None, *, installed: bool = False
+) -> Manifest:
+    """Parses a manifest, whose hash must be `release_id`. `known` has entries by their line's hash."""
     hasher = hashlib.sha256()
+
+    def decode(line: bytes) -> Entry:
+        return (known and known.get(listing.digest(line))) or listing.decode(line)
 
     def lines() -> Iterator[bytes]:
         size = 0
@@ -130,7 +135,7 @@ def read(stream: BinaryIO, release_id: str) -> Manifest:
             check_name("version", head["version"]),
             check_name("compatible name", head["compatible"]),
             {name: str(version) for name, version in head.get("packages", {}).items()},
-            list(listing.validated(map(listing.decode, rest))),
+            list(map(decode, rest) if installed else listing.validated(map(decode, rest))),
             tuple(path.encode(errors="surrogateescape") for path in head.get("subvolumes", [])),
             head.get("local") is True,
         )
@@ -140,5 +145,6 @@ def read(stream: BinaryIO, release_id: str) -> Manifest:
 
 
 def load(path: Path, release_id: str) -> Manifest:
+    """Of an installed release. Its listing was validated then, and its hash shows that it is the same."""
     with path.open("rb") as stream:
-        return read(stream, release_id)
+        return read(stream, release_id, installed=True)

@@ -6,7 +6,6 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 
 from abupdate import typed
@@ -24,6 +23,8 @@ def read_xattrs(path: bytes) -> Xattrs:
     except OSError as error:
         if error.errno != errno.ENOTSUP:
             raise
+        return ()
+    if not names:
         return ()
     # Btrfs shows its own settings as attributes; they are no part of the tree.
     names = sorted(name for name in names if not name.startswith(b"btrfs."))
@@ -56,7 +57,7 @@ def _hashed(entry: Entry, full: bytes) -> Entry:
             hashes.append(listing.digest(data) if hashes else whole.digest())
         if file.tell() != entry.size:
             raise changed(full)
-    return replace(entry, sha256=whole.digest(), hashes=b"".join(hashes))
+    return entry._replace(sha256=hashes[0] if len(hashes) == 1 else whole.digest(), hashes=b"".join(hashes))
 
 
 def changed(path: bytes) -> Error:
@@ -79,7 +80,7 @@ def _walk(root: bytes, base: bytes, known: Mapping[bytes, Entry]) -> Iterator[En
             continue
         if (old := known.get(path)) and _is_untouched(status, original := os.lstat(os.path.join(base, path))):
             # The original, because an overlay gives all of its lower subvolumes one device number.
-            entry, status = replace(entry, sha256=old.sha256, hashes=old.hashes), original
+            entry, status = entry._replace(sha256=old.sha256, hashes=old.hashes), original
         if (
             status.st_nlink > 1
             and (first := first_names.setdefault((status.st_dev, status.st_ino), path)) != path

@@ -9,19 +9,27 @@ from typing import Protocol
 from abupdate.errors import Error
 
 
+class Outage(Error):
+    """The source cannot be read now, and may be later."""
+
+
 class Source(Protocol):
     name: str  # safe to show
     remote: bool
     size: int | None  # a server tells it with its first answer, or never
+    seeks: bool  # otherwise all that lies before an offset is sent too
 
     def read(self, offset: int, size: int, *, until: int = 0) -> bytes:
         """Gives fewer bytes only at the end. `until` says how far the caller will read on from here."""
+
+    def beside(self, name: str) -> str:
+        """The location of another file in the same folder."""
 
     def close(self) -> None: ...
 
 
 class FileSource:
-    remote = False
+    remote, seeks = False, True
 
     def __init__(self, path: Path) -> None:
         self.name = str(path)
@@ -29,17 +37,20 @@ class FileSource:
         if not stat.S_ISREG(status.st_mode):
             raise Error(f"{path} is not a file", hint="Name a bundle, a file that ends in .abu.")
         self.size: int | None = status.st_size
-        self._fd = os.open(path, os.O_RDONLY)
+        self._file = path.open("rb", buffering=0)
 
     def read(self, offset: int, size: int, *, until: int = 0) -> bytes:
         try:
-            return os.pread(self._fd, size, offset)
+            return os.pread(self._file.fileno(), size, offset)
         except OSError as error:
             error.filename = self.name
             raise
 
+    def beside(self, name: str) -> str:
+        return str(Path(self.name).parent / name)
+
     def close(self) -> None:
-        os.close(self._fd)
+        self._file.close()
 
 
 def open_source(location: str) -> Source:

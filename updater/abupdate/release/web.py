@@ -12,12 +12,14 @@ from typing import NoReturn
 
 from abupdate import __version__, progress
 from abupdate.errors import Error
+from abupdate.release.source import Outage
 
 TIMEOUT = 60
 # Seconds to wait before each further attempt at one read.
 BACKOFF = (1, 2, 4, 8, 16)
 MAX_RETRY_AFTER = 300
 
+_STEP = 32 * 1024
 _TRANSIENT = {408, 425, 429, 500, 502, 503, 504}
 _CERTIFICATE_DATES = {9, 10}  # OpenSSL's "not yet valid" and "has expired"
 
@@ -37,12 +39,14 @@ class WebSource:
                 raise ValueError("it names no server")
         except ValueError as error:
             raise Error(f"the URL is not valid: {error}", hint="Check it.") from None
+        self._parts = parts
         self._login, _, server = parts.netloc.rpartition("@")
         # A login or a query may be a secret.
         self.name = f"{parts.scheme}://{server}{parts.path}"
         plain = parts._replace(netloc=server, fragment="").geturl()
         self._url = urllib.parse.quote(plain, safe="%/:?@!$&'()*+,;=[]", errors="surrogateescape")
         self.size: int | None = None
+        self.seeks = True
         self._response: http.client.HTTPResponse | None = None
         self._opener = urllib.request.build_opener(_WebOnly)
         self._first = b""
@@ -57,11 +61,24 @@ class WebSource:
             self._first = data
         return data
 
+    def beside(self, name: str) -> str:
+        # With the same query, which may hold a token for the whole folder.
+        folder, quoted = (
+            self._parts.path.rpartition("/")[0],
+            urllib.parse.quote(name, errors="surrogateescape"),
+        )
+        return self._parts._replace(path=f"{folder}/{quoted}").geturl()
+
     def _read_patiently(self, offset: int, size: int, until: int) -> bytes:
+        """What has arrived is kept, and an attempt that got far enough does not count."""
+        data, end = bytearray(), offset + size
         delays = iter(BACKOFF)
         while True:
             try:
-                return self._read(offset, size, max(until, offset + size))
+                while part := self._read(offset + len(data), min(_STEP, size - len(data)), max(until, end)):
+                    data += part
+                    delays = iter(BACKOFF)
+                return bytes(data)
             except (OSError, http.client.HTTPException) as error:
                 self.close()
                 cause, asked = self._diagnose(error)
@@ -69,7 +86,7 @@ class WebSource:
                 raise Error(f"cannot fetch {self.name}: {error}", hint="Check the URL.") from None
             delay = next(delays, None)
             if delay is None or asked > MAX_RETRY_AFTER:
-                raise Error(f"cannot fetch {self.name}: {cause}", hint="Run the command again later.")
+                raise Outage(f"cannot fetch {self.name}: {cause}", hint="Run the command again later.")
             progress.warn(f"{self.name}: {cause}; trying again in {max(delay, asked)} s")
             time.sleep(max(delay, asked))
 
@@ -78,7 +95,7 @@ class WebSource:
             size = min(size, self.size - offset)
         if size <= 0:
             return b""
-        in_reach = self._end is None or (offset == self._position and offset + size <= self._end)
+        in_reach = self._end is None or offset + size <= self._end
         if not self._response or offset < self._position or not in_reach:
             self._request(offset, until)
         assert self._response
@@ -100,7 +117,8 @@ class WebSource:
             token = base64.b64encode(urllib.parse.unquote_to_bytes(self._login)).decode()
             request.add_unredirected_header("Authorization", f"Basic {token}")
         response = self._response = self._opener.open(request, timeout=TIMEOUT)
-        if response.status != 206:
+        self.seeks = response.status == 206
+        if not self.seeks:
             self._position, self._end, self.size = 0, None, response.length
             return
         match = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+|\*)", response.headers.get("Content-Range", ""))

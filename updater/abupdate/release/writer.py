@@ -1,29 +1,17 @@
 """Making a folder identical to a manifest, while writing as little as possible."""
 
 import errno
-import fcntl
 import os
 import shutil
 import stat
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from abupdate import progress
-from abupdate.release import listing, scan
-from abupdate.release.listing import Entry
+from abupdate.release import filling, listing, scan
+from abupdate.release.listing import Chunk, Entry
 from abupdate.release.stock import Stock, open_regular
-
-_FICLONE = 0x40049409
-# The largest compressed extent of Btrfs. Rewriting a part of one would keep all of it on disk.
-_EXTENT = 128 * 1024
-
-
-def changed_files(old: Iterable[Entry], new: Iterable[Entry]) -> list[Entry]:
-    """The files of `new` whose content `old` does not have at the same path."""
-    known = {entry.path: entry.sha256 for entry in old if entry.type == "file"}
-    return [entry for entry in new if entry.type == "file" and known.get(entry.path) != entry.sha256]
 
 
 def write_tree(
@@ -41,7 +29,9 @@ def write_tree(
     whose size and time it has right; everything else is looked up.
     `special` has, for some folders, a function that makes them anew, given their path.
     """
-    with progress.step("Writing", sum(entry.size for entry in changed_files(old, entries))) as advance:
+    changed = filling.changed_files(old, entries)
+    total = sum(chunk[2] for files in changed for chunk in filling.chunks_to_write(*files))
+    with progress.step("Writing", total) as advance:
         writer = _Writer(bytes(tree), entries, old, stock, fetch, advance)
         for entry in entries:
             if special and entry.path in special:
@@ -71,13 +61,16 @@ class _Writer:
         self._kept_inodes: set[tuple[int, int]] = set()
 
     def place(self, entry: Entry) -> None:
-        full = os.path.join(self._root, entry.path)
+        full = self._root + b"/" + entry.path
+        kept = None
         try:
             status = os.lstat(full)
         except FileNotFoundError:
             self._create(full, entry)
         else:
-            if not self._can_keep(full, entry, status):
+            if self._can_keep(full, entry, status):
+                kept = status
+            elif not self._edit(full, entry, status):
                 _remove(full)
                 self._create(full, entry)
         if entry.type == "dir":
@@ -86,7 +79,7 @@ class _Writer:
                 if prefix + name not in self._wanted:
                     _remove(os.path.join(full, name))
         elif entry.type != "hardlink":
-            set_attributes(full, entry)
+            set_attributes(full, entry, kept)
 
     def _can_keep(self, full: bytes, entry: Entry, status: os.stat_result) -> bool:
         if entry.type == "hardlink":
@@ -104,9 +97,8 @@ class _Writer:
         if entry.type == "symlink":
             return os.readlink(full) == entry.target
         if entry.type == "file":
-            old = self._old.get(entry.path)
-            found = (entry.sha256, status.st_size, status.st_mtime_ns)
-            return old is not None and (old.sha256, old.size, old.mtime) == found
+            old = self._is_as_listed(entry.path, status)
+            return old is not None and old.sha256 == entry.sha256
         return status.st_rdev == os.makedev(*entry.device)
 
     def _create(self, full: bytes, entry: Entry) -> None:
@@ -117,49 +109,60 @@ class _Writer:
         elif entry.type == "symlink":
             os.symlink(entry.target, full)
         elif entry.type == "file":
-            with open(os.open(full, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), "r+b", buffering=0) as file:
-                self._fill(file.fileno(), entry)
+            self._write(full, entry)
+            self._stock.add(self._root, [entry])  # for its twins
         else:
             os.mknod(full, listing.FORMATS[entry.type] | 0o600, os.makedev(*entry.device))
 
-    def _fill(self, fd: int, entry: Entry) -> None:
-        """Starts from a clone of a related file, or from one large hole, and writes where that differs."""
-        if relative := self._stock.relative_of(entry):
-            _clone(relative, fd)
-        os.ftruncate(fd, entry.size)
-        for sha256, offset, size in entry.chunks():
-            data = self._stock.chunk(sha256) or self._fetch(sha256)
-            for start in range(0, size, _EXTENT):
-                part = data[start : start + _EXTENT]
-                present = _read(fd, len(part), offset + start) if relative else bytes(len(part))
-                if present != part:
-                    _write(fd, part, offset + start)
-            self._advance(size)
+    def _get(self, chunk: Chunk) -> bytes:
+        data = self._stock.chunk(chunk[0]) or self._fetch(chunk[0])
+        self._advance(len(data))
+        return data
+
+    def _is_as_listed(self, path: bytes, status: os.stat_result) -> Entry | None:
+        old = self._old.get(path)
+        return (
+            old
+            if old and (old.type, old.size, old.mtime) == ("file", status.st_size, status.st_mtime_ns)
+            else None
+        )
+
+    def _edit(self, full: bytes, entry: Entry, status: os.stat_result) -> bool:
+        """Changes a file in place, if nothing else has its inode. Returns whether it did."""
+        if entry.type == "file" and stat.S_ISREG(status.st_mode) and status.st_nlink == 1:
+            chunks = filling.chunks_to_write(self._is_as_listed(entry.path, status), entry)
+            with _unless_unreadable(), _opened(open_regular(full, os.O_RDWR)) as fd:
+                filling.fill(fd, entry.size, chunks, self._get, like=fd)
+                return True
+        return False
+
+    def _write(self, full: bytes, entry: Entry) -> None:
+        """Starts from a clone of a related file if it can, and otherwise from one large hole."""
+        with _opened(os.open(full, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)) as fd:
+            if relative := self._stock.relative_of(entry):
+                with _unless_unreadable(), _opened(open_regular(relative)) as source:
+                    if filling.clone(source, fd):
+                        return filling.fill(fd, entry.size, entry.chunks(), self._get, like=source)
+                os.ftruncate(fd, 0)
+            return filling.fill(fd, entry.size, entry.chunks(), self._get, like=None)
 
 
-def _clone(path: bytes, fd: int) -> None:
-    # Sharing extents is a saving, not a need: many filesystems cannot.
-    with suppress(OSError):
-        source = open_regular(path)
-        try:
-            fcntl.ioctl(fd, _FICLONE, source)
-        finally:
-            os.close(source)
-
-
-def _read(fd: int, size: int, offset: int) -> bytes | None:
+@contextmanager
+def _opened(fd: int) -> Iterator[int]:
     try:
-        return os.pread(fd, size, offset)
+        yield fd
+    finally:
+        os.close(fd)
+
+
+@contextmanager
+def _unless_unreadable() -> Iterator[None]:
+    """An old file that has rotted or gone is no reason to fail: the new one is then written whole."""
+    try:
+        yield
     except OSError as error:
-        if error.errno != errno.EIO:
+        if error.errno not in (errno.EIO, errno.EACCES, errno.ENOENT, errno.ELOOP, errno.ENOTDIR):
             raise
-        return None  # a rotten extent of the clone, which the caller overwrites
-
-
-def _write(fd: int, data: bytes, offset: int) -> None:
-    while data:
-        written = os.pwrite(fd, data, offset)
-        data, offset = data[written:], offset + written
 
 
 def _remove(full: bytes) -> None:
@@ -169,14 +172,14 @@ def _remove(full: bytes) -> None:
         os.unlink(full)
 
 
-def set_attributes(full: bytes, entry: Entry) -> None:
-    found = scan.describe(full, entry.path, os.lstat(full))
-    if (found.uid, found.gid) != (entry.uid, entry.gid):
+def set_attributes(full: bytes, entry: Entry, status: os.stat_result | None = None) -> None:
+    status = status or os.lstat(full)
+    if (status.st_uid, status.st_gid) != (entry.uid, entry.gid):
         os.chown(full, entry.uid, entry.gid, follow_symlinks=False)
-        # That has cleared capabilities and set-ID bits.
-        found = scan.describe(full, entry.path, os.lstat(full))
-    if found.xattrs != entry.xattrs:
-        present, wanted = dict(found.xattrs), dict(entry.xattrs)
+        status = os.lstat(full)  # that has cleared capabilities and set-ID bits
+    mode = stat.S_IMODE(status.st_mode)
+    if (xattrs := scan.read_xattrs(full)) != entry.xattrs:
+        present, wanted = dict(xattrs), dict(entry.xattrs)
         # Where SELinux runs, a label cannot be removed.
         for name in present.keys() - wanted.keys() - {b"security.selinux"}:
             os.removexattr(full, name, follow_symlinks=False)
@@ -184,8 +187,8 @@ def set_attributes(full: bytes, entry: Entry) -> None:
         for name, value in reversed(entry.xattrs):
             if present.get(name) != value:
                 os.setxattr(full, name, value, follow_symlinks=False)
-        found = replace(found, mode=-1)
-    if found.mode != entry.mode and entry.type != "symlink":
+        mode = -1
+    if mode != entry.mode and entry.type != "symlink":
         os.chmod(full, entry.mode)
-    if found.mtime != entry.mtime:
+    if status.st_mtime_ns != entry.mtime:
         os.utime(full, ns=(entry.mtime, entry.mtime), follow_symlinks=False)

@@ -11,7 +11,7 @@ class FileServer(ThreadingHTTPServer):
     def __init__(self, handler: type[BaseHTTPRequestHandler] | None = None) -> None:
         super().__init__(("127.0.0.1", 0), handler or RangeHandler)
         self.files: dict[str, Path] = {}
-        self.bytes_sent = 0
+        self.bytes_sent = self.requests = 0
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
     def offer(self, file: Path) -> str:
@@ -29,6 +29,7 @@ class RangeHandler(BaseHTTPRequestHandler):
     server: FileServer
 
     def do_GET(self) -> None:
+        self.server.requests += 1
         file = self.server.files.get(self.path)
         if not file:
             self.send_error(404)
