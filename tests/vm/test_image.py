@@ -23,6 +23,7 @@ def test_the_first_boot(running, image):
     )
     assert watchdog.output == "active\n60\n"
     assert "systemd" in device.run("dpkg-query", "--show", "systemd").output
+    assert device.run("cat", "/proc/sys/kernel/sched_autogroup_enabled").output == "0\n"
 
     data = int(device.run("findmnt", "--bytes", "-no", "SIZE", "/var").output)
     assert data > CARD_SIZE - image.stat().st_size
@@ -50,6 +51,17 @@ def test_no_secret_or_identity_is_baked_in(built, image_key):
     shipped = {path.name for path in tree.glob("usr/lib/python3/dist-packages/abupdate/*")}
     assert "device" in shipped
     assert not shipped & {"build", "host", "vm"}
+
+
+@pytest.mark.strategy("snapshot")
+def test_the_modules_are_those_that_a_pi_can_use(built):
+    [folder] = built.glob("tree/usr/lib/modules/*")
+    listed = {line.partition(":")[0] for line in (folder / "modules.dep").read_text().splitlines()}
+    assert listed == {str(path.relative_to(folder)) for path in folder.rglob("*.ko*")}
+    names = {path.rpartition("/")[2].removesuffix(".ko") for path in listed}
+    on_board = {"vc4", "v3d", "brcmfmac", "genet", "lan78xx", "smsc95xx", "spi-bcm2835", "hci_uart"}
+    assert on_board | {"option", "qmi_wwan", "cdc_mbim", "mhi_pci_generic", "uvcvideo", "nvme"} <= names
+    assert not names & {"amdgpu", "mlx5_core", "msm", "rockchipdrm", "megaraid_sas"}
 
 
 def test_the_flashed_image_and_the_bundle_hold_the_built_tree(built, image, image_key, scratch, cli):

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from abupdate import progress, typed
-from abupdate.build import devkey, image, pack
+from abupdate.build import devkey, image, modules, pack
 from abupdate.errors import Error, explain
 from abupdate.host import uboot
 from abupdate.process import run
@@ -25,6 +25,15 @@ def trust() -> None:
         key = devkey.ensure(Path(os.environ["SRCDIR"]))
         (tree / keys.TRUSTED_FOLDER).mkdir(parents=True, exist_ok=True)
         (tree / keys.TRUSTED_FOLDER / "development.pub").write_bytes(keys.public_pem(key))
+
+
+def trim() -> None:
+    tree = Path(os.environ["BUILDROOT"])
+    for folder in tree.glob("usr/lib/modules/*"):
+        for path in modules.unwanted(tree, folder):
+            path.unlink()
+        run("find", folder, "-type", "d", "-empty", "-delete")
+        run("depmod", "--basedir", tree, folder.name)
 
 
 def package() -> None:
@@ -82,6 +91,6 @@ def _image(path: Path, tree: Path, release: Manifest, firmware: Path) -> None:
 
 if __name__ == "__main__":
     try:
-        {"trust": trust, "package": package}[sys.argv[1]]()
+        {"trust": trust, "trim": trim, "package": package}[sys.argv[1]]()
     except (Error, OSError) as failure:
         sys.exit(f"abupdate: {explain(failure)}. {explain(failure).hint}")
