@@ -26,6 +26,12 @@ class Stock:
                     return data
         return None
 
+    def twin_of(self, entry: Entry) -> bytes | None:
+        for root, files in self._trees.items():
+            if (other := files.get(entry.hashes[:32])) and other.sha256 == entry.sha256:
+                return os.path.join(root, other.path)
+        return None
+
     def relative_of(self, entry: Entry) -> bytes | None:
         """A file that shares a chunk with `entry` in the same place."""
         for root, files in self._trees.items():

@@ -73,6 +73,8 @@ class _Writer:
             elif not self._edit(full, entry, status):
                 _remove(full)
                 self._create(full, entry)
+        if not kept:
+            self._stock.add(self._root, [entry])  # for its twins
         if entry.type == "dir":
             prefix = b"" if entry.path == listing.ROOT else entry.path + b"/"
             for name in os.listdir(full):
@@ -110,7 +112,6 @@ class _Writer:
             os.symlink(entry.target, full)
         elif entry.type == "file":
             self._write(full, entry)
-            self._stock.add(self._root, [entry])  # for its twins
         else:
             os.mknod(full, listing.FORMATS[entry.type] | 0o600, os.makedev(*entry.device))
 
@@ -128,8 +129,9 @@ class _Writer:
         )
 
     def _edit(self, full: bytes, entry: Entry, status: os.stat_result) -> bool:
-        """Changes a file in place, if nothing else has its inode. Returns whether it did."""
-        if entry.type == "file" and stat.S_ISREG(status.st_mode) and status.st_nlink == 1:
+        """Changes a file in place, unless it shares its inode or can be cloned. Returns whether it did."""
+        is_plain = entry.type == "file" and stat.S_ISREG(status.st_mode) and status.st_nlink == 1
+        if is_plain and not self._stock.twin_of(entry):
             chunks = filling.chunks_to_write(self._is_as_listed(entry.path, status), entry)
             with _unless_unreadable(), _opened(open_regular(full, os.O_RDWR)) as fd:
                 filling.fill(fd, entry.size, chunks, self._get, like=fd)
@@ -139,7 +141,7 @@ class _Writer:
     def _write(self, full: bytes, entry: Entry) -> None:
         """Starts from a clone of a related file if it can, and otherwise from one large hole."""
         with _opened(os.open(full, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)) as fd:
-            if relative := self._stock.relative_of(entry):
+            if relative := self._stock.twin_of(entry) or self._stock.relative_of(entry):
                 with _unless_unreadable(), _opened(open_regular(relative)) as source:
                     if filling.clone(source, fd):
                         return filling.fill(fd, entry.size, entry.chunks(), self._get, like=source)

@@ -13,7 +13,7 @@ from abupdate.release.patch import LITERAL, Column, Copies, Numbers, Patch, Regi
 from abupdate.release.references import Kind, Words
 
 # What a region and a table's row cost, in corrections.
-_REGION, _ROW = 4, 1.5
+_REGION, _ROW = 4, 3
 
 
 class _Candidate:
