@@ -10,8 +10,6 @@ from abupdate.host import cache
 from abupdate.host.tools import Tools
 from abupdate.process import run
 
-_NAME = "abupdate-aarch64"
-
 
 @contextmanager
 def arm64(tools: Tools) -> Iterator[None]:
@@ -26,12 +24,13 @@ def arm64(tools: Tools) -> Iterator[None]:
             if not os.path.ismount(registry):
                 run("mount", "-t", "binfmt_misc", "binfmt_misc", registry)
             stack.callback(run, "umount", registry, check=False)
-        entry = registry / _NAME
+        # Builds with other caches hold other locks, and must not remove this one's entry.
+        entry = registry / f"abupdate-{cache.key(str(cache.folder()))}"
         if entry.exists():
             entry.write_text("-1")  # left by a build that was killed
         fields = (tools.tree / "usr/share/qemu/binfmt.d/qemu-aarch64.conf").read_text().strip().split(":")
         # With F the kernel opens the interpreter now, so it is found inside every chroot.
-        fields[1], fields[-2], fields[-1] = _NAME, str(tools.tree / "usr/bin/qemu-aarch64"), "OPF"
+        fields[1], fields[-2], fields[-1] = entry.name, str(tools.tree / "usr/bin/qemu-aarch64"), "OPF"
         (registry / "register").write_text(":".join(fields))
         stack.callback(entry.write_text, "-1")
         yield
