@@ -83,9 +83,9 @@ def _bootstrap(tree: Path, packages: list[str], sources: list[str]) -> None:
             )
         progress.say("Installing mmdebstrap and Debian's archive keyring on this machine")
         # A host may list an archive that it cannot reach, so only the installation has to succeed.
-        script = (
-            "apt-get update; apt-get install -y --no-install-recommends mmdebstrap debian-archive-keyring gpg"
-        )
+        # A fresh one is often busy with its own upgrades.
+        script = "apt-get update; apt-get -o DPkg::Lock::Timeout=600 install -y --no-install-recommends "
+        script += "mmdebstrap debian-archive-keyring gpg"
         run_logged("installing mmdebstrap", ["sh", "-c", script], log, environment=environment())
 
     progress.say(f"Making the Debian 13 tool tree in {tree} (once; about a minute)")
