@@ -91,6 +91,7 @@ def _measure(args: argparse.Namespace, work: Path, key: Path) -> None:
         print(f"## {title}", "", *report.table(results[title]), "", sep="\n", flush=True)
         if with_peers:
             charted[title] = results[title]
+        _save(args, results, charted)  # a later part may fail, after an hour
     if "hashes" in args.what:
         results["Hashes"] = {"bytes_a_second": (speeds := hashes.measure())}
         print(
@@ -99,6 +100,10 @@ def _measure(args: argparse.Namespace, work: Path, key: Path) -> None:
             *(f"- {name}: {amount(round(speed))}/s" for name, speed in speeds.items()),
             sep="\n",
         )
+        _save(args, results, charted)
+
+
+def _save(args: argparse.Namespace, results: object, charted: dict[str, cases.Results]) -> None:
     if args.json:
         args.json.write_text(json.dumps(results, indent=1) + "\n")
     if args.chart:

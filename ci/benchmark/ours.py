@@ -53,13 +53,14 @@ class Updater:
         firmware = self._work / "firmware"
         firmware.mkdir(exist_ok=True)
         (firmware / "loader").touch()
+        system = max(image.Sizes().system, 40_000 * len(release.entries))  # mkfs sets 32 KiB aside for each
         image.make_image(
             card,
             tree,
             release,
             firmware=firmware,
             boot_loader=firmware / "loader",
-            sizes=image.Sizes.of({"data": 3 << 30}),
+            sizes=image.Sizes.of({"data": 3 << 30, "system": system}),
             strategy="snapshot",
         )
 
