@@ -21,6 +21,16 @@ def payload(seed="payload"):
     return {"usr/share/payload": noise(seed, 24 * MIB)}
 
 
+def hat(revision):
+    """A HAT's overlay on the Pi 3's device tree. The second overlay is for QEMU's sake."""
+    overlay = f'/dts-v1/; /plugin/; &i2c1 {{ hat {{ revision = "{revision}"; }}; }};'
+    return {
+        "usr/lib/abupdate/devicetree": "bcm2837-rpi-3-b\n/opt/hat.dtso\n/opt/qemu.dtso\n",
+        "opt/hat.dtso": overlay,
+        "opt/qemu.dtso": Path(__file__).with_name("vm").joinpath("raspi3b.dtso").read_text(),
+    }
+
+
 def check_unit(command):
     """A health check that is only ordered before the target, and not required by it."""
     return {

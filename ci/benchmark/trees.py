@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from abupdate import progress
-from abupdate.build import mkosi
+from abupdate.build import mkosi, workspace
 from abupdate.host import binfmt, cache, tools
 from abupdate.host.logged import run_logged
 from abupdate.process import Argument, run
@@ -89,7 +89,9 @@ def appliance(key: Path, *, security: bool, extra: str = "") -> Path:
         mkosi.build(request)["tree"].rename(tree)
         shutil.rmtree(request.output)
 
-    return _kept(f"appliance-{'app' if extra else 'new' if security else 'old'}", make, key, *mkosi.sources())
+    return _kept(
+        f"appliance-{'app' if extra else 'new' if security else 'old'}", make, key, *workspace.sources()
+    )
 
 
 def with_kernel_of(old: Path, new: Path, tree: Path) -> Path:

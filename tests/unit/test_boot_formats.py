@@ -88,7 +88,14 @@ def test_uboot_is_made_unattended_without_moving_a_byte():
 
 def test_state_survives_with_the_fields_of_a_newer_updater(tmp_path):
     failure = Failure("2", "ab", "why", ["log"], final=False)
-    saved = State(Trial(2, "ab", 1, failure=failure), [Failure("1", "cd", "old")], failure, {"later": [1]})
+    saved = State(
+        Trial(2, "ab", 1, failure=failure),
+        [Failure("1", "cd", "old")],
+        failure,
+        ["ab"],
+        ["cd"],
+        {"later": [1]},
+    )
     state.save(tmp_path, saved)
     assert state.load(tmp_path) == saved
     assert json.loads((tmp_path / "state.json").read_text())["later"] == [1]

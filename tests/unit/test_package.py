@@ -6,7 +6,7 @@ import sys
 import zipfile
 from pathlib import Path
 
-from abupdate.build import mkosi
+from abupdate.build import workspace
 
 CHECKOUT = Path(__file__).parents[2]
 PACKAGE = CHECKOUT / "updater/abupdate"
@@ -49,7 +49,7 @@ def test_the_wheel_carries_all_that_a_build_needs(tmp_path):
     subprocess.run(command, cwd=CHECKOUT, check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         carried = set(wheel.namelist())
-    for source in mkosi.sources():
+    for source in workspace.sources():
         prefix = Path("" if source.name == "abupdate" else "abupdate/build/appliance")
         for path in source.rglob("*") if source.is_dir() else [source]:
             if path.is_file() and "__pycache__" not in path.parts:

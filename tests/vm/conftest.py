@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from abupdate.build import mkosi, pack
+from abupdate.build import devicetree, mkosi, pack, workspace
 from abupdate.host import cache, tools
 from abupdate.release import keys, scan
 from abupdate.release.manifest import Manifest
@@ -17,9 +17,9 @@ from abupdate.vm import Board, Machine, prepare_disk
 from stories import KEPT, copy_of
 from trees import put
 
-PACKAGE, *CONFIGURATION = mkosi.sources()
+PACKAGE, *CONFIGURATION = workspace.sources()
 # The longest tests come first, so that neither worker is left alone with one at the end.
-FIRST = ["test_update.py", "test_multipath.py", "test_write_log.py", "test_power_cuts.py"]
+FIRST = ["test_project.py", "test_update.py", "test_multipath.py", "test_write_log.py", "test_power_cuts.py"]
 
 
 def pytest_collection_modifyitems(items):
@@ -155,6 +155,7 @@ def release(built, image_key, scratch):
                 (tree / name).symlink_to(content)
             else:
                 put(tree, name, content, 0o755 if content[:2] == "#!" else 0o644)
+        devicetree.merge(tree)
         entries = scan.scan(tree, base=built / "tree", known=listing_of(built / "tree"))
         manifest = Manifest(version, "appliance", scan.packages(tree), entries, scan.subvolumes(tree))
         pack.write_bundle(

@@ -43,6 +43,7 @@ def test_no_secret_or_identity_is_baked_in(built, image_key):
     assert (tree / "etc/machine-id").read_text() == ""
     assert not list(tree.rglob("ssh_host_*"))
     assert not list(tree.rglob("random-seed"))
+    assert not (tree / "work").exists()
     for line in (tree / "etc/shadow").read_text().splitlines():
         assert line.split(":")[1] in ("*", "!", "!*")
     assert [key.read_text() for key in tree.glob("usr/lib/abupdate/keys/*")] == [

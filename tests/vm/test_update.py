@@ -9,8 +9,11 @@ from abupdate.build.delta import write_delta
 from abupdate.device import attach
 from abupdate.release import keys
 from abupdate.vm import Board, Boot
-from stories import BROKEN_SERVICE, NEW_INITRD, copy_of, expect_kept
+from stories import BROKEN_SERVICE, NEW_INITRD, copy_of, expect_kept, hat
 from trees import put
+
+NOTE = "#!/bin/sh\ncat /proc/device-tree/soc/i2c*/hat/revision >>/var/hats\nsync\n"
+NOTE_THE_HAT = {"usr/lib/abupdate/health.d/a-hat": NOTE}
 
 
 def partition(device):
@@ -26,8 +29,8 @@ def page(device):
 def test_update_and_fallback(machines, new_card, release, board, scratch):
     card = copy_of(new_card, scratch / "card.img")
     with attach.disk(card, write=True) as disk:
-        shutil.copy(release("2", NEW_INITRD), disk.data.mount)
-        shutil.copy(release("3", BROKEN_SERVICE), disk.data.mount)
+        shutil.copy(release("2", {**NEW_INITRD, **hat(2), **NOTE_THE_HAT}), disk.data.mount)
+        shutil.copy(release("3", {**BROKEN_SERVICE, **hat(3), **NOTE_THE_HAT}), disk.data.mount)
     device = machines(card, board)
     device.boot()
     device.expect_release("1")
@@ -42,6 +45,8 @@ def test_update_and_fallback(machines, new_card, release, board, scratch):
     device.reboot()
     assert device.expect_release("2")["fallback"]["version"] == "3"
     assert device.boots == [Boot(1, False), Boot(2, True), Boot(3, True), Boot(2, False)]
+    # Another board leaves the Pi's device tree out.
+    assert device.run("cat", "/var/hats").output == ("2\03\02\0" if board is Board.RASPI3B else "")
 
 
 def test_update_fallback_and_rollback_on_uboot(running, release, strategy, built, image_key):
@@ -156,3 +161,21 @@ def test_a_clone_beside_the_card_is_left_alone(machines, used_card, image, relea
     device.run("sync")
     device.cut_power()
     assert clone.stat().st_mtime_ns == written
+
+
+@pytest.mark.strategy("snapshot")
+@pytest.mark.full
+@pytest.mark.parametrize("profiles", [["pi5"]])
+def test_the_kernel_for_the_pi_5(machines, new_card, release, built, image):
+    [modules] = built.glob("tree/usr/lib/modules/*")
+    assert not modules.name.startswith("6.12.")
+    assert b"sdhci-brcmstb.ko" in (modules / "initrd").read_bytes()
+    assert b"bcm2712-rpi-5-b.dtb" in subprocess.check_output(["mdir", "-b", "-i", f"{image}@@4M", "::"])
+    device = machines(new_card)
+    device.boot()
+    assert device.run("uname", "-r").output.strip() == modules.name
+    for version, files in (("2", {}), ("3", BROKEN_SERVICE)):
+        device.apply(release(version, files))
+        device.reboot()
+        status = device.expect_release("2")
+    assert status["fallback"]["version"] == "3"

@@ -4,13 +4,33 @@ import re
 from collections.abc import Iterator
 
 
+def _text(data: bytes) -> str:
+    """Windows editors add a byte order mark, or save as UTF-16 or in their own code page."""
+    if data.startswith((b"\xff\xfe", b"\xfe\xff")):
+        return data.decode("utf-16", errors="replace")
+    if b"\0" in data[:2]:
+        return data.decode("utf-16-le" if data[0] else "utf-16-be", errors="replace")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")
+
+
+def all_lines(data: bytes) -> list[str]:
+    return re.split(r"\r*\n|\r", _text(data).strip("\0\x1a"))
+
+
 def lines(data: bytes) -> Iterator[tuple[int, str]]:
     """The lines that hold more than a comment, with their numbers."""
-    # Windows editors add a byte order mark, or save as UTF-16.
-    encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-    for number, raw in enumerate(re.split(r"\r\n|\r|\n", data.decode(encoding, errors="replace")), 1):
+    for number, raw in enumerate(all_lines(data), 1):
         if line := re.sub(r"(^|\s)[#;].*", "", raw).strip():
             yield number, line
+
+
+def unquoted(text: str) -> str:
+    """Without one pair of quotes around it, straight or as an editor curls them."""
+    pairs = ('""', "''", "\u201c\u201d", "\u2018\u2019", "\u201e\u201c")
+    return text[1:-1] if text[1:] and text[0] + text[-1] in pairs else text
 
 
 def count(text: str) -> int:

@@ -32,7 +32,7 @@ _TASK = 8 * 1024**2  # of new content, for one worker at a time
 _Result = TypeVar("_Result")
 
 
-def write_delta(old_path: Path, new_path: Path, path: Path, signers: Sequence[keys.PrivateKey]) -> Header:
+def write_delta(old_path: Path, new_path: Path, path: Path, signers: Sequence[keys.Signer]) -> Header:
     with (
         open_bundle(str(old_path.absolute()), None) as old_bundle,
         open_bundle(str(new_path.absolute()), None) as new_bundle,

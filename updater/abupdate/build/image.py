@@ -167,14 +167,12 @@ def _make_esp(file: Path, tree: Path, release: Manifest, boot_loader: Path, part
         release, release_id, lambda e: source(e).read_bytes(), install=1, partition=partition
     )
     entry = entry._replace(standing=Standing.COMMITTED, rank=1)
-    kernel, initrd = release.boot_files()
     _mkfs_fat(file, "ESP", 4096)
     files: dict[str, Path | bytes] = {
         "EFI/BOOT/BOOTAA64.EFI": boot_loader,
         "loader/loader.conf": entries.LOADER_CONF,
         f"{entries.FOLDER}/{entry.name}": entry.encode(),
-        entry.kernel: source(kernel),
-        entry.initrd: source(initrd),
+        **{name: source(file) for name, file in entries.boot_files(release).items()},
         variables.FILE: variables.with_one_shot(b"", None),
     }
     _fill_fat(Fat(file), files)

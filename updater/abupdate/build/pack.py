@@ -85,7 +85,7 @@ def sections(stored_manifest: bytes, index: bytes, body: int) -> tuple[Piece, Pi
     return first, Piece(first.size, len(index), digest(index)), blocks, blocks + body
 
 
-def envelope_of(header: Header, signers: Sequence[keys.PrivateKey]) -> bytes:
+def envelope_of(header: Header, signers: Sequence[keys.Signer]) -> bytes:
     return Envelope(header.encode(), keys.sign(header.encode(), signers)).encode()
 
 
@@ -93,7 +93,7 @@ def write_bundle(
     tree: Path,
     release: Manifest,
     path: Path,
-    signers: Sequence[keys.PrivateKey],
+    signers: Sequence[keys.Signer],
     *,
     cache: Path | None = None,
 ) -> str:

@@ -1,13 +1,17 @@
 """The steps that mkosi's scripts run: python3 -m abupdate.build.steps STEP."""
 
+import json
 import os
 import shutil
 import sys
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 from abupdate import progress, typed
-from abupdate.build import devkey, image, modules, pack
+from abupdate.build import accounts, devicetree, devkey, image, lock, modules, pack, sbom, shipped
+from abupdate.disk import entries
 from abupdate.errors import Error, explain
 from abupdate.host import uboot
 from abupdate.process import run
@@ -16,19 +20,30 @@ from abupdate.release.manifest import Manifest
 
 # Where mkosi.finalize gathers what belongs on the firmware partition, in the output folder.
 _FIRMWARE = "firmware"
+_KIT = Path(os.environ.get("ABUPDATE_KIT") or os.environ["SRCDIR"])
 
 
-def trust() -> None:
-    """Has a tree that trusts no key trust the development key. That is the case under plain mkosi."""
+@contextmanager
+def _locked() -> Iterator[lock.Lock]:
+    """`abupdate build` lays the lock into the kit, and takes it back. Plain mkosi has none."""
+    yield (pins := lock.load(_KIT, os.environ["IMAGE_ID"]))
+    if (_KIT / lock.FILE).exists():
+        lock.save(_KIT, os.environ["IMAGE_ID"], pins)
+
+
+def finalize() -> None:
     tree = Path(os.environ["BUILDROOT"])
-    if not keys.trusted_by(tree):
-        key = devkey.ensure(Path(os.environ["SRCDIR"]))
+    _trim(tree)
+    devicetree.merge(tree)
+    _add_kernel_arguments(tree)
+    with _locked() as pins:
+        accounts.pin(tree, pins)
+    if "ABUPDATE_KIT" not in os.environ and not keys.trusted_by(tree):
         (tree / keys.TRUSTED_FOLDER).mkdir(parents=True, exist_ok=True)
-        (tree / keys.TRUSTED_FOLDER / "development.pub").write_bytes(keys.public_pem(key))
+        (tree / keys.TRUSTED_FOLDER / "development.pub").write_bytes(keys.public_pem(devkey.ensure(_KIT)))
 
 
-def trim() -> None:
-    tree = Path(os.environ["BUILDROOT"])
+def _trim(tree: Path) -> None:
     for folder in tree.glob("usr/lib/modules/*"):
         for path in modules.unwanted(tree, folder):
             path.unlink()
@@ -36,23 +51,36 @@ def trim() -> None:
         run("depmod", "--basedir", tree, folder.name)
 
 
+def _add_kernel_arguments(tree: Path) -> None:
+    if words := json.loads(Path(os.environ["MKOSI_CONFIG"]).read_text())["KernelCommandLine"]:
+        with (tree / entries.ARGUMENTS_FILE.decode()).open("a") as file:
+            print("", *(f'"{word}"' if " " in word else word for word in words), sep="\n", file=file)
+
+
 def package() -> None:
-    """Makes the bundle and the image from the finished tree."""
-    project, output = Path(os.environ["SRCDIR"]), Path(os.environ["OUTPUTDIR"])
-    tree = output / "tree"
+    """Makes the bundle, its SBOM and the image from the finished tree."""
+    output = Path(os.environ["OUTPUTDIR"])
+    tree, firmware = output / "tree", output / _FIRMWARE
     name, version = os.environ["IMAGE_ID"], os.environ["IMAGE_VERSION"]
     release = image.fit_for_mkfs(tree, pack.describe(tree, version=version, compatible=name))
+    with_image = os.environ.get("ABUPDATE_IMAGE") != "0"
+    with _locked() as pins:
+        shipped.check_room(release, _sizes(), pins)
+        shipped.note_firmware(firmware, pins)
+        if with_image:
+            shipped.note_image(_sizes(), pins)
 
-    signers = [devkey.ensure(project)] if (project / devkey.PATH).exists() else []
+    signers = [devkey.ensure(_KIT)] if (_KIT / devkey.PATH).exists() else []
     signers = [key for key in signers if keys.public_of(key) in keys.trusted_by(tree)]
-    blocks = project / "mkosi.cache/blocks"
+    blocks = _KIT / "mkosi.cache/blocks"
     blocks.mkdir(parents=True, exist_ok=True)
     progress.say("‣  Making the bundle")
-    pack.write_bundle(tree, release, output / f"{name}_{version}.abu", signers, cache=blocks)
-    if os.environ.get("ABUPDATE_IMAGE") != "0":
+    release_id = pack.write_bundle(tree, release, output / f"{name}_{version}.abu", signers, cache=blocks)
+    (output / f"{name}_{version}.cdx.json").write_bytes(sbom.describe(tree, release, release_id))
+    if with_image:
         progress.say("‣  Making the image")
-        _image(output / f"{name}_{version}.img", tree, release, output / _FIRMWARE)
-    shutil.rmtree(output / _FIRMWARE)
+        _image(output / f"{name}_{version}.img", tree, release, firmware)
+    shutil.rmtree(firmware)
     if signers:
         devkey.warn()
 
@@ -91,6 +119,6 @@ def _image(path: Path, tree: Path, release: Manifest, firmware: Path) -> None:
 
 if __name__ == "__main__":
     try:
-        {"trust": trust, "trim": trim, "package": package}[sys.argv[1]]()
+        {"finalize": finalize, "package": package}[sys.argv[1]]()
     except (Error, OSError) as failure:
         sys.exit(f"abupdate: {explain(failure)}. {explain(failure).hint}")

@@ -1,12 +1,14 @@
 """The verbs that make releases, on a workstation."""
 
+import os
 from argparse import Namespace
 from pathlib import Path
 
 from abupdate.cli import report
 from abupdate.errors import Error
 from abupdate.progress import amount
-from abupdate.release import keys
+from abupdate.release import signers
+from abupdate.release.bundle import open_bundle
 
 
 def _spare(output: Path, inputs: list[Path], what: str) -> None:
@@ -17,15 +19,15 @@ def _spare(output: Path, inputs: list[Path], what: str) -> None:
 def bundle(args: Namespace) -> None:
     from abupdate.build import pack
 
-    signers = [keys.load_private(path) for path in args.key]
-    for path in (args.output, *args.key):
+    keys, key_files = list(map(signers.load, args.key)), list(map(Path, args.key))
+    for path in (args.output, *filter(os.path.exists, key_files)):
         if path.resolve().is_relative_to(args.tree.resolve()):
             raise Error(
                 f"{path} lies inside the tree, and would be shipped with it", hint="Keep it elsewhere."
             )
-    _spare(args.output, args.key, "the key")
+    _spare(args.output, key_files, "the key")
     release = pack.describe(args.tree, version=args.version, compatible=args.compatible)
-    release_id = pack.write_bundle(args.tree, release, args.output, signers)
+    release_id = pack.write_bundle(args.tree, release, args.output, keys)
     size = args.output.stat().st_size
     data = {"result": "done", "version": release.version, "id": release_id, "size": size}
     report.result(
@@ -36,10 +38,10 @@ def bundle(args: Namespace) -> None:
 def delta(args: Namespace) -> None:
     from abupdate.build.delta import write_delta
 
-    signers = [keys.load_private(path) for path in args.key]
-    _spare(args.output, args.key, "the key")
+    keys, key_files = list(map(signers.load, args.key)), list(map(Path, args.key))
+    _spare(args.output, key_files, "the key")
     _spare(args.output, [args.old, args.new], "one of the two bundles")
-    header = write_delta(args.old, args.new, args.output, signers)
+    header = write_delta(args.old, args.new, args.output, keys)
     assert header.base
     base, size = header.base.version, args.output.stat().st_size
     data = {"result": "done", "version": header.version, "id": header.id, "base": base, "size": size}
@@ -51,18 +53,37 @@ def build(args: Namespace) -> None:
     from abupdate.build import mkosi
 
     request = mkosi.Request(
+        project=mkosi.project_in(Path.cwd()),
         version=args.version,
         compatible=args.compatible,
         output=args.output,
         strategy=args.strategy,
         profiles=args.profile,
         key=args.key,
+        trust=args.trust,
         extra_trees=args.extra_tree,
         sizes=dict(args.size),
         image=not args.no_image,
         refresh=args.refresh,
+        locked=args.locked,
         apt_sources=args.apt_sources,
     )
     files = {name: str(path) for name, path in mkosi.build(request).items()}
-    rows = [(name.replace("_", " ").capitalize(), path) for name, path in files.items()]
-    report.result({"result": "done", "version": args.version, **files}, report.table(rows), as_json=args.json)
+    rows = [
+        ("SBOM" if name == "sbom" else name.replace("_", " ").capitalize(), path)
+        for name, path in files.items()
+    ]
+    with open_bundle(files["bundle"], None) as made:
+        data = {"result": "done", "version": made.header.version, "id": made.header.id}
+    report.result({**data, **files}, report.table(rows), as_json=args.json)
+
+
+def init(args: Namespace) -> None:
+    from abupdate.build.starter import write_project
+
+    files = [str(path) for path in write_project(args.folder)]
+    lines = [
+        *(f"Wrote {name}" for name in files),
+        f"In {args.folder}, run: sudo abupdate build --version 1.0",
+    ]
+    report.result({"result": "done", "files": files}, lines, as_json=args.json)

@@ -104,5 +104,23 @@ def boot(args: Namespace) -> None:
         supervisor.supervise()
     elif args.step == "run-checks":
         health.run_executables(health.FOLDERS, supervisor.CHECK_NOTE)
-    else:
+    elif args.step == "explain-reset":
         supervisor.explain_reset()
+    elif args.step == "set-up":
+        _set_up()
+    else:
+        from abupdate.device import fitness
+
+        fitness.check_built_tree()
+
+
+def _set_up() -> None:
+    from abupdate.device.setup.take import set_up
+
+    with attach.running(write=False) as device:
+        assert device.boot and device.root
+        if device.config.setup_file:
+            try:
+                set_up(device.boot, device.root)
+            finally:
+                process.run("hostname", "--file", "/etc/hostname")

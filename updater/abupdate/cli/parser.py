@@ -7,6 +7,15 @@ from abupdate import __version__, typed
 from abupdate.disk.layout import SYSTEM_PARTITIONS
 
 _SOURCE = "a bundle's path or URL"
+_KEY = "a private key: its file, env:NAME or exec:COMMAND"
+
+
+class _Manual(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from abupdate.cli import manual
+
+        print(*(manual.man_page if self.dest == "man" else manual.bash_completion)(parser), sep="\n")
+        parser.exit()
 
 
 def _partition_size(text: str) -> tuple[str, int]:
@@ -24,6 +33,8 @@ def make_parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"abupdate {__version__}")
+    parser.add_argument("--man", action=_Manual, nargs=0, help="print the man page")
+    parser.add_argument("--completion", action=_Manual, choices=["bash"], help="print the shell's completion")
     verbs = parser.add_subparsers(dest="verb", required=True, metavar="VERB")
 
     def verb(module: str, name: str, summary: str) -> argparse.ArgumentParser:
@@ -64,12 +75,16 @@ def make_parser() -> argparse.ArgumentParser:
 
     sub = verb("release", "sign", "add a signature to a bundle")
     sub.add_argument("file", metavar="FILE", type=Path)
-    sub.add_argument("--key", type=Path, required=True, help="the private key")
+    sub.add_argument("--key", required=True, help=_KEY)
 
     trust = "a public key to trust; may be repeated"
     sub = verb("release", "info", "show what a bundle holds")
     sub.add_argument("source", metavar="SOURCE", help=_SOURCE)
     sub.add_argument("--trust", type=Path, action="append", metavar="KEY.pub", help=trust)
+
+    sub = verb("release", "diff", "show the packages and files that differ between two releases")
+    sub.add_argument("old", metavar="OLD.abu", help=_SOURCE)
+    sub.add_argument("new", metavar="NEW.abu", help=_SOURCE)
 
     sub = verb("release", "extract", "write a bundle's tree into a new folder")
     sub.add_argument("source", metavar="SOURCE", help=_SOURCE)
@@ -81,29 +96,30 @@ def make_parser() -> argparse.ArgumentParser:
 
     sub = verb("build", "bundle", "make a signed bundle of a directory tree")
     sub.add_argument("tree", metavar="TREE", type=Path)
-    sub.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
-    sub.add_argument(
-        "--key", type=Path, action="append", required=True, help="a private key; may be repeated"
-    )
-    sub.add_argument("--version", required=True, metavar="V")
+    sub.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help="the file to write")
+    sub.add_argument("--key", action="append", required=True, help=f"{_KEY}; may be repeated")
+    sub.add_argument("--version", required=True, metavar="V", help="the version of the release")
     sub.add_argument("--compatible", required=True, metavar="NAME", help="the kind of device that it is for")
 
     sub = verb("build", "delta", "make a signed delta from one full bundle to another")
     sub.add_argument("old", metavar="OLD.abu", type=Path, help="the release that devices run")
     sub.add_argument("new", metavar="NEW.abu", type=Path, help="the release to bring them to")
-    sub.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
-    sub.add_argument(
-        "--key", type=Path, action="append", required=True, help="a private key; may be repeated"
-    )
+    sub.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help="the file to write")
+    sub.add_argument("--key", action="append", required=True, help=f"{_KEY}; may be repeated")
 
-    sub = verb("build", "build", "build the appliance: a disk image and a signed bundle")
-    sub.add_argument("--version", default="1", metavar="V", help="default: %(default)s")
-    sub.add_argument("--compatible", default="appliance", metavar="NAME", help="default: %(default)s")
-    sub.add_argument("--strategy", choices=SYSTEM_PARTITIONS, default="snapshot", help="default: %(default)s")
+    sub = verb("build", "init", "start an appliance's project")
+    sub.add_argument("folder", metavar="DIR", type=Path, help="its name becomes the kind of device")
+
+    sub = verb("build", "build", "build the project in this folder: a disk image and a signed bundle")
+    sub.add_argument("--version", default="", metavar="V", help="default: ImageVersion=, or 1")
+    sub.add_argument("--compatible", default="", metavar="NAME", help="the kind of device; default: ImageId=")
+    sub.add_argument("--strategy", choices=SYSTEM_PARTITIONS, default="", help="default: snapshot")
     sub.add_argument(
         "--profile", action="append", default=[], metavar="NAME", help="an addition, such as multipath"
     )
-    sub.add_argument("--key", type=Path, help="the private key; default: a development key")
+    sub.add_argument("--key", help=f"{_KEY}; default: a development key")
+    further = "a further key that may sign the next release; may be repeated"
+    sub.add_argument("--trust", type=Path, action="append", default=[], metavar="KEY.pub", help=further)
     sub.add_argument(
         "-o", "--output", type=Path, default=Path("mkosi.output"), metavar="DIR", help="default: %(default)s"
     )
@@ -124,9 +140,9 @@ def make_parser() -> argparse.ArgumentParser:
         help="as in esp=1G",
     )
     sub.add_argument("--no-image", action="store_true", help="make only the bundle")
-    sub.add_argument(
-        "--refresh", action="store_true", help="install Debian's packages anew, with their updates"
-    )
+    versions = sub.add_mutually_exclusive_group()
+    versions.add_argument("--refresh", action="store_true", help="take today's versions of all packages")
+    versions.add_argument("--locked", action="store_true", help="fail rather than change abupdate.lock")
     sub.add_argument(
         "--apt-sources", type=Path, metavar="FILE", help="a sources.list to use in place of Debian's"
     )
@@ -144,5 +160,5 @@ def make_parser() -> argparse.ArgumentParser:
     # What the device's systemd units call.
     sub = verbs.add_parser("boot")
     sub.set_defaults(handler="device:boot")
-    sub.add_argument("step", choices=["supervise", "run-checks", "explain-reset"])
+    sub.add_argument("step", choices=["supervise", "run-checks", "explain-reset", "set-up", "check-release"])
     return parser

@@ -3,9 +3,11 @@
 from argparse import Namespace
 
 from abupdate.cli import report
+from abupdate.errors import Error
 from abupdate.progress import amount
-from abupdate.release import envelope, keys, opening
+from abupdate.release import changes, envelope, keys, opening, signers
 from abupdate.release.bundle import open_bundle
+from abupdate.release.manifest import Manifest
 
 
 def keygen(args: Namespace) -> None:
@@ -15,7 +17,7 @@ def keygen(args: Namespace) -> None:
 
 
 def sign(args: Namespace) -> None:
-    key = keys.load_private(args.key)
+    key = signers.load(args.key)
     with open_bundle(str(args.file.absolute()), None) as bundle:
         bundle.fetch(opening.contents_of(bundle).all_pieces())
     envelope.add_signature(args.file, key)
@@ -32,7 +34,7 @@ def info(args: Namespace) -> None:
         release = None if header.base else contents.manifest
         if trusted or not bundle.source.remote:
             bundle.fetch(contents.all_pieces())
-    signers = [keys.fingerprint(signer) for signer in bundle.signers]
+    signed_by = [keys.fingerprint(signer) for signer in bundle.signers]
     tree_size = sum(entry.size for entry in release.entries) if release else 0
     data = {
         "version": header.version,
@@ -42,7 +44,7 @@ def info(args: Namespace) -> None:
         "size": bundle.size,
         "tree_size": release and tree_size,
         "paths": release and len(release.entries),
-        "signers": signers,
+        "signers": signed_by,
         "trusted": bool(trusted),
         "packages": release and release.packages,
     }
@@ -57,10 +59,35 @@ def info(args: Namespace) -> None:
             release
             and f"{amount(tree_size)}, {len(release.entries)} paths, {len(release.packages)} packages",
         ),
-        ("Signed by", ", ".join(signers) or "nobody"),
+        ("Signed by", ", ".join(signed_by) or "nobody"),
         ("Trusted", "yes" if trusted else "not checked; use --trust KEY.pub"),
     ]
     report.result(data, report.table(rows), as_json=args.json)
+
+
+def _manifest(source: str) -> Manifest:
+    with open_bundle(source, None) as bundle:
+        if bundle.header.base:
+            raise Error(f"{bundle.source.name} is a delta", hint="Compare two full bundles.")
+        return opening.contents_of(bundle).manifest
+
+
+def diff(args: Namespace) -> None:
+    old, new = _manifest(args.old), _manifest(args.new)
+    packages, files = list(changes.packages(old, new)), list(changes.files(old, new))
+    data = {
+        "old": old.version,
+        "new": new.version,
+        "packages": [package._asdict() for package in packages],
+        "files": [file._asdict() for file in files],
+    }
+    lines = [f"From release {old.version} to {new.version}", f"Packages that differ: {len(packages)}"]
+    for name, was, now in packages:
+        change = "changed" if was and now else "added" if now else "removed"
+        lines.append(f"  {change:8}{name} {' -> '.join(filter(None, (was, now)))}")
+    lines.append(f"Paths that differ: {len(files)}")
+    lines += [f"  {change:8}{path}" + f" ({', '.join(what)})" * bool(what) for path, change, what in files]
+    report.result(data, lines, as_json=args.json)
 
 
 def extract(args: Namespace) -> None:

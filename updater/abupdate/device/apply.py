@@ -1,10 +1,11 @@
 """Staging a release and arming its trial."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from abupdate.device import plan as planning
-from abupdate.device import staging, trial, upkeep
+from abupdate.device import staging, trial, trust, upkeep
 from abupdate.device.model import Device
 from abupdate.device.outcome import Outcome, Result
 from abupdate.disk.entries import BootEntry, Standing
@@ -19,7 +20,7 @@ def apply(
     device: Device, source: str, *, retry: bool = False, allow_downgrade: bool = False, dry_run: bool = False
 ) -> Outcome:
     _ = device.config  # a bad file is reported before anything else happens
-    with open_bundle(source, keys.trusted_by(device.tree(device.running))) as bundle:
+    with _authenticated(device, source) as bundle:
         version = bundle.header.version
         if bundle.header.id == device.running.id:
             return Outcome(Result.NOTHING_TO_DO, version, f"Release {version} is running already.")
@@ -33,11 +34,21 @@ def apply(
             upkeep.ensure_boot_files(device, entry)
         else:
             entry = opening.or_full(bundle, partial(_install, device, base=planning.base_of(device)))
+    trust.note(device)
     trial.arm(device, entry)
     device.data.drop_downloads()
     with suppress(OSError):
         device.data.keep_reserve(device.config.download_reserve)
     return Outcome(Result.REBOOT_NEEDED, version, f"Release {version} is staged. Reboot to start its trial.")
+
+
+@contextmanager
+def _authenticated(device: Device, source: str) -> Iterator[Bundle]:
+    try:
+        with open_bundle(source, trust.current(device)) as bundle:
+            yield bundle
+    except keys.Untrusted as refusal:
+        raise trust.explained(device, refusal) from None
 
 
 def _already_staged(device: Device, bundle: Bundle) -> BootEntry | None:

@@ -1,6 +1,5 @@
 """abupdate.conf: a few settings, in the syntax of systemd's configuration files."""
 
-import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +19,7 @@ class Config(NamedTuple):
     commit_deadline: int = 3600
     download_reserve: int = 256 * 1024**2
     allow_run: bool = False
+    setup_file: bool = True
 
 
 def _at_least(low: int, parse: Callable[[str], int]) -> Callable[[str], int]:
@@ -39,6 +39,7 @@ _SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "CommitDeadline": ("commit_deadline", _at_least(1, typed.seconds)),
     "DownloadReserve": ("download_reserve", typed.size),
     "AllowRun": ("allow_run", typed.boolean),
+    "SetupFile": ("setup_file", typed.boolean),
 }
 
 
@@ -58,7 +59,7 @@ def parse(name: str, data: bytes, config: Config) -> Config:
             raise Error(f"{where}: only a release may set AllowRun", hint=f"It belongs in /{RELEASE_FILE}.")
         field, convert = _SETTINGS[known[key.lower()]]
         try:
-            config = config._replace(**{field: convert(re.sub(r"""^(["'])(.*)\1$""", r"\2", value))})
+            config = config._replace(**{field: convert(typed.unquoted(value))})
         except ValueError as error:
             raise Error(f"{where}: {key} cannot be {value[:60]!r}", hint=f"It must be {error}.") from None
     return config

@@ -1,4 +1,4 @@
-"""The boot partition's contents: entries, kernels and initrds."""
+"""The boot partition's contents: entries, kernels, initrds and device trees."""
 
 import os
 from collections.abc import Collection, Mapping
@@ -97,7 +97,7 @@ class Esp:
             if not entry or entry.install not in installs:
                 self._entries = None
                 self.fat.delete(f"{entries.FOLDER}/{name}")
-        used = {name for entry in self.entries() for name in (entry.kernel, entry.initrd)}
+        used = {name for entry in self.entries() for name in entry.files}
         for name in self._boot_files() - used:
-            if name.endswith((".linux", ".initrd")):
+            if name.rpartition(".")[2] in entries.KINDS:
                 self.fat.delete(name)

@@ -43,6 +43,14 @@ class Device:
             local = changed
         return config.load([(config.RELEASE_FILE, root / config.RELEASE_FILE), (config.LOCAL_FILE, local)])
 
+    @property
+    def board(self) -> bytes | None:
+        """The machine's most exact name in its device tree. None for a disk on a workstation."""
+        if not self.root:
+            return None
+        names = self.root / "sys/firmware/devicetree/base/compatible"
+        return names.read_bytes().partition(b"\0")[0] if names.exists() else b""
+
     def tree(self, entry: BootEntry) -> Path:
         return self.strategy.folder(entry) / TREE
 

@@ -93,11 +93,7 @@ def base_of(device: Device) -> Base | None:
 
 def make(device: Device, content: Content, base: Base | None) -> Plan:
     release = content.manifest
-    kernel, initrd = release.boot_files()
-    files = {
-        entries.boot_file("linux", kernel.sha256): kernel,
-        entries.boot_file("initrd", initrd.sha256): initrd,
-    }
+    files = entries.boot_files(release)
     stock, running = Stock(), base.entries if base else []
     stock.add(device.tree(device.running), running)
     for entry in device.committed[1:]:

@@ -31,6 +31,7 @@ def stage(device: Device, content: Content, plan: Plan) -> BootEntry:
         lambda file: plan.stock.chunk(file.hashes[:32]) or content.chunk(file.hashes[:32]),
         install=max(entry.install for entry in device.esp.entries()) + 1,
         partition=device.strategy.target(),
+        board=device.board,
     )
     upkeep.clean(device, keep_uncommitted=False, give_up=device.strategy.overwrites)
     try:
@@ -38,7 +39,7 @@ def stage(device: Device, content: Content, plan: Plan) -> BootEntry:
             ThreadPoolExecutor() as meanwhile,
             device.strategy.stage(entry.install, device.running.install if plan.sharing else None) as draft,
         ):
-            lacking = meanwhile.submit(device.esp.lacking, plan.boot_files)
+            lacking = meanwhile.submit(device.esp.lacking, upkeep.boot_files(entry, release))
             write_tree(
                 draft.tree,
                 release.entries,

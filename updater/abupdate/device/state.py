@@ -37,6 +37,8 @@ class State:
     trial: Trial | None = None
     rejected: list[Failure] = field(default_factory=list)
     fallback: Failure | None = None  # why the device last left a release, until the next commit
+    keys: list[str] = field(default_factory=list)  # the trusted ones, in hex; empty until the first trial
+    retired_keys: list[str] = field(default_factory=list)
     unknown: dict[str, Any] = field(default_factory=dict)  # a newer updater's fields, kept for it
 
     def rejection(self, release_id: str) -> Failure | None:
@@ -69,6 +71,9 @@ def _decode(data: bytes) -> State:
         state.trial.failure = trial.get("failure") and _record(Failure, trial["failure"])
     if fallback := values.pop("fallback"):
         state.fallback = _record(Failure, fallback)
+    state.keys, state.retired_keys = (
+        [bytes.fromhex(key).hex() for key in values.pop(name, [])] for name in ("keys", "retired_keys")
+    )
     state.unknown = values
     return state
 
@@ -80,7 +85,9 @@ def load(folder: Path) -> State:
         return State()
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         # Refusing every update from now on would be worse than forgetting.
-        progress.warn(f"{_FILE} is damaged ({error}); earlier tries and rejections are forgotten")
+        progress.warn(
+            f"{_FILE} is damaged ({error}); earlier tries, rejections and retired keys are forgotten"
+        )
         return State()
 
 

@@ -65,7 +65,7 @@ def _settle(boot: ThisBoot) -> tuple[Config, Unhealthy | None]:
             if current and current.needs_data and not device.data.persistent:
                 return device.config, Unhealthy("it cannot use the data partition", [])
             if current:
-                upkeep.check_updatable(device)
+                upkeep.check_updatable(device.tree(device.running))
             return device.config, None
     except (Error, OSError) as error:
         boot.warn("updater", reason := f"the updater cannot work: {explain(error)}")

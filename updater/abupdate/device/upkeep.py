@@ -1,10 +1,12 @@
 """Finishing what an interrupted command left, and removing what is no longer needed."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 from abupdate import progress
 from abupdate.device.esp import BootFiles
 from abupdate.device.model import Device
+from abupdate.disk import entries
 from abupdate.disk.entries import BootEntry, Standing
 from abupdate.disk.layout import MANIFEST
 from abupdate.errors import Error, explain
@@ -17,7 +19,7 @@ def manifest_of(device: Device, entry: BootEntry) -> Manifest:
 
 
 def boot_files(entry: BootEntry, release: Manifest) -> BootFiles:
-    return dict(zip((entry.kernel, entry.initrd), release.boot_files(), strict=True))
+    return {name: file for name, file in entries.boot_files(release).items() if name in entry.files}
 
 
 def ensure_boot_files(device: Device, entry: BootEntry) -> None:
@@ -35,11 +37,11 @@ def prepare(device: Device) -> None:
     finish_commit(device)
 
 
-def check_updatable(device: Device) -> None:
-    """Raises unless the running release could take the next one."""
+def check_updatable(tree: Path) -> None:
+    """Raises unless the running release, which lies in `tree`, could take the next one."""
     from abupdate.release import bundle, keys  # noqa: F401 - proves that their libraries load
 
-    if not keys.trusted_by(device.tree(device.running)):
+    if not keys.trusted_by(tree):
         raise Error(f"the release trusts no key: there is none in /{keys.TRUSTED_FOLDER}")
 
 
@@ -54,6 +56,9 @@ def finish_commit(device: Device) -> None:
     if trial and (not entry or entry.id != trial.id):
         device.state.trial = None
     elif entry and entry.committed:
+        from abupdate.device import trust  # only now, since most boots need no cryptography
+
+        trust.adopt(device)
         device.state.trial = device.state.fallback = None
     device.save_state()
 

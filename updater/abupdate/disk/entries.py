@@ -6,7 +6,7 @@ from collections.abc import Callable
 from enum import Enum
 from typing import TYPE_CHECKING, NamedTuple
 
-from abupdate import typed
+from abupdate import progress, typed
 from abupdate.errors import Error
 
 if TYPE_CHECKING:
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 FORMAT = 1
 FOLDER = "loader/entries"
 BOOT_FILES = "abupdate"
+KINDS = ("linux", "initrd", "dtb")  # of boot files
 # No default: the order of the entries decides. No menu: noise on the serial line would stop there.
 LOADER_CONF = b"timeout menu-disabled\neditor no\nauto-entries no\nauto-firmware no\n"
 # Where a release lists its own kernel arguments.
@@ -43,6 +44,7 @@ class BootEntry(NamedTuple):
     initrd: str
     arguments: str
     local: bool = False  # made by `abupdate run`
+    devicetree: str = ""  # without one, the firmware's serves
 
     @property
     def name(self) -> str:
@@ -52,7 +54,12 @@ class BootEntry(NamedTuple):
     def committed(self) -> bool:
         return self.standing is Standing.COMMITTED
 
+    @property
+    def files(self) -> set[str]:
+        return {self.kernel, self.initrd, self.devicetree} - {""}
+
     def encode(self) -> bytes:
+        devicetree = self.devicetree and f"devicetree /{self.devicetree}\n"
         # All that ever changes is in the first three lines, whose length is fixed: one sector rewrites them.
         return (
             f"sort-key {self.standing.value}\n"
@@ -60,7 +67,7 @@ class BootEntry(NamedTuple):
             f"options abupdate.trial={int(self.standing is Standing.UNCOMMITTED)}\n"
             f"title {self.compatible} {self.version}\n"
             f"linux /{self.kernel}\n"
-            f"initrd /{self.initrd}\n"
+            f"initrd /{self.initrd}\n{devicetree}"
             f"options abupdate.format={FORMAT} abupdate.install={self.install} abupdate.id={self.id} "
             f"abupdate.partition={self.partition} abupdate.local={int(self.local)}\n"
             f"options {self.arguments}\n"
@@ -69,7 +76,7 @@ class BootEntry(NamedTuple):
 
 _ENTRY = re.compile(
     r"sort-key ([ayz])\nversion (\d{10})\noptions abupdate\.trial=[01]\ntitle (\S+) (\S+)\n"
-    r"linux /(\S+)\ninitrd /(\S+)\n"
+    r"linux /(\S+)\ninitrd /(\S+)\n(?:devicetree /(\S+)\n)?"
     r"options abupdate\.format=1 abupdate\.install=(\d+) abupdate\.id=([0-9a-f]{64}) "
     r"abupdate\.partition=(\S+) abupdate\.local=([01])\noptions (.*)\n"
 )
@@ -89,9 +96,8 @@ def decode(name: str, data: bytes) -> BootEntry | None:
                 f"the boot entry {name} has format {found[1]}, and this abupdate reads {FORMAT}", hint=hint
             )
         return None
-    key, rank, compatible, version, kernel, initrd, install, release, partition, local, arguments = (
-        match.groups()
-    )
+    key, rank, compatible, version, kernel, initrd, devicetree, *options = match.groups("")
+    install, release, partition, local, arguments = options
     entry = BootEntry(
         int(install),
         Standing(key),
@@ -104,6 +110,7 @@ def decode(name: str, data: bytes) -> BootEntry | None:
         initrd,
         arguments,
         local == "1",
+        devicetree,
     )
     return entry if entry.name == name else None
 
@@ -114,6 +121,27 @@ def boot_order(entry: BootEntry) -> tuple[str, int]:
 
 def boot_file(kind: str, sha256: bytes) -> str:
     return f"{BOOT_FILES}/{sha256.hex()[:32]}.{kind}"
+
+
+def boot_files(release: "Manifest") -> dict[str, "Entry"]:
+    """By their names on the boot partition."""
+    files = zip(KINDS, (*release.boot_files(), release.devicetree()), strict=True)
+    return {boot_file(kind, file.sha256): file for kind, file in files if file}
+
+
+def _devicetree(release: "Manifest", read: Callable[["Entry"], bytes], board: bytes | None) -> str:
+    """On another board, a device tree would hang the kernel before any watchdog runs."""
+    if not (file := release.devicetree()):
+        return ""
+    data = read(file) if file.size else b""
+    if data[:8] != struct.pack(">II", 0xD00DFEED, file.size % 2**32):
+        raise Error(
+            f"the device tree of release {release.version} is damaged", hint="Build the release again."
+        )
+    if board is not None and not (board and board + b"\0" in data):
+        progress.warn(f"the device tree of release {release.version} is for another board, and is left out")
+        return ""
+    return boot_file("dtb", file.sha256)
 
 
 def kernel_arguments(own: bytes) -> str:
@@ -143,9 +171,18 @@ def _declared_size(program: bytes) -> int:
 
 
 def for_release(
-    release: "Manifest", release_id: str, read: Callable[["Entry"], bytes], *, install: int, partition: str
+    release: "Manifest",
+    release_id: str,
+    read: Callable[["Entry"], bytes],
+    *,
+    install: int,
+    partition: str,
+    board: bytes | None = None,
 ) -> BootEntry:
-    """An uncommitted entry. `read` gives the start of one of the release's files."""
+    """An uncommitted entry. `read` gives the start of one of the release's files.
+
+    `board` is the machine's name in its device tree: empty if it has none, None if it is not known.
+    """
     kernel, initrd = release.boot_files()
     # U-Boot refuses what is no EFI program, but starts a cut one, which hangs before any watchdog runs.
     if (declared := _declared_size(read(kernel))) > kernel.size:
@@ -166,4 +203,5 @@ def for_release(
         initrd=boot_file("initrd", initrd.sha256),
         arguments=kernel_arguments(read(file) if file and file.size else b""),
         local=release.local,
+        devicetree=_devicetree(release, read, board),
     )

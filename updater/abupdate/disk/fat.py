@@ -25,14 +25,14 @@ _FAILING = "The card may be failing; see the kernel's log."
 
 
 class Fat:
-    def __init__(self, device: Path) -> None:
-        self.device = device
+    def __init__(self, device: Path, role: str = "boot") -> None:
+        self.device, self._name = device, f"the {role} partition"
 
     def _tool(self, name: str, *arguments: Argument, stdin: bytes = b"") -> bytes:
         try:
             return run(name, "-i", self.device, *arguments, stdin=stdin, environment=_ENVIRONMENT).stdout
         except Error as error:
-            raise Error(f"the boot partition: {error}", hint=error.hint or _FAILING) from None
+            raise Error(f"{self._name}: {error}", hint=error.hint or _FAILING) from None
 
     def names(self, folder: str) -> list[str]:
         lines = self._tool("mdir", "-a", "-b", f"::/{folder}").decode(errors="replace").splitlines()
@@ -73,6 +73,17 @@ class Fat:
         self._tool("mdel", f"::/{name}")
         self._flush()
 
+    def shred(self, name: str) -> None:
+        """Deletes a file, whose bytes would otherwise stay readable."""
+        fd = os.open(self.device, os.O_RDWR | os.O_DIRECT)
+        try:
+            origin, size, _ = _geometry(fd)
+            for cluster in self._clusters(name):
+                _patch(fd, origin + cluster * size, bytes(size))
+        finally:
+            os.close(fd)
+        self.delete(name)
+
     def overwrite(self, name: str, data: bytes) -> bool:
         """Changes a file within the one cluster that it has, writing only the sectors that differ.
 
@@ -82,22 +93,15 @@ class Fat:
         # Direct, because the page cache would write a sector's neighbours as well.
         fd = os.open(self.device, os.O_RDWR | os.O_DIRECT)
         try:
-            boot = _read_sectors(fd, 0, SECTOR)
-            sector, per_cluster, reserved, fats = struct.unpack_from("<HBHB", boot, 11)
-            fat_sectors, root = struct.unpack_from("<I4xI", boot, 36)
-            size = per_cluster * sector
+            origin, size, root = _geometry(fd)
             if len(clusters) != 1 or not 0 < len(data) <= size:
                 return False
-
-            def start(cluster: int) -> int:
-                return int((reserved + fats * fat_sectors) * sector + (cluster - 2) * size)
-
-            _patch(fd, start(clusters[0]), data)
+            _patch(fd, origin + clusters[0] * size, data)
             folder = name.rpartition("/")[0]
             for cluster in self._clusters(folder) if folder else [root]:
-                records = _read_sectors(fd, start(cluster), size)
+                records = _read_sectors(fd, origin + cluster * size, size)
                 if (resized := _resized(records, clusters[0], len(data))) is not None:
-                    _patch(fd, start(cluster), resized)
+                    _patch(fd, origin + cluster * size, resized)
                     break
         finally:
             os.close(fd)
@@ -115,13 +119,13 @@ class Fat:
         except OSError as error:
             if error.errno != errno.EBUSY:
                 raise
-            raise Error("the boot partition is mounted", hint="Unmount it first.") from None
+            raise Error(f"{self._name} is mounted", hint="Unmount it first.") from None
         if not run("fsck.fat", "-n", self.device, check=False).returncode:
             return False
         run("fsck.fat", "-a", self.device, check=False)
         self._flush()
         if run("fsck.fat", "-n", self.device, check=False).returncode:
-            raise Error("the boot partition is damaged, and fsck.fat cannot repair it", hint=_FAILING)
+            raise Error(f"{self._name} is damaged, and fsck.fat cannot repair it", hint=_FAILING)
         for name in self.names(""):
             if re.fullmatch(r"FSCK\d+\.REC", name, re.IGNORECASE):
                 self.delete(name)  # clusters that belonged to no file
@@ -138,13 +142,21 @@ class Fat:
     def _read_back(self, name: str, sha256: bytes) -> None:
         self._flush()
         if self.sha256(name) != sha256:
-            raise Error(f"the boot partition did not keep what was written to {name}", hint=_FAILING)
+            raise Error(f"{self._name} did not keep what was written to {name}", hint=_FAILING)
 
 
 def _hasher(data: bytes = b"") -> "HASH":
     import hashlib  # loading OpenSSL would be a tenth of the time of `status`
 
     return hashlib.sha256(data)
+
+
+def _geometry(fd: int) -> tuple[int, int, int]:
+    """Where cluster 0 would lie, the size of a cluster, and the root folder's first."""
+    boot = _read_sectors(fd, 0, SECTOR)
+    sector, per_cluster, reserved, fats = struct.unpack_from("<HBHB", boot, 11)
+    fat_sectors, root = struct.unpack_from("<I4xI", boot, 36)
+    return (reserved + fats * fat_sectors - 2 * per_cluster) * sector, per_cluster * sector, root
 
 
 def _resized(records: bytes, cluster: int, size: int) -> bytes | None:

@@ -1,10 +1,9 @@
 """Running a long, talkative program: its output goes to a log, and only its steps are shown."""
 
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from abupdate import progress
 from abupdate.errors import Error
 from abupdate.process import Argument
 
@@ -15,9 +14,8 @@ def run_logged(
     log: Path,
     *,
     environment: Mapping[str, str],
-    show: Sequence[str] = (),
+    watch: Callable[[str], None] = lambda line: None,
 ) -> None:
-    """`show` lists what the lines worth showing start with."""
     with (
         log.open("w", buffering=1) as file,
         subprocess.Popen(
@@ -35,14 +33,13 @@ def run_logged(
         try:
             for line in process.stdout:
                 file.write(line)
-                if line.startswith(tuple(show)):
-                    progress.say(line.rstrip())
+                watch(line.rstrip())
         except BaseException:
             process.terminate()
             file.write(process.stdout.read())
             raise
     if process.returncode:
-        lines = log.read_text().splitlines()
+        lines = log.read_text().strip().splitlines()
         causes = [line for line in lines if line.startswith(("E: ", "abupdate: ")) or "No space left" in line]
-        cause = (causes[:1] or lines[-1:] or ["no output"])[0].removeprefix("abupdate: ")
+        cause = causes[0].removeprefix("abupdate: ") if causes else "; ".join(lines[-3:]) or "no output"
         raise Error(f"{what} failed: {cause}", hint=f"The whole log is in {log}.")

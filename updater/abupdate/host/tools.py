@@ -36,15 +36,17 @@ class Tools:
             return list(command)
         return ["unshare", "--mount", "sh", _HERE / "enter.sh", self.tree, *command]
 
-    def apt_sources(self) -> str:
+    def apt_sources(self, more_components: Sequence[str] = (), *, backports: bool = False) -> str:
         """The archives that the tree came from, in deb822 form."""
         stanzas = []
         for line in (self.tree / "etc/apt/sources.list").read_text().splitlines():
             kind, _, rest = line.partition("#")[0].strip().partition(" ")
             if kind == "deb":
                 uri, suite, *components = rest.rpartition("]")[2].split()
+                suites = f"{suite} {suite}-backports" if backports and suite == SUITE else suite
+                components += [name for name in more_components if name not in (*components, *COMPONENTS)]
                 stanzas.append(
-                    f"Types: deb\nURIs: {uri}\nSuites: {suite}\n"
+                    f"Types: deb\nURIs: {uri}\nSuites: {suites}\n"
                     f"Components: {' '.join(components)}\nSigned-By: {KEYRING}\n"
                 )
         return "\n".join(stanzas)

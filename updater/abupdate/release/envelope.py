@@ -77,7 +77,7 @@ def read(source: Source, trusted: Collection[bytes] | None) -> Envelope:
     return envelope
 
 
-def add_signature(path: Path, key: keys.PrivateKey) -> None:
+def add_signature(path: Path, key: keys.Signer) -> None:
     with closing(FileSource(path)) as source:
         old = read(source, None)
     new = replace(old, signatures={**old.signatures, **keys.sign(old.header, [key])})

@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
+from typing import Protocol
 
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
@@ -22,6 +23,18 @@ _CONTEXT = b"abupdate bundle header\0"
 _PEM = serialization.Encoding.PEM
 
 
+class Signer(Protocol):
+    """A private key, wherever it is kept."""
+
+    def public_key(self) -> Ed25519PublicKey: ...
+
+    def sign(self, data: bytes) -> bytes: ...
+
+
+class Untrusted(Error):
+    signers: Collection[bytes] = ()
+
+
 def fingerprint(public: bytes) -> str:
     return hashlib.sha256(public).hexdigest()[:16]
 
@@ -30,12 +43,17 @@ def _raw(key: Ed25519PublicKey) -> bytes:
     return key.public_bytes(serialization.Encoding.Raw, serialization.PublicFormat.Raw)
 
 
-def public_of(key: PrivateKey) -> bytes:
+def public_of(key: Signer) -> bytes:
     return _raw(key.public_key())
 
 
-def public_pem(key: PrivateKey) -> bytes:
-    return key.public_key().public_bytes(_PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
+def encode_public(public: bytes) -> bytes:
+    key = Ed25519PublicKey.from_public_bytes(public)
+    return key.public_bytes(_PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
+
+
+def public_pem(key: Signer) -> bytes:
+    return encode_public(public_of(key))
 
 
 def generate(path: Path) -> PrivateKey:
@@ -63,38 +81,44 @@ def _read_pem(path: Path) -> bytes:
 
 
 def load_private(path: Path) -> PrivateKey:
-    pem = _read_pem(path)
-    if b"PUBLIC KEY" in pem:
-        raise Error(f"{path} is a public key", hint="Signing needs the private one, the file without .pub.")
-    try:
-        key = serialization.load_pem_private_key(pem, password=None)
-    except TypeError:
-        raise Error(f"{path} is encrypted", hint="Decrypt it with 'openssl pkey'.") from None
-    except (ValueError, UnsupportedAlgorithm):
-        key = None
-    if not isinstance(key, Ed25519PrivateKey):
-        raise Error(f"{path} is not an Ed25519 private key in PEM", hint="Make one with 'abupdate keygen'.")
-    return key
+    return decode_private(str(path), _read_pem(path))
 
 
 def load_public(path: Path) -> bytes:
-    pem = _read_pem(path)
+    return _raw(decode_public(str(path), _read_pem(path)))
+
+
+def decode_private(name: str, pem: bytes) -> PrivateKey:
+    if b"PUBLIC KEY" in pem:
+        raise Error(f"{name} is a public key", hint="Signing needs the private one, the file without .pub.")
+    try:
+        key = serialization.load_pem_private_key(pem, password=None)
+    except TypeError:
+        raise Error(f"{name} is encrypted", hint="Decrypt it with 'openssl pkey'.") from None
+    except (ValueError, UnsupportedAlgorithm):
+        key = None
+    if not isinstance(key, Ed25519PrivateKey):
+        raise Error(f"{name} is not an Ed25519 private key in PEM", hint="Make one with 'abupdate keygen'.")
+    return key
+
+
+def decode_public(name: str, pem: bytes) -> Ed25519PublicKey:
     if b"PRIVATE KEY" in pem:
-        raise Error(f"{path} is a private key", hint="Give the public one, the file that ends in .pub.")
+        raise Error(f"{name} is a private key", hint="Give the public one, the file that ends in .pub.")
     try:
         key = serialization.load_pem_public_key(pem)
     except (ValueError, UnsupportedAlgorithm):
         key = None
     if not isinstance(key, Ed25519PublicKey):
-        raise Error(f"{path} is not an Ed25519 public key in PEM", hint="Make one with 'abupdate keygen'.")
-    return _raw(key)
+        raise Error(f"{name} is not an Ed25519 public key in PEM", hint="Make one with 'abupdate keygen'.")
+    return key
 
 
 def trusted_by(tree: Path) -> set[bytes]:
     return {load_public(path) for path in (tree / TRUSTED_FOLDER).glob("*.pub")}
 
 
-def sign(header: bytes, keys: Iterable[PrivateKey]) -> dict[bytes, bytes]:
+def sign(header: bytes, keys: Iterable[Signer]) -> dict[bytes, bytes]:
     return {public_of(key): key.sign(_CONTEXT + header) for key in keys}
 
 
@@ -111,7 +135,9 @@ def check_trusted(name: str, signatures: Signatures, trusted: Collection[bytes])
     if not any(public in trusted for public in signatures):
         signed = f"signed by {', '.join(map(fingerprint, signatures))}" if signatures else "not signed"
         known = ", ".join(sorted(map(fingerprint, trusted))) or "none"
-        raise Error(
+        refusal = Untrusted(
             f"{name} has no trusted signature: it is {signed}; trusted keys: {known}",
             hint="Add a signature by a trusted key with 'abupdate sign'.",
         )
+        refusal.signers = list(signatures)
+        raise refusal

@@ -52,18 +52,21 @@ class Manifest:
             return self.file(entry.target)
         return entry if entry and entry.type == "file" else None
 
-    def boot_files(self) -> tuple[Entry, Entry]:
-        """The newest kernel and its initrd."""
+    def _beside_the_kernel(self, name: str) -> bytes:
+        """A path in the folder of the newest kernel."""
         versions = [
             listing.text(entry.path.split(b"/")[3])
             for entry in self.entries
             if entry.path.endswith(b"/vmlinuz") and listing.sort_key(entry.path)[:-2] == _MODULES.split(b"/")
         ]
         newest = max(versions, key=cmp_to_key(compare), default="VERSION")
+        return _MODULES + f"/{newest}/{name}".encode(errors="surrogateescape")
+
+    def boot_files(self) -> tuple[Entry, Entry]:
+        """The newest kernel and its initrd."""
         found = []
         for what, name in (("kernel", "vmlinuz"), ("initrd", "initrd")):
-            path = _MODULES + f"/{newest}/{name}".encode(errors="surrogateescape")
-            entry = self.file(path)
+            entry = self.file(path := self._beside_the_kernel(name))
             if not entry or not entry.size:
                 raise Error(
                     f"release {self.version} has no {what} at /{listing.text(path)}, so it cannot boot",
@@ -71,6 +74,9 @@ class Manifest:
                 )
             found.append(entry)
         return found[0], found[1]
+
+    def devicetree(self) -> Entry | None:
+        return self.file(self._beside_the_kernel("devicetree"))
 
 
 _MODULES = b"usr/lib/modules"

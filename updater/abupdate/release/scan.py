@@ -111,15 +111,19 @@ def subvolumes(tree: Path) -> tuple[bytes, ...]:
     return tuple(sorted({line.strip("/").encode() for _, line in lines}))
 
 
-def packages(tree: Path) -> dict[str, str]:
-    """The Debian packages installed in a tree, with their versions."""
+def installed(tree: Path) -> list[dict[str, str]]:
+    """dpkg's record of each package that is installed in a tree: the first line of each field."""
     for name in ("usr/lib/sysimage/dpkg/status", "var/lib/dpkg/status"):
         if status := _read_inside(tree, name):
             stanzas = status.decode(errors="replace").split("\n\n")
-            fields = (dict(re.findall(r"^(Package|Status|Version): (.*)$", s, re.M)) for s in stanzas)
-            return {
-                f["Package"]: f["Version"]
-                for f in fields
-                if len(f) == 3 and f["Status"].endswith(" installed")
-            }
-    return {}
+            records = (dict(re.findall(r"^([\w-]+): (.*)$", stanza, re.M)) for stanza in stanzas)
+            return [
+                record
+                for record in records
+                if {"Package", "Version"} <= record.keys() and record.get("Status", "").endswith(" installed")
+            ]
+    return []
+
+
+def packages(tree: Path) -> dict[str, str]:
+    return {record["Package"]: record["Version"] for record in installed(tree)}

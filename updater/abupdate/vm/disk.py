@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from abupdate.disk import mounts, table
+from abupdate.disk import entries, mounts, table
 from abupdate.errors import Error
 from abupdate.host import tools
-from abupdate.process import run
+from abupdate.process import output, run
 
 _UNIT = """\
 [Unit]
@@ -37,6 +37,7 @@ def prepare_disk(image: Path, copy: Path, *, credentials: Mapping[str, str] | No
     except Error as error:
         copy.unlink()
         raise Error(str(error).replace(str(copy), str(image)), hint=error.hint) from None
+    _leave_out_devicetrees(tree, f"{copy}@@{partitions['esp'].offset}")
     files = {
         "test-agent": Path(__file__).with_name("agent.sh").read_text(),
         "systemd.extra-unit.test-agent.service": _UNIT,
@@ -47,6 +48,17 @@ def prepare_disk(image: Path, copy: Path, *, credentials: Mapping[str, str] | No
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         pool.submit(_add_credentials, copy, partitions, files).result()
     return copy
+
+
+def _leave_out_devicetrees(tree: tools.Tools, esp: str) -> None:
+    """That of a real board would hang any of QEMU's."""
+    for name in output(*tree.command("mdir", "-b", "-i", esp, f"::/{entries.FOLDER}")).splitlines():
+        entry = entries.decode(Path(name).name, run(*tree.command("mtype", "-i", esp, name)).stdout)
+        if entry and entry.devicetree:
+            run(
+                *tree.command("mcopy", "-o", "-i", esp, "-", name),
+                stdin=entry._replace(devicetree="").encode(),
+            )
 
 
 def _add_credentials(disk: Path, partitions: dict[str, table.Partition], files: dict[str, str]) -> None:

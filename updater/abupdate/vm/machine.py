@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from abupdate.errors import Error
 from abupdate.host import tools
+from abupdate.release.bundle import open_bundle
 from abupdate.vm import boards
 from abupdate.vm.boards import Board
 from abupdate.vm.link import TIMEOUT, Interrupted, Job, Link, Reply
@@ -29,6 +30,8 @@ done; } 4>&1
 read -r status <status
 exit "$status"
 """
+_STATE = "/run/abupdate/state/state.json"
+_NO_STATE = '{"format": 1, "trial": null, "rejected": [], "fallback": null}'
 
 
 def _until(condition: str) -> str:
@@ -226,6 +229,13 @@ class Machine:
 
     def start_apply(self, bundle: Path, *options: str) -> Job:
         return self.start("abupdate", "apply", self.url(bundle), *options)
+
+    def trust_signer_of(self, bundle: Path) -> None:
+        """Until its next commit, the device trusts whoever signed this bundle, and nobody else."""
+        with open_bundle(str(bundle.absolute()), None) as opened:
+            signers = [signer.hex() for signer in opened.signers]
+        state = json.loads(self.run("cat", _STATE, check=False).output or _NO_STATE)
+        self.run("sh", "-c", 'printf %s "$1" >"$2"', "sh", json.dumps({**state, "keys": signers}), _STATE)
 
     def status(self) -> dict[str, Any]:
         return self.abupdate("status")

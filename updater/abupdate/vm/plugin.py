@@ -1,15 +1,23 @@
 """The pytest plugin: machines that are gone when their test ends."""
 
 import itertools
+import json
+import re
 import shutil
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
+from functools import cmp_to_key
 from pathlib import Path
 
 import pytest
 
 from abupdate.errors import Error
+from abupdate.release import keys
+from abupdate.release.bundle import open_bundle
+from abupdate.release.version import compare
 from abupdate.vm import Board, Machine, prepare_disk
 
 _CONSOLES = pytest.StashKey[list[Path]]()
@@ -21,6 +29,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     text = "the .img or .img.zst that the fixture 'device' starts from"
     parser.addoption("--abupdate-image", type=Path, metavar="PATH", help=text)
     parser.addini("abupdate_image", text, type="paths")
+    parser.addoption("--abupdate-bundle", type=Path, metavar="PATH", help="the fixture 'new_bundle'")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -67,13 +76,52 @@ def machines(
         consoles.clear()
 
 
+def _by_version(config: pytest.Config, *patterns: str) -> list[Path]:
+    """The project's files, the oldest release first."""
+
+    def version(path: Path) -> str:
+        return re.sub(r"\.(abu|img|img\.zst)$", "", path.name).rpartition("_")[2]
+
+    found = [path for pattern in patterns for path in config.rootpath.glob(pattern)]
+    return sorted(found, key=lambda path: cmp_to_key(compare)(version(path)))
+
+
+@pytest.fixture(scope="session")
+def new_bundle(pytestconfig: pytest.Config) -> Path:
+    """The newest release that the project has built."""
+    if named := pytestconfig.getoption("--abupdate-bundle"):
+        return Path(pytestconfig.invocation_params.dir, named)
+    if not (built := _by_version(pytestconfig, "mkosi.output/*.abu")):
+        pytest.fail("build a release, or name one with --abupdate-bundle", pytrace=False)
+    return built[-1]
+
+
+@pytest.fixture(scope="session")
+def broken_bundle(pytestconfig: pytest.Config, new_bundle: Path, abupdate_scratch: Path) -> Path:
+    """The project once more, with a health check that fails. No device trusts its key."""
+    work = abupdate_scratch / "broken"
+    (check := work / "extra/usr/lib/abupdate/health.d/broken").parent.mkdir(parents=True)
+    check.write_text("#!/bin/sh\nexit 1\n")
+    check.chmod(0o755)
+    keys.generate(work / "key")
+    with open_bundle(str(new_bundle), None) as bundle:
+        names = [f"--version={bundle.header.version}.broken", f"--compatible={bundle.header.compatible}"]
+    options = [f"--extra-tree={work}/extra", f"--key={work}/key", f"--output={work}", "--no-image", "--json"]
+    command = [sys.executable, "-m", "abupdate", "build", *names, *options]
+    answer = json.loads(subprocess.run(command, cwd=pytestconfig.rootpath, stdout=subprocess.PIPE).stdout)
+    if "error" in answer:
+        pytest.fail(f"cannot build the broken release: {answer['error']}", pytrace=False)
+    return Path(answer["bundle"])
+
+
 @pytest.fixture(scope="session")
 def abupdate_disk(pytestconfig: pytest.Config, abupdate_scratch: Path) -> Path:
     """The image under test, prepared."""
     named = [pytestconfig.getoption("--abupdate-image"), *pytestconfig.getini("abupdate_image")]
-    if not (image := next(filter(None, named), None)):
-        pytest.fail("name an image, with --abupdate-image or the setting abupdate_image", pytrace=False)
-    return prepare_disk(pytestconfig.invocation_params.dir / image, abupdate_scratch / "card.img")
+    built = _by_version(pytestconfig, "shipped/*.img", "shipped/*.img.zst", "mkosi.output/*.img.zst")
+    if not (images := [image for image in (*named, *built) if image]):
+        pytest.fail("build an image, or name one with --abupdate-image", pytrace=False)
+    return prepare_disk(pytestconfig.invocation_params.dir / images[0], abupdate_scratch / "card.img")
 
 
 @pytest.fixture

@@ -1,0 +1,91 @@
+"""Reading setup.txt."""
+
+import pytest
+
+from abupdate.device.setup import form, wifi
+from abupdate.device.setup.wifi import Network
+from trees import put
+
+KEY = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA me@desk"
+TEXT = f"""# The one by the door
+Hostname=kiosk-7
+Timezone=America/New_York
+SSHKey={KEY}
+WifiName=Caf\u00e9 #2
+WifiPassword=a=b; c:d
+WifiCountry=US
+"""
+
+
+@pytest.fixture
+def read(tmp_path):
+    put(tmp_path, "America/New_York", "TZif2")
+    put(tmp_path, "zone.tab", "# not a zone")
+    return lambda data: form.read(data if isinstance(data, bytes) else data.encode(), tmp_path)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        *(TEXT.encode(name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252")),
+        TEXT.replace("\n", "\r\n"),
+        TEXT.replace("\n", " \r"),
+        TEXT.replace("Hostname=kiosk-7", ' HOST NAME : "Kiosk-7"  # short'),
+        TEXT.replace("America/New_York", "america/new york"),
+        TEXT.replace("SSHKey=", ""),
+        TEXT.replace("WifiName", "SSID").replace("WifiCountry=US", "wi-fi country=us"),
+    ],
+)
+def test_the_ways_in_which_people_write_it(read, data):
+    found = read(data)
+    assert (found.hostname, found.timezone, found.ssh_keys) == ("kiosk-7", "America/New_York", [KEY])
+    assert (found.network, found.mistakes) == (Network("Caf\u00e9 #2", "a=b; c:d", "US", False), [])
+
+
+@pytest.mark.parametrize(
+    ("line", "mistake"),
+    [
+        ("Hostname=my secret", "Line 2: Hostname must be"),
+        ("Timezone=../secret", "Line 2: Timezone must be"),
+        ("Timezone=America", "Line 2: Timezone must be"),
+        ("Timezone=zone.tab", "Line 2: Timezone must be"),
+        (f"SSHKey={KEY[:60]}", "Line 2: SSHKey must be"),
+        (f'SSHKey=command="secret" {KEY}', "Line 2: SSHKey must be"),
+        ("Pasword=secret", "Line 2: write Setting=value"),
+        ("secret", "Line 2: write Setting=value"),
+        ("WifiName=home\nWifiPassword=secret", "Line 3: WifiPassword must be 8 to 63"),
+        (f"WifiName={'x' * 33}\nWifiPassword=", "Line 2: WifiName must be"),
+        ("WifiName=a\nWifiName=b\nWifiPassword=", "Line 3: WifiName must be given only once"),
+        ("WifiName=home\nWifiPassword=\nWifiCountry=Germany", "Line 4: WifiCountry must be"),
+        ("WifiName=home", "WifiPassword is missing"),
+        ("WifiPassword=a secret word", "WifiName is missing"),
+    ],
+)
+def test_a_mistake_is_named_but_not_quoted_and_the_rest_counts(read, line, mistake):
+    found = read(f"SSHKey={KEY}\n{line}")
+    [said] = found.mistakes
+    assert said.startswith(mistake)
+    assert "secret" not in said
+    assert (found.ssh_keys, found.network) == ([KEY], None)
+    assert found.rest == ["# SSHKey has been set.", *line.split("\n")]
+
+
+def settings(network, name):
+    return [line for line in wifi.configuration(network).decode().splitlines() if line.startswith(f"{name}=")]
+
+
+def test_the_key_is_that_of_the_standard():
+    """The example in IEEE 802.11, annex J."""
+    key = "f42c6fc52df0ebef9ebb4b90b38a5f902e83fe1b135a70e23aed762e9710a12e"
+    for password in ("password", key):
+        assert settings(Network("IEEE", password, "", False), "psk") == [f"psk={key}"]
+
+
+def test_quotes_may_or_may_not_belong_to_a_name():
+    network = Network('"}$(id)"', "", "", False)
+    assert settings(network, "ssid") == [f"ssid={name.hex()}" for name in (b"}$(id)", b'"}$(id)"')]
+    assert settings(network, "key_mgmt") == ["key_mgmt=NONE"] * 2
+
+
+def test_a_space_pasted_from_a_web_page_may_be_a_plain_one():
+    assert f"ssid={b'a b'.hex()}" in settings(Network("a\u00a0b", "", "", False), "ssid")

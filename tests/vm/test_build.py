@@ -1,0 +1,67 @@
+"""What a maker gives to `abupdate build`, and what it refuses."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from abupdate.device import attach
+from abupdate.host import cache
+from abupdate.release import keys
+from abupdate.vm import prepare_disk
+from stories import hat
+from trees import put
+
+
+@pytest.fixture
+def build_with(cli, scratch, image_key):
+    def run(*options, status=0):
+        command = ["build", "--json", "--extra-tree=extra", "--key=env:SECRET", *options]
+        with cache.locked("tests-build"):
+            result = cli(
+                *command, cwd=scratch, env={**os.environ, "SECRET": image_key.read_text()}, status=status
+            )
+            answer = json.loads(result.stdout)
+            if not status:
+                Path(answer["tree"]).rename(scratch / "tree")
+        return answer, result.stderr
+
+    return run
+
+
+@pytest.mark.strategy("snapshot")
+def test_a_release_with_the_makers_keys_and_hat(built, build_with, scratch, image_key):
+    following = keys.generate(scratch / "next")
+    for name, text in hat(1).items():
+        put(scratch / "extra", name, text)
+    files, said = build_with("--version=1.1-rc1", "--trust=next.pub")
+    assert "1.1-rc1 sorts after 1.1" in said
+    assert keys.trusted_by(scratch / "tree") == set(
+        map(keys.public_of, (following, keys.load_private(image_key)))
+    )
+    assert not (scratch / ".abupdate").exists()
+    listed = {
+        component["name"] for component in json.loads((scratch / files["sbom"]).read_text())["components"]
+    }
+    assert {"abupdate", "systemd", "linux-image-arm64"} <= listed
+    with attach.disk(scratch / files["raw_image"], write=False) as disk:
+        assert b"revision" in disk.esp.fat.read(disk.default.devicetree)
+    with attach.disk(prepare_disk(scratch / files["raw_image"], scratch / "card.img"), write=False) as disk:
+        assert not disk.default.devicetree
+
+
+@pytest.mark.strategy("snapshot")
+@pytest.mark.parametrize(
+    ("path", "cause"),
+    [
+        ("etc/systemd/system/abupdate-supervisor.service", "abupdate-supervisor.service is not enabled"),
+        pytest.param("usr/bin/abupdate", "its updater does not run", marks=pytest.mark.full),
+    ],
+)
+def test_a_release_that_could_not_take_the_next_is_refused(built, build_with, scratch, path, cause):
+    (link := scratch / "extra" / path).parent.mkdir(parents=True)
+    link.symlink_to("/dev/null")
+    answer, _ = build_with("--no-image", status=1)
+    assert f"could not take the next update: {cause}" in answer["error"]
+    assert not list(scratch.glob("mkosi.output/*"))

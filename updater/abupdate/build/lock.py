@@ -1,0 +1,56 @@
+"""abupdate.lock: what must not change from one release to the next unless the maker asks."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from abupdate import durable
+from abupdate.errors import Error
+
+FILE = "abupdate.lock"
+FORMAT = 1
+
+
+@dataclass
+class Lock:
+    """The part for one kind of device."""
+
+    base: dict[str, str] = field(default_factory=dict)  # the versions of abupdate's packages
+    added: dict[str, str] = field(default_factory=dict)  # and of the project's
+    users: dict[str, int] = field(default_factory=dict)
+    groups: dict[str, int] = field(default_factory=dict)
+    firmware: dict[str, str] = field(default_factory=dict)  # the hashes of that partition's files
+    partitions: dict[str, int] = field(default_factory=dict)  # the smallest in any image so far
+
+
+_NUMBERS = ("users", "groups", "partitions")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        return {"format": FORMAT, "devices": {}}
+    try:
+        whole: dict[str, Any] = json.loads(path.read_bytes())
+        if whole["format"] != FORMAT:
+            raise Error(f"{path} has format {whole['format']}", hint="Upgrade abupdate.")
+        for record in whole["devices"].values():
+            for section in asdict(Lock()):
+                for name, value in record.get(section, {}).items():
+                    plain = isinstance(value, str) and len(f"{name} {value}".split()) == 2
+                    if not (type(value) is int if section in _NUMBERS else plain or section == "firmware"):
+                        raise ValueError(f"{name!r} cannot be {value!r}")
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise Error(f"{path} cannot be read: {error}", hint="Mend it, or take it from git again.") from None
+    return whole
+
+
+def load(folder: Path, compatible: str) -> Lock:
+    record = _read(folder / FILE)["devices"].get(compatible, {})
+    return Lock(**{section: record.get(section, {}) for section in asdict(Lock())})
+
+
+def save(folder: Path, compatible: str, lock: Lock) -> None:
+    whole = _read(folder / FILE)
+    whole["devices"].setdefault(compatible, {}).update(asdict(lock))
+    durable.write(folder / FILE, json.dumps(whole, indent=1, sort_keys=True).encode() + b"\n")

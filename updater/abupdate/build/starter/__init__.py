@@ -1,0 +1,53 @@
+"""`abupdate init`: a new appliance's project."""
+
+import json
+import os
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from abupdate.build import workspace
+from abupdate.errors import Error
+from abupdate.release.version import check_name
+
+# Stored under other names, so that no tool takes them for this repository's own.
+_FILES = {
+    "mkosi.conf": "mkosi.conf",
+    "postinst": "mkosi.postinst.chroot",
+    "gitignore": ".gitignore",
+    "requirements.txt": "requirements.txt",
+    "rollback.py": "test_rollback.py",
+    "workflow.yml": ".github/workflows/release.yml",
+}
+
+
+def _origin() -> str:
+    """Where pip took abupdate from, without any login. The name alone would fetch a stranger's package."""
+    with suppress(metadata.PackageNotFoundError):
+        if text := metadata.distribution("abupdate").read_text("direct_url.json"):
+            record = json.loads(text)
+            parts = urlsplit(str(record["url"]))
+            url = parts._replace(netloc=parts.netloc.rpartition("@")[2]) if "http" in parts.scheme else parts
+            if vcs := record.get("vcs_info"):
+                return f"{vcs['vcs']}+{url.geturl()}@{vcs['commit_id']}"
+            return url.geturl()
+    return workspace.sources()[1].parent.as_uri()
+
+
+def write_project(folder: Path) -> list[Path]:
+    name = check_name("project's name", Path(os.path.abspath(folder)).name)
+    [profiles] = (path for path in workspace.sources() if path.name == "mkosi.profiles")
+    example = profiles / "example"
+    files = {Path(__file__).with_name("files") / stored: folder / path for stored, path in _FILES.items()}
+    files |= {
+        path: folder / path.relative_to(example) for path in sorted(example.rglob("*")) if path.is_file()
+    }
+    if taken := [path for path in files.values() if os.path.lexists(path)]:
+        raise Error(f"{taken[0]} exists already", hint="Name a new folder.")
+    hostname = "-".join("".join(c if c.isalnum() else " " for c in name.lower()).split())
+    for source, path in files.items():
+        workspace.copy_plainly(source, path)
+        text = path.read_text().replace("@NAME@", name).replace("@HOSTNAME@", hostname)
+        path.write_text(text.replace("@ORIGIN@", _origin()))
+    return list(files.values())

@@ -1,0 +1,38 @@
+"""Whether a tree could take an update. The build runs this inside it, with the tree's own Python."""
+
+import importlib
+import os
+import shutil
+from pathlib import Path
+
+from abupdate.device import config, upkeep
+from abupdate.errors import Error
+from abupdate.process import BASE_ENVIRONMENT
+
+_PROGRAMS = ("btrfs", "fsck.fat", "mcopy", "mkfs.btrfs", "mount", "mtype", "sfdisk", "systemctl")
+_UNITS = {
+    "abupdate-supervisor.service": "sysinit.target.wants",
+    "abupdate-fallback.service": "emergency.target.wants",
+    "abupdate-checks.service": "boot-complete.target.requires",
+}
+
+
+def _check() -> None:
+    for module in ("abupdate.device.apply", "abupdate.release.web"):
+        importlib.import_module(module)
+    for program in _PROGRAMS:
+        if not shutil.which(program, path=BASE_ENVIRONMENT["PATH"]):
+            raise Error(f"the program {program} is missing")
+    units = Path("/etc/systemd/system")
+    for unit, folder in _UNITS.items():
+        if not (units / folder / unit).is_file() or os.path.realpath(units / unit) == os.devnull:
+            raise Error(f"{unit} is not enabled")
+    upkeep.check_updatable(Path("/"))
+    config.load((name, Path("/", name)) for name in (config.RELEASE_FILE, config.LOCAL_FILE))
+
+
+def check_built_tree() -> None:
+    try:
+        _check()
+    except (Error, ImportError) as error:
+        raise Error(f"the release could not take the next update: {error}") from None

@@ -1,0 +1,40 @@
+"""The keys that a device trusts: those of the last release that it committed, whatever runs now."""
+
+from contextlib import suppress
+
+from abupdate.device.model import Device
+from abupdate.errors import Error
+from abupdate.release import keys
+
+
+def current(device: Device) -> set[bytes]:
+    if adopted := _newly_committed(device) or set(device.state.keys):
+        return set(map(bytes.fromhex, adopted))
+    return keys.trusted_by(device.tree(device.running))
+
+
+def _newly_committed(device: Device) -> set[str]:
+    """Empty unless a trial is past its commit point, and brings a key that was never retired."""
+    if (entry := device.pending) and entry.committed:
+        with suppress(Error, OSError):
+            return {key.hex() for key in keys.trusted_by(device.tree(entry))} - set(device.state.retired_keys)
+    return set()
+
+
+def note(device: Device) -> None:
+    """Comes before a trial, so that its commit can tell which keys it drops."""
+    device.state.keys = sorted(key.hex() for key in current(device))
+
+
+def adopt(device: Device) -> None:
+    """Comes after the commit point. It never leaves the device without a key."""
+    if new := _newly_committed(device):
+        device.state.retired_keys += sorted(set(device.state.keys) - new)
+        device.state.keys = sorted(new)
+
+
+def explained(device: Device, refusal: keys.Untrusted) -> Error:
+    retired = [keys.fingerprint(key) for key in refusal.signers if key.hex() in device.state.retired_keys]
+    return (
+        Error(f"{refusal}; this device has retired {retired[0]}", hint=refusal.hint) if retired else refusal
+    )

@@ -1,0 +1,62 @@
+"""What differs between two releases."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from abupdate.release import listing
+from abupdate.release.listing import Entry
+from abupdate.release.manifest import Manifest
+
+_ASPECTS = {
+    "content": ("sha256", "device"),
+    "target": ("target",),
+    "mode": ("mode",),
+    "owner": ("uid", "gid"),
+    "attributes": ("xattrs",),
+    "time": ("mtime",),
+}
+
+
+class PackageChange(NamedTuple):
+    name: str
+    old: str | None
+    new: str | None
+
+
+class FileChange(NamedTuple):
+    path: str
+    change: str  # added, removed or changed
+    what: list[str]
+
+
+def packages(old: Manifest, new: Manifest) -> Iterator[PackageChange]:
+    for name in sorted(old.packages.keys() | new.packages.keys()):
+        if old.packages.get(name) != new.packages.get(name):
+            yield PackageChange(name, old.packages.get(name), new.packages.get(name))
+
+
+def _by_path(release: Manifest) -> dict[bytes, Entry]:
+    """Each name of a file stands for the file itself."""
+    entries: dict[bytes, Entry] = {}
+    for entry in release.entries:
+        entries[entry.path] = entries[entry.target] if entry.type == "hardlink" else entry
+    return entries
+
+
+def _differences(old: Entry, new: Entry) -> list[str]:
+    if old.type != new.type:
+        return ["type"]
+    found = [
+        aspect for aspect, names in _ASPECTS.items() if any(getattr(old, n) != getattr(new, n) for n in names)
+    ]
+    return found + ["links"] * (old.path != new.path)
+
+
+def files(old: Manifest, new: Manifest) -> Iterator[FileChange]:
+    before, after = _by_path(old), _by_path(new)
+    for path in sorted(before.keys() | after.keys(), key=listing.sort_key):
+        name = "/" if path == listing.ROOT else f"/{listing.text(path)}"
+        if path not in before or path not in after:
+            yield FileChange(name, "added" if path in after else "removed", [])
+        elif before[path] != after[path]:
+            yield FileChange(name, "changed", _differences(before[path], after[path]))
