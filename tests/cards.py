@@ -12,8 +12,9 @@ from pathlib import Path
 
 from abupdate.build import image, pack
 from abupdate.build.delta import write_delta
-from abupdate.device import attach, trial, upkeep
+from abupdate.device import attach, reset, trial, upkeep
 from abupdate.device.apply import apply
+from abupdate.device.repair import repair
 from abupdate.device.rollback import rollback
 from abupdate.device.status import status
 from abupdate.disk import mounts, table, variables
@@ -32,7 +33,8 @@ def sh(*command, check=True, **options):
 
 
 def script(name, *arguments, check=True):
-    return sh("busybox", "sh", SCRIPTS / name, *arguments, check=check)
+    environment = {**os.environ, "PATH": f"{CHECKOUT}/tests/bin:{os.environ['PATH']}"}
+    return sh("busybox", "sh", SCRIPTS / name, *arguments, check=check, env=environment)
 
 
 def fill(path, spare):
@@ -43,7 +45,7 @@ def fill(path, spare):
     sh("sync", "-f", path)
 
 
-def make_tree(tree, number, key):
+def make_tree(tree, number, key, more=None):
     """Release `number`, with every kind of entry. Many change their kind or attributes with the number."""
     odd = number % 2
     put(tree, "usr/lib/modules/6.1/vmlinuz", noise(f"kernel {number // 3}", 300_000))
@@ -87,6 +89,8 @@ def make_tree(tree, number, key):
     os.mknod(tree / "dev/socket", 0o140600)
     if number > 1:  # an image cannot hold these two
         os.mknod(tree / "dev/node", 0o020666 if odd else 0o060660, os.makedev(200, 70_000 + number))
+    for name, content in (more or {}).items():
+        put(tree, name, content)
     for path in [tree, *tree.rglob("*")]:
         os.utime(path, ns=(0, 10**18 + (number * 1001 if path.name == "ping" else 0)), follow_symlinks=False)
     return tree
@@ -95,13 +99,13 @@ def make_tree(tree, number, key):
 class Releases:
     """Trees and bundles, made when they are first asked for."""
 
-    def __init__(self, folder, key):
-        self.folder, self.key = folder, key
+    def __init__(self, folder, key, more=lambda number: {}):
+        self.folder, self.key, self.more = folder, key, more
 
     def tree(self, number):
         tree = self.folder / str(number)
         if not tree.exists():
-            make_tree(tree, number, self.key)
+            make_tree(tree, number, self.key, self.more(number))
             if number == 1:
                 image.fit_for_mkfs(tree, pack.describe(tree, version="1", compatible="box"))
         return tree
@@ -252,9 +256,17 @@ class Card:
         with self.device() as device:
             trial.fail(device, "a check failed", ["the last line"], final=True)
 
-    def rollback(self, version=None):
+    def rollback(self, version=None, **options):
         with self.device() as device:
-            return rollback(device, version).result.value
+            return rollback(device, version, **options).result.value
+
+    def factory_reset(self):
+        with self.device() as device:
+            return reset.request(device).result.value
+
+    def repair(self, source):
+        with self.device() as device:
+            return repair(device, str(source)).result.value
 
     def status(self):
         with self.device(write=False) as device:
@@ -317,10 +329,10 @@ class Card:
                         hasher.update(os.pread(file.fileno(), 1 << 22, offset))
         return hasher.hexdigest()
 
-    def rot(self, content):
+    def rot(self, content, partition=None):
         """Damages the one block of the disk that starts with `content`, while the power is off."""
         self.power_off()
-        part = table.read(self.path)[self.booted]
+        part = table.read(self.path)[partition or self.booted]
         with self.path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as disk:
             at = disk.find(content[:64], part.offset, part.offset + part.size)
             assert at > 0

@@ -1,6 +1,5 @@
-"""ci/test crash: replays every crash state of every scenario."""
+"""ci/test crash [NAME...]: replays every crash state of these scenarios, or of all."""
 
-import itertools
 import os
 import sys
 import tempfile
@@ -10,7 +9,7 @@ from pathlib import Path
 
 from abupdate.release import keys
 from cards import Releases, enter_private_mounts
-from crash.scenarios import SCENARIOS, record
+from crash.scenarios import CASES, record
 
 # Partial states after each flush, at most.
 PARTIAL = {"on_esp": 32, "elsewhere": 9}
@@ -37,10 +36,11 @@ def replay(strategy, name):
     return len(states), failed
 
 
+if unknown := set(sys.argv[1:]) - {name for _, name in CASES}:
+    sys.exit(f"there is no scenario {min(unknown)}")
 with ProcessPoolExecutor(len(os.sched_getaffinity(0)) + 1) as pool:
     jobs = [
-        pool.submit(replay, strategy, name)
-        for name, strategy in itertools.product(SCENARIOS, ["seed", "snapshot"])
+        pool.submit(replay, strategy, name) for strategy, name in CASES if name in (sys.argv[1:] or [name])
     ]
     total, failed = map(sum, zip(*(job.result() for job in jobs), strict=True))
 print(f"{total} crash states, {failed} failed")

@@ -38,6 +38,7 @@ class Replay:
     finish: Callable[[Card, int], object]  # runs the command again, given the release that came up
     goal: int  # the release that is then the default
     user_files: dict[str, str]
+    formats_data: bool = False
 
     def check(self, state, *, roots=True):
         path = self.log.write(state, self.work / "state.img")
@@ -51,7 +52,8 @@ class Replay:
         card.plug_in()
         default, upcoming = card.entries()[0], card.upcoming()
         assert default["sort-key"] == "a"
-        for name in {"state", "data", default["abupdate.partition"], upcoming["abupdate.partition"]}:
+        mounted = {"state", "data", default["abupdate.partition"], upcoming["abupdate.partition"]}
+        for name in mounted - ({"data"} if self.formats_data else set()):
             sh("btrfs", "check", "--readonly", f"{card.loop}p{self.log.partitions[name].number}")
 
         # As the boot loader finds them, before the updater has had a chance to mend anything.

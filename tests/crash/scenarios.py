@@ -1,5 +1,6 @@
 """The commands whose writes are recorded on the host, and replayed."""
 
+import itertools
 import os
 import shutil
 import subprocess
@@ -8,8 +9,8 @@ from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from cards import Card, sh
-from crash import recorder
+from cards import Card, Releases, sh
+from crash import data, recorder
 from crash.replay import Replay, finish_update, powered
 from crash.states import Log
 from trees import put
@@ -27,6 +28,7 @@ class Scenario:
     finish: Callable[[Card, int], object]
     goal: int
     before: Callable[[Card], object] = lambda card: None
+    formats_data: bool = False
 
 
 def _update(card):
@@ -72,6 +74,21 @@ SCENARIOS = {
 }
 
 
+# These write to the data partition, which the strategies have in common. Their releases hold an application.
+DATA_SCENARIOS = {
+    "migrate": Scenario(
+        data.prepare, data.migrate_and_commit, data.finish_migration, 2, lambda card: card.apply(2)
+    ),
+    "restore": Scenario(data.stage, _fall_back, data.finish_restore, 1, data.migrate),
+    "with-data": Scenario(data.update, data.roll_back, data.finish_rollback, 1),
+    "reset": Scenario(data.prepare, data.reset, data.finish_reset, 1, formats_data=True),
+}
+CASES = [
+    *itertools.product(["seed", "snapshot"], SCENARIOS),
+    *(("snapshot", name) for name in DATA_SCENARIOS),
+]
+
+
 @contextmanager
 def _recording(image, work):
     folder, log = work / "fuse", work / "log"
@@ -86,7 +103,9 @@ def _recording(image, work):
 
 
 def record(releases, work, strategy, name):
-    scenario, before = SCENARIOS[name], work / "before.img"
+    scenario, before = {**SCENARIOS, **DATA_SCENARIOS}[name], work / "before.img"
+    if name in DATA_SCENARIOS:
+        releases = Releases(work / "app", releases.key, data.shipped)
     live = releases.image(work / "live.img", strategy)
     with powered(live, releases, work) as card:
         card.boot()
@@ -102,4 +121,7 @@ def record(releases, work, strategy, name):
         scenario.command(card)
         epochs = recorder.read_log(log, start)
     live.unlink()
-    return Replay(Log(before, epochs), releases, work, scenario.finish, scenario.goal, USER_FILES)
+    kept = {} if scenario.formats_data else USER_FILES
+    return Replay(
+        Log(before, epochs), releases, work, scenario.finish, scenario.goal, kept, scenario.formats_data
+    )

@@ -9,7 +9,7 @@ import pytest
 def test_the_man_page_has_all_that_the_help_has(cli):
     page = cli("--man").stdout.replace("\\-", "-")
     sections = {text.split()[0]: text for text in page.split("\n.SS ")[1:]}
-    assert list(sections) == re.findall(r"^    (\w+) ", cli("--help").stdout, re.M)
+    assert list(sections) == re.findall(r"^    ([a-z-]+)\b", cli("--help").stdout, re.M)
     for verb in ("apply", "build", "delta"):
         options = set(re.findall(r"--[a-z-]+", cli(verb, "--help").stdout)) - {"--help"}
         assert options == set(re.findall(r"--[a-z-]+", " ".join(re.findall(r"\\fB.*", sections[verb]))))
@@ -19,7 +19,7 @@ def test_the_man_page_has_all_that_the_help_has(cli):
 @pytest.mark.parametrize(
     ("typed", "offered"),
     [
-        ("d", "diff delta"),
+        ("d", "data diff delta"),
         ("bo", ""),
         ("--m", "--man"),
         ("--completion ", "bash"),

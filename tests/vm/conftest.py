@@ -149,7 +149,7 @@ def release(built, image_key, scratch):
         for name, content in {"usr/share/hello/index.html": f"Hello {version}", **(files or {})}.items():
             if callable(content):
                 [path] = tree.glob(name)
-                put(tree, path.relative_to(tree), content(path.read_bytes()))
+                put(tree, path.relative_to(tree), content(path.read_bytes()), path.stat().st_mode & 0o777)
             elif isinstance(content, Path):
                 (tree / name).parent.mkdir(parents=True, exist_ok=True)
                 (tree / name).symlink_to(content)

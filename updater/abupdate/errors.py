@@ -2,14 +2,16 @@
 
 import errno
 import os
+from collections.abc import Mapping
 
 
 class Error(Exception):
     """A failure with a known cause. The message says what is wrong, the hint what to do."""
 
-    def __init__(self, message: str, *, hint: str = "") -> None:
+    def __init__(self, message: str, *, hint: str = "", details: Mapping[str, object] | None = None) -> None:
         super().__init__(message)
         self.hint = hint
+        self.details = details or {}  # further fields for JSON
 
 
 _HINTS = {

@@ -84,7 +84,10 @@ def make_image(
         raise Error(
             f"there is no strategy {strategy!r}", hint=f"There are: {', '.join(layout.SYSTEM_PARTITIONS)}."
         )
-    partitions = _partition(path, sizes, systems)
+    encrypted = bool(release.file(layout.DATA_OPENER.encode()))
+    partitions = _partition(
+        path, sizes, systems, {**_TYPES, "data": layout.ENCRYPTED_TYPE} if encrypted else _TYPES
+    )
     with tempfile.TemporaryDirectory(dir=tree.parent) as work, path.open("r+b") as disk:
 
         def fill(name: str, make: Callable[[Path], object]) -> None:
@@ -107,20 +110,22 @@ def make_image(
 
         fill("firmware", lambda file: _make_firmware(file, firmware))
         fill("esp", lambda file: _make_esp(file, tree, release, boot_loader, systems[0]))
-        # Mixed block groups suit so small a filesystem. Two copies, since it cannot be rebuilt.
-        fill("state", lambda file: _mkfs_btrfs(file, "--mixed", "--data=dup", "--metadata=dup"))
+        fill("state", lambda file: _make_state(file, reset=encrypted))
         fill(systems[0], lambda file: _make_system(file, tree, release))
-        fill("data", _mkfs_btrfs)
+        if not encrypted:
+            fill("data", _mkfs_btrfs)
 
 
-def _partition(path: Path, sizes: Sizes, systems: tuple[str, ...]) -> dict[str, Partition]:
+def _partition(
+    path: Path, sizes: Sizes, systems: tuple[str, ...], types: dict[str, str]
+) -> dict[str, Partition]:
     script = ["label: gpt"]
     offset = _ALIGNMENT
     each = sizes.system // len(systems) // _ALIGNMENT * _ALIGNMENT
     first_three = {"firmware": sizes.firmware, "esp": sizes.esp, "state": sizes.state}
     for name, size in {**first_three, **dict.fromkeys(systems, each), "data": sizes.data}.items():
         script.append(
-            f"start={offset // SECTOR}, size={size // SECTOR}, type={_TYPES.get(name, _LINUX)}, name={name}"
+            f"start={offset // SECTOR}, size={size // SECTOR}, type={types.get(name, _LINUX)}, name={name}"
         )
         # The gap leaves room to replace the firmware atomically one day.
         offset += 2 * size if name == "firmware" else size
@@ -180,6 +185,15 @@ def _make_esp(file: Path, tree: Path, release: Manifest, boot_loader: Path, part
 
 def _mkfs_btrfs(file: Path, *options: Argument) -> None:
     run("mkfs.btrfs", "--quiet", "--nodiscard", "--sectorsize=4096", *options, file)
+
+
+def _make_state(file: Path, *, reset: bool) -> None:
+    """A device formats its data partition only on request, so one that is to be encrypted ships with that."""
+    with tempfile.TemporaryDirectory(dir=file.parent) as top:
+        Path(top).chmod(0o755)
+        Path(top, layout.RESET_REQUEST).touch()
+        # Mixed block groups suit so small a filesystem. Two copies, since it cannot be rebuilt.
+        _mkfs_btrfs(file, "--mixed", "--data=dup", "--metadata=dup", *(["--rootdir", top] if reset else []))
 
 
 def _make_system(file: Path, tree: Path, release: Manifest) -> None:

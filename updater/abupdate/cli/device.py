@@ -1,4 +1,4 @@
-"""The verbs that work on a device."""
+"""The verbs for a device's releases."""
 
 import sys
 from argparse import Namespace
@@ -13,11 +13,11 @@ from abupdate.device.model import Device
 from abupdate.device.outcome import Outcome, Result
 
 
-def _attach(args: Namespace, *, write: bool) -> AbstractContextManager[Device]:
+def attached(args: Namespace, *, write: bool) -> AbstractContextManager[Device]:
     return attach.disk(args.disk, write=write) if args.disk else attach.running(write=write)
 
 
-def _finish(args: Namespace, outcome: Outcome) -> None:
+def finish(args: Namespace, outcome: Outcome) -> None:
     data = {"result": outcome.result.value, "version": outcome.version, **outcome.figures}
     report.result(data, [outcome.message], as_json=args.json)
     if getattr(args, "reboot", False) and outcome.result is Result.REBOOT_NEEDED:
@@ -28,53 +28,59 @@ def apply(args: Namespace) -> None:
     from abupdate.device.apply import apply
 
     process.give_way()
-    with _attach(args, write=not args.dry_run) as device:
+    with attached(args, write=not args.dry_run) as device:
         outcome = apply(
             device, args.source, retry=args.retry, allow_downgrade=args.allow_downgrade, dry_run=args.dry_run
         )
-    _finish(args, outcome)
+    finish(args, outcome)
 
 
 def commit(args: Namespace) -> None:
     from abupdate.device import supervisor, trial
 
-    with _attach(args, write=False) as device:
+    with attached(args, write=False) as device:
         if device.boot and not args.force:
             supervisor.await_verdict(device.boot)
-    with _attach(args, write=True) as device:
+    with attached(args, write=True) as device:
         outcome = trial.commit(device, force=args.force)
-    _finish(args, outcome)
+    finish(args, outcome)
 
 
 def rollback(args: Namespace) -> None:
     from abupdate.device.rollback import rollback
 
-    with _attach(args, write=True) as device:
-        outcome = rollback(device, args.version)
-    _finish(args, outcome)
+    with attached(args, write=True) as device:
+        outcome = rollback(device, args.version, with_data=args.with_data)
+    finish(args, outcome)
 
 
 def run(args: Namespace) -> None:
     from abupdate.device.local import run_command
     from abupdate.disk import mounts
 
-    with _attach(args, write=True) as device:
+    with attached(args, write=True) as device:
         if device.boot:
             mounts.make_private()  # so that the copy is unmounted however this process ends
         outcome = run_command(device, args.command, stdout=sys.stderr.fileno() if args.json else None)
-    _finish(args, outcome)
+    finish(args, outcome)
 
 
 def status(args: Namespace) -> None:
     from abupdate.device.status import status
 
-    with _attach(args, write=False) as device:
+    with attached(args, write=False) as device:
         data = status(device)
     report.result(data, report.table(_status_rows(data)), as_json=args.json)
 
 
 def _release_text(release: dict[str, Any]) -> str:
     return f"{release['version']} ({release['state']}{', locally changed' * release['local']})"
+
+
+def _scrub_text(result: dict[str, Any]) -> str:
+    if result["errors"]:
+        return f"has errors ({result['errors']} found, {result['repaired']} repaired)"
+    return "is sound" if result["finished"] else "could not be read to the end"
 
 
 def _status_rows(data: dict[str, Any]) -> Iterator[tuple[str, object]]:
@@ -94,33 +100,14 @@ def _status_rows(data: dict[str, Any]) -> Iterator[tuple[str, object]]:
     for rejected in data["rejected"]:
         if not fallback or rejected["id"] != fallback["id"]:
             yield "Rejected", f"{rejected['version']}: {rejected['reason']}"
+    yield "Data", "goes back at the next boot" if data["restores_data"] else None
+    yield "Data", "is cleared at the next boot, by a factory reset" if data["factory_reset"] else None
+    for item in data["set_aside"]:
+        yield "Set aside", f"{item['name']}: {report.saved_folders(item)}"
+    if scrub := data["scrub"]:
+        results = [f"{name} {_scrub_text(result)}" for name, result in scrub["partitions"].items()]
+        yield "Scrub", f"{scrub['time'][:10]}: {', '.join(results)}"
+    for name, counters in data["disk_errors"].items():
+        if counts := [f"{count} {kind}" for kind, count in counters.items() if count]:
+            yield "Disk errors", f"{name}: {', '.join(counts)}"
     yield from (("Warning", warning) for warning in data["warnings"])
-
-
-def boot(args: Namespace) -> None:
-    from abupdate.device import health, supervisor
-
-    if args.step == "supervise":
-        supervisor.supervise()
-    elif args.step == "run-checks":
-        health.run_executables(health.FOLDERS, supervisor.CHECK_NOTE)
-    elif args.step == "explain-reset":
-        supervisor.explain_reset()
-    elif args.step == "set-up":
-        _set_up()
-    else:
-        from abupdate.device import fitness
-
-        fitness.check_built_tree()
-
-
-def _set_up() -> None:
-    from abupdate.device.setup.take import set_up
-
-    with attach.running(write=False) as device:
-        assert device.boot and device.root
-        if device.config.setup_file:
-            try:
-                set_up(device.boot, device.root)
-            finally:
-                process.run("hostname", "--file", "/etc/hostname")

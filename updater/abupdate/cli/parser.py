@@ -39,12 +39,14 @@ def make_parser() -> argparse.ArgumentParser:
 
     def verb(module: str, name: str, summary: str) -> argparse.ArgumentParser:
         sub = verbs.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        sub.set_defaults(handler=f"{module}:{name}")
+        sub.set_defaults(handler=f"{module}:{name.replace('-', '_')}")
         sub.add_argument("--json", action="store_true", help="report in JSON")
         return sub
 
-    def device_verb(name: str, summary: str, *, reboot: bool = False) -> argparse.ArgumentParser:
-        sub = verb("device", name, summary)
+    def device_verb(
+        name: str, summary: str, *, reboot: bool = False, module: str = "device"
+    ) -> argparse.ArgumentParser:
+        sub = verb(module, name, summary)
         where = sub.add_mutually_exclusive_group()
         where.add_argument("--disk", type=Path, metavar="PATH", help="work on this disk image or card")
         if reboot:
@@ -66,9 +68,30 @@ def make_parser() -> argparse.ArgumentParser:
         "rollback", "reject a staged or trial release, or go back from a committed one", reboot=True
     )
     sub.add_argument("version", metavar="VERSION", nargs="?", help="the committed release to go to")
+    sub.add_argument("--with-data", action="store_true", help="also restore the folders of the trials since")
 
     sub = device_verb("run", "run a command in a copy of the release, and stage the result", reboot=True)
     sub.add_argument("command", metavar="COMMAND", nargs="+", help="after --")
+
+    sub = device_verb(
+        "verify", "check a release and its boot files, or mend them", reboot=True, module="care"
+    )
+    either = sub.add_mutually_exclusive_group()
+    either.add_argument("version", metavar="VERSION", nargs="?", help="default: the running release")
+    either.add_argument("--repair", metavar="SOURCE", help="mend the running release from its bundle")
+
+    sub = device_verb("etc", "list the local changes to /etc", module="care")
+    sub.add_argument("--drop", nargs="+", metavar="PATH", help="have these follow the release again")
+
+    sub = device_verb("data", "list the data that is set aside, or kept for a rollback", module="care")
+    either = sub.add_mutually_exclusive_group()
+    either.add_argument("--path", metavar="NAME", help="print the folder in which to read it")
+    either.add_argument("--delete", nargs="+", metavar="NAME", help="delete it")
+
+    summary = "clear the data and the changes to /etc at the next boot"
+    either = device_verb("factory-reset", summary, reboot=True, module="care").add_mutually_exclusive_group()
+    either.add_argument("--yes", action="store_true", help="do not ask first")
+    either.add_argument("--cancel", action="store_true", help="take the request back")
 
     sub = verb("release", "keygen", "make a signing key: KEY and KEY.pub")
     sub.add_argument("key", metavar="KEY", type=Path)
@@ -157,8 +180,10 @@ def make_parser() -> argparse.ArgumentParser:
         "--offer", type=Path, action="append", default=[], metavar="FILE", help="serve this file to the guest"
     )
 
-    # What the device's systemd units call.
+    # What the device's initrd and systemd units call.
     sub = verbs.add_parser("boot")
-    sub.set_defaults(handler="device:boot")
-    sub.add_argument("step", choices=["supervise", "run-checks", "explain-reset", "set-up", "check-release"])
+    sub.set_defaults(handler="boot:boot")
+    steps = "supervise run-checks explain-reset set-up check-release settle-data settle-etc scrub"
+    sub.add_argument("step", choices=steps.split())
+    sub.add_argument("runtime", type=Path, nargs="?", default=Path("/run/abupdate"))
     return parser

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from abupdate import progress
 from abupdate.errors import Error, printable
@@ -22,8 +23,13 @@ def table(rows: Iterable[tuple[str, object]]) -> list[str]:
     return [f"{label + ':' if label else '':12} {value}" for label, value in rows if value is not None]
 
 
+def saved_folders(item: Mapping[str, Any]) -> str:
+    when = "before" if item["kind"] == "rollback" else "from"
+    return f"{', '.join(item['folders']) or 'no folder'} {when} release {item['version'] or 'unknown'}"
+
+
 def failure(error: Error, *, as_json: bool) -> None:
     progress.say(f"abupdate: {printable(str(error))}")
     if error.hint:
         progress.say(printable(error.hint))
-    result({"result": "error", "error": str(error), "hint": error.hint}, [], as_json=as_json)
+    result({"result": "error", "error": str(error), "hint": error.hint, **error.details}, [], as_json=as_json)

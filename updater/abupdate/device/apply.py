@@ -6,6 +6,7 @@ from functools import partial
 
 from abupdate.device import plan as planning
 from abupdate.device import staging, trial, trust, upkeep
+from abupdate.device.etc.changes import Etc
 from abupdate.device.model import Device
 from abupdate.device.outcome import Outcome, Result
 from abupdate.disk.entries import BootEntry, Standing
@@ -13,14 +14,14 @@ from abupdate.errors import Error
 from abupdate.progress import amount
 from abupdate.release import keys, opening
 from abupdate.release.bundle import Bundle, open_bundle
-from abupdate.release.contents import Base
+from abupdate.release.contents import Base, Contents
 
 
 def apply(
     device: Device, source: str, *, retry: bool = False, allow_downgrade: bool = False, dry_run: bool = False
 ) -> Outcome:
     _ = device.config  # a bad file is reported before anything else happens
-    with _authenticated(device, source) as bundle:
+    with authenticated(device, source) as bundle:
         version = bundle.header.version
         if bundle.header.id == device.running.id:
             return Outcome(Result.NOTHING_TO_DO, version, f"Release {version} is running already.")
@@ -34,16 +35,27 @@ def apply(
             upkeep.ensure_boot_files(device, entry)
         else:
             entry = opening.or_full(bundle, partial(_install, device, base=planning.base_of(device)))
+    outcome = arm(device, entry, f"Release {version}")
+    tidy(device)
+    return outcome
+
+
+def arm(device: Device, entry: BootEntry, name: str) -> Outcome:
     trust.note(device)
+    with suppress(Error, OSError):
+        Etc(device).release_copies()
     trial.arm(device, entry)
+    return Outcome(Result.REBOOT_NEEDED, entry.version, f"{name} is staged. Reboot to start its trial.")
+
+
+def tidy(device: Device) -> None:
     device.data.drop_downloads()
     with suppress(OSError):
         device.data.keep_reserve(device.config.download_reserve)
-    return Outcome(Result.REBOOT_NEEDED, version, f"Release {version} is staged. Reboot to start its trial.")
 
 
 @contextmanager
-def _authenticated(device: Device, source: str) -> Iterator[Bundle]:
+def authenticated(device: Device, source: str) -> Iterator[Bundle]:
     try:
         with open_bundle(source, trust.current(device)) as bundle:
             yield bundle
@@ -62,14 +74,22 @@ def _already_staged(device: Device, bundle: Bundle) -> BootEntry | None:
 
 
 def _install(device: Device, bundle: Bundle, base: Base | None) -> BootEntry:
-    """Gets and verifies all that the release needs, once it is clear that it fits, and stages it."""
+    contents = open_contents(device, bundle, base)
+    return install(device, contents, planning.make(device, contents, base))
+
+
+def open_contents(device: Device, bundle: Bundle, base: Base | None) -> Contents:
     header = bundle.header
     if bundle.source.remote:
         device.data.drop_downloads(but=header.id)
         device.data.make_room(header.manifest.size + header.index.size)
         bundle.spool_in(device.data.spool(header.id))
-    contents = opening.contents_of(bundle, base)
-    plan = planning.make(device, contents, base)
+    return opening.contents_of(bundle, base)
+
+
+def install(device: Device, contents: Contents, plan: planning.Plan) -> BootEntry:
+    """Gets and verifies all that the release needs, once it is clear that it fits, and stages it."""
+    bundle = contents.bundle
     pieces = bundle.unspooled(contents.pieces(plan.lacking(contents.manifest)))
     staging.make_room(device, plan)
     if bundle.source.remote:

@@ -76,8 +76,11 @@ def disk(path: Path, *, write: bool) -> Iterator[Device]:
         try:
             data = Data(mount("data", "data", "noatime"), persistent=True)
         except Error as error:
-            progress.warn(f"the data partition is unusable: {error}")
-            data = Data(work / "data", persistent=False)
+            with (devices / "data").open("rb") as partition_start:
+                locked = partition_start.read(4) == b"LUKS"
+            if not locked:
+                progress.warn(f"the data partition is unusable: {error}")
+            data = Data(work / "data", persistent=False, locked=locked)
         esp = Esp(Fat(devices / "esp"))
         partition = esp.default().partition
         system = System(mount(partition, "system", f"ro,{btrfs.SYSTEM_OPTIONS}"), partition, devices)

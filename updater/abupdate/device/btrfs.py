@@ -1,8 +1,9 @@
-"""The Btrfs operations that strategies need."""
+"""Btrfs operations."""
 
 import os
 import shutil
 import stat
+import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -59,11 +60,12 @@ def _delete_subvolumes(folder: Path) -> None:
         run("btrfs", "subvolume", "delete", folder)
 
 
-def passes_scrub(mount: Path) -> bool:
-    """Reads every block, and repairs none."""
+def scrub(mount: Path, *, repair: bool = False) -> subprocess.CompletedProcess[bytes]:
+    """Reads every block, at idle priority."""
     # btrfs would leave a status file in /var/lib for each filesystem that it has ever scrubbed.
-    script = 'mount -t tmpfs tmpfs /var/lib && exec btrfs scrub start -B -r "$1"'
-    return not run("unshare", "--mount", "sh", "-c", script, "sh", mount, check=False).returncode
+    script = 'mount -t tmpfs tmpfs /var/lib && exec btrfs scrub start -B -R -c 3 "$@"'
+    options = [] if repair else ["-r"]
+    return run("unshare", "--mount", "sh", "-c", script, "sh", *options, mount, check=False)
 
 
 def has_unreclaimed(mount: Path) -> bool:

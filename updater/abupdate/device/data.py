@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from abupdate import durable
+from abupdate.device.userdata.records import Records
 from abupdate.errors import Error
 from abupdate.progress import amount
 
@@ -18,6 +19,17 @@ _SLACK = 4 * 1024**2
 class Data(NamedTuple):
     mount: Path
     persistent: bool  # otherwise the partition is unusable, and `mount` stands in for it
+    locked: bool = False  # it is unusable only here, since the key is the device's
+
+    @property
+    def records(self) -> Records:
+        return Records(self.mount)
+
+    def require(self) -> None:
+        if not self.persistent:
+            why = "is encrypted" if self.locked else "cannot be used"
+            hint = "Run the command on the device." if self.locked else "See 'abupdate status'."
+            raise Error(f"the data partition {why}", hint=hint)
 
     @property
     def _reserve(self) -> Path:
@@ -46,8 +58,14 @@ class Data(NamedTuple):
                 hint="Free some under /var, or apply the bundle from a file.",
             )
         if not dry_run:
+            self.give_up_reserve()
+
+    def give_up_reserve(self) -> bool:
+        """Returns whether there was one."""
+        if held := self._reserve.exists():
             self._reserve.unlink()
             durable.sync_filesystem(self.mount)
+        return held
 
     def keep_reserve(self, size: int) -> None:
         """Holds space for the next download, unless that would take the last of it. This writes no data."""
@@ -79,7 +97,7 @@ class Data(NamedTuple):
         if trial.exists():
             durable.rename(trial, trial.with_name("next"))
 
-    def local_change(self, path: str) -> Path:
-        """Where the local version of a file below /etc lies, if there is one."""
-        changes = self.mount / "etc" / ("next" if (self.mount / "etc/next").exists() else "current")
-        return changes / "upper" / Path(path).relative_to("etc")
+    def etc_changes(self, install: int) -> Path:
+        """The folder whose `upper` is, or will be, on top of this release's /etc."""
+        folders = [self.mount / "etc" / name for name in (f"trial-{install}", "next", "current")]
+        return next(filter(Path.exists, folders), folders[-1])

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 from abupdate.device import config, upkeep
+from abupdate.device.userdata import declared
 from abupdate.errors import Error
 from abupdate.process import BASE_ENVIRONMENT
 
@@ -28,6 +29,7 @@ def _check() -> None:
         if not (units / folder / unit).is_file() or os.path.realpath(units / unit) == os.devnull:
             raise Error(f"{unit} is not enabled")
     upkeep.check_updatable(Path("/"))
+    declared.read(Path("/"))
     config.load((name, Path("/", name)) for name in (config.RELEASE_FILE, config.LOCAL_FILE))
 
 
@@ -35,4 +37,5 @@ def check_built_tree() -> None:
     try:
         _check()
     except (Error, ImportError) as error:
-        raise Error(f"the release could not take the next update: {error}") from None
+        hint = error.hint if isinstance(error, Error) else ""
+        raise Error(f"the release could not take the next update: {error}", hint=hint) from None

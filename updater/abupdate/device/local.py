@@ -12,7 +12,8 @@ from functools import cached_property
 from pathlib import Path
 
 from abupdate.device import plan as planning
-from abupdate.device import staging, trial, trust, upkeep
+from abupdate.device import staging, upkeep
+from abupdate.device.apply import arm
 from abupdate.device.model import Device
 from abupdate.device.outcome import Outcome, Result
 from abupdate.errors import Error
@@ -67,10 +68,7 @@ def run_command(device: Device, command: Sequence[str], *, stdout: int | None = 
         plan = planning.make(device, changed, planning.base_of(device))
         staging.make_room(device, plan)
         entry = staging.stage(device, changed, plan)
-    trust.note(device)
-    trial.arm(device, entry)
-    message = f"Release {old.version}, locally changed, is staged. Reboot to start its trial."
-    return Outcome(Result.REBOOT_NEEDED, old.version, message)
+    return arm(device, entry, f"Release {old.version}, locally changed,")
 
 
 @contextmanager

@@ -39,8 +39,10 @@ class Device:
     def config(self) -> Config:
         root = self.root or self.tree(self.running)
         local = root / config.LOCAL_FILE
-        if not self.root and (changed := self.data.local_change(config.LOCAL_FILE)).exists():
-            local = changed
+        if not self.root:
+            upper = self.data.etc_changes(self.running.install) / "upper"
+            if (changed := upper / Path(config.LOCAL_FILE).relative_to("etc")).exists():
+                local = changed
         return config.load([(config.RELEASE_FILE, root / config.RELEASE_FILE), (config.LOCAL_FILE, local)])
 
     @property
@@ -86,6 +88,11 @@ class Device:
     def armed(self) -> BootEntry | None:
         name = self.one_shot.get()
         return next((entry for entry in self.esp.entries() if entry.name == name), None)
+
+    @property
+    def restores_data(self) -> bool:
+        """Whether the default has its data back at its next boot."""
+        return self.data.records.request == self.default.install
 
     @property
     def rollback_target(self) -> BootEntry | None:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from abupdate.device import upkeep
+from abupdate import progress
+from abupdate.device import scrub, upkeep, verify
 from abupdate.device.esp import BootFiles
 from abupdate.device.model import Device
 from abupdate.disk import entries
@@ -16,6 +17,7 @@ from abupdate.progress import amount
 from abupdate.release import filling, version
 from abupdate.release.contents import Base
 from abupdate.release.header import Header
+from abupdate.release.inspection import Damage
 from abupdate.release.listing import Entry
 from abupdate.release.manifest import Manifest
 from abupdate.release.stock import Stock
@@ -47,6 +49,8 @@ def require_default(device: Device) -> None:
             f"release {running.version} is running, but {device.default.version} is the default",
             hint="Wait for the commit, or roll back and reboot." if waiting else "Reboot first.",
         )
+    if device.restores_data:
+        raise Error(f"release {running.version} is to have its data back", hint="Reboot first.")
 
 
 def admit(device: Device, header: Header, *, retry: bool, allow_downgrade: bool) -> None:
@@ -92,9 +96,25 @@ def base_of(device: Device) -> Base | None:
 
 
 def make(device: Device, content: Content, base: Base | None) -> Plan:
+    """Files that stay the same are not read, unless the card has given cause for doubt."""
+    running = base.entries if base else []
+    if running and scrub.doubts_system(device):
+        progress.say("This card has had errors, so the running release is checked first")
+        running = without(running, verify.damage_of(device, device.running, running))
+    return from_files(device, content, running)
+
+
+def without(listed: list[Entry], damage: list[Damage]) -> list[Entry]:
+    """The entries whose content can be relied on. All else about a tree, its writer looks up."""
+    wrong = {"missing", "unreadable", "type", "content"}
+    paths = {found.path for found in damage if wrong.intersection(found.what)}
+    return [entry for entry in listed if entry.path not in paths]
+
+
+def from_files(device: Device, content: Content, running: list[Entry]) -> Plan:
     release = content.manifest
     files = entries.boot_files(release)
-    stock, running = Stock(), base.entries if base else []
+    stock = Stock()
     stock.add(device.tree(device.running), running)
     for entry in device.committed[1:]:
         # A release that was rolled back from has all that is needed, unless staging destroys it.

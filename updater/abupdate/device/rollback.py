@@ -10,13 +10,13 @@ from abupdate.errors import Error
 _REASON = "it was rolled back on request"
 
 
-def rollback(device: Device, version: str | None = None) -> Outcome:
+def rollback(device: Device, version: str | None = None, *, with_data: bool = False) -> Outcome:
     _ = device.config  # a bad file is reported before anything else happens
     upkeep.prepare(device)
     pending = device.pending
     if version is not None:
         target = _named(device, version)
-    elif pending or device.running != device.default:
+    elif pending or device.running != device.default or device.restores_data:
         target = device.default
     elif not (previous := device.rollback_target):
         raise Error("there is no earlier release to roll back to", hint="Apply one with --allow-downgrade.")
@@ -26,6 +26,11 @@ def rollback(device: Device, version: str | None = None) -> Outcome:
     leaving = device.default if target != device.default else None
     if leaving:
         _check_bootable(device, target)
+    # A trial's data falls back in any case.
+    if with_data and (leaving or version is not None or not _is_trial_left(device)):
+        _ask_for_data(device, target)
+    elif leaving:
+        device.data.records.ask(None)
     device.one_shot.set(None)
     # Rejections come first, so that no power cut leaves a release open to being installed again unasked.
     for entry in filter(None, (pending, leaving)):
@@ -36,15 +41,27 @@ def rollback(device: Device, version: str | None = None) -> Outcome:
     if leaving:
         device.esp.make_default(target)
 
-    if device.running != device.default or (leaving and not device.boot):
-        return Outcome(
-            Result.REBOOT_NEEDED, target.version, f"Release {target.version} starts at the next boot."
-        )
+    if device.running != device.default or (leaving and not device.boot) or device.restores_data:
+        data = ", with its data as it left it" * device.restores_data
+        message = f"Release {target.version} starts at the next boot{data}."
+        return Outcome(Result.REBOOT_NEEDED, target.version, message)
     if left := leaving or pending:
         return Outcome(
             Result.DONE, target.version, f"Release {left.version} is rejected; {target.version} stays."
         )
     return Outcome(Result.NOTHING_TO_DO, target.version, f"Release {target.version} is the default already.")
+
+
+def _is_trial_left(device: Device) -> bool:
+    return bool(device.pending) or not device.running.committed
+
+
+def _ask_for_data(device: Device, target: BootEntry) -> None:
+    """Comes before the commit point. Should the power fail in between, the next boot drops the request."""
+    device.data.require()
+    if not device.data.records.kept(target.install):
+        raise Error(f"no data is kept from release {target.version}", hint="Roll back without --with-data.")
+    device.data.records.ask(target.install)
 
 
 def _named(device: Device, version: str) -> BootEntry:

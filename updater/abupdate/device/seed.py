@@ -87,7 +87,7 @@ class Seeds:
             return False  # adding a device would write to it
         # One bad block would fail the merge, after the fallback has been given up.
         progress.say("Scrubbing the running partition")
-        if not btrfs.passes_scrub(self._system.mount):
+        if btrfs.scrub(self._system.mount).returncode:
             progress.warn("the running partition is damaged; the release goes onto a fresh filesystem")
             return False
         return True

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from abupdate.device import reset, scrub
 from abupdate.device.model import Device
 from abupdate.device.outcome import Result
 from abupdate.device.state import Failure
+from abupdate.device.userdata import shelf
 from abupdate.disk.entries import BootEntry, Standing
 
 
@@ -25,6 +27,7 @@ def status(device: Device) -> dict[str, Any]:
     upcoming = armed or device.default
     # A trial is followed by the default too, but a reboot would end it, not finish it.
     reboot = upcoming != running and (bool(armed) or _state_of(device, running) != "trial")
+    reboot = reboot or device.restores_data
     entry = device.pending
     trial = None
     if state.trial and entry and not entry.committed:
@@ -55,5 +58,10 @@ def status(device: Device) -> dict[str, Any]:
         ],
         "rejected": [_failure(failure) for failure in state.rejected],
         "fallback": state.fallback and {**_failure(state.fallback), "log": state.fallback.log},
+        "set_aside": [item.describe(device.data.records) for item in shelf.set_aside(device.data.records)],
+        "restores_data": device.restores_data,
+        "factory_reset": reset.is_pending(device),
+        "scrub": scrub.last(device),
+        "disk_errors": scrub.counters(device),
         "warnings": list(device.boot.warnings().values()) if device.boot else [],
     }

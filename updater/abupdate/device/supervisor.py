@@ -63,7 +63,7 @@ def _settle(boot: ThisBoot) -> tuple[Config, Unhealthy | None]:
             trial.settle(device)
             current = trial.open_trial(device)
             if current and current.needs_data and not device.data.persistent:
-                return device.config, Unhealthy("it cannot use the data partition", [])
+                return device.config, Unhealthy("it cannot use the data partition", [boot.warnings()["data"]])
             if current:
                 upkeep.check_updatable(device.tree(device.running))
             return device.config, None

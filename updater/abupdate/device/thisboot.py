@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from abupdate.disk.layout import RELEASES
+
 RUNTIME = Path("/run/abupdate")
 
 
@@ -16,6 +18,11 @@ class ThisBoot(NamedTuple):
     @property
     def partition(self) -> str:
         return (self.folder / "partition").read_text().strip()
+
+    @property
+    def release(self) -> Path:
+        """The running release's folder on its partition."""
+        return self.folder / "system" / RELEASES / str(self.install)
 
     def warnings(self) -> dict[str, str]:
         return {path.name: path.read_text().strip() for path in sorted(self.folder.glob("warnings/*"))}

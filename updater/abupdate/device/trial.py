@@ -1,6 +1,9 @@
 """A trial, from arming it to its verdict."""
 
+from contextlib import suppress
+
 from abupdate.device import journal, upkeep
+from abupdate.device.etc import origins
 from abupdate.device.model import Device
 from abupdate.device.outcome import Outcome, Result
 from abupdate.device.state import Failure, Trial
@@ -19,7 +22,9 @@ def arm(device: Device, entry: BootEntry) -> None:
         return
     state.forgive(entry.id)
     tries = (current.tries if current else 0) + 1
-    state.trial = Trial(entry.install, entry.id, tries, needs_data=device.data.persistent)
+    state.trial = Trial(
+        entry.install, entry.id, tries, needs_data=device.data.persistent or device.data.locked
+    )
     device.save_state()
     device.one_shot.set(entry.name)
 
@@ -28,7 +33,13 @@ def settle(device: Device) -> None:
     """Runs once in each boot, before the services: starts a trial, or draws the lesson from the last."""
     if device.running.standing is Standing.UNCOMMITTED:
         _begin(device)
-        return
+    else:
+        _look_back(device)
+    with suppress(Error, OSError):
+        origins.note_release(device)
+
+
+def _look_back(device: Device) -> None:
     upkeep.prepare(device)
     note = device.state_folder / _INITRD_NOTE
     first, *log = (note.read_text(errors="replace") if note.exists() else "").strip().split("\n")

@@ -53,6 +53,13 @@ def finish_commit(device: Device) -> None:
             device.boot.stay_up()
     trial = device.state.trial
     entry = device.pending
+    # The trial's own record serves as well, should the state partition have forgotten it.
+    was_on_trial = (
+        entry == device.default or (device.data.records.trials / str(device.default.install)).exists()
+    )
+    if was_on_trial and device.default.committed:
+        before = device.committed[1].install if device.committed[1:] else 0
+        device.data.records.commit(before, device.default.install)
     if trial and (not entry or entry.id != trial.id):
         device.state.trial = None
     elif entry and entry.committed:
@@ -67,7 +74,10 @@ def clean(
     device: Device, *, keep_uncommitted: bool = True, give_up: Callable[[BootEntry], bool] | None = None
 ) -> None:
     """Removes the releases beyond those to keep. Entries go first, so that none is left without its root."""
-    kept = [device.running, device.default, *device.committed[: device.config.keep]]
+    # A release that a mended copy has replaced comes last.
+    first = {entry.id: entry for entry in reversed(device.committed)}
+    committed = sorted(device.committed, key=lambda entry: first[entry.id] != entry)
+    kept = [device.running, device.default, *committed[: device.config.keep]]
     if keep_uncommitted:
         # A staged release waits for its trial, and a rejected one may be retried without a download.
         kept += [entry for entry in device.esp.entries() if entry.standing is Standing.UNCOMMITTED]
@@ -84,6 +94,7 @@ def clean_or_warn(device: Device) -> None:
     try:
         clean(device)
         device.data.drop_scratch()
+        device.data.records.retain([entry.install for entry in device.committed])
         device.data.keep_reserve(device.config.download_reserve)
     except (Error, OSError) as error:
         progress.warn(text := f"the clean-up failed: {explain(error)}")

@@ -16,6 +16,7 @@ class Partition(NamedTuple):
     number: int
     offset: int
     size: int
+    type: str
 
 
 def read(disk: Path, sfdisk: Sequence[Argument] = ("sfdisk",)) -> dict[str, Partition]:
@@ -28,7 +29,7 @@ def read(disk: Path, sfdisk: Sequence[Argument] = ("sfdisk",)) -> dict[str, Part
     sector = table.get("sectorsize", SECTOR)
     found = {
         row.get("name", ""): Partition(
-            int(re.split(r"\D", row["node"])[-1]), row["start"] * sector, row["size"] * sector
+            int(re.split(r"\D", row["node"])[-1]), row["start"] * sector, row["size"] * sector, row["type"]
         )
         for row in rows
     }

@@ -43,7 +43,7 @@ def _by_path(release: Manifest) -> dict[bytes, Entry]:
     return entries
 
 
-def _differences(old: Entry, new: Entry) -> list[str]:
+def differences(old: Entry, new: Entry) -> list[str]:
     if old.type != new.type:
         return ["type"]
     found = [
@@ -55,8 +55,8 @@ def _differences(old: Entry, new: Entry) -> list[str]:
 def files(old: Manifest, new: Manifest) -> Iterator[FileChange]:
     before, after = _by_path(old), _by_path(new)
     for path in sorted(before.keys() | after.keys(), key=listing.sort_key):
-        name = "/" if path == listing.ROOT else f"/{listing.text(path)}"
+        name = listing.shown(path)
         if path not in before or path not in after:
             yield FileChange(name, "added" if path in after else "removed", [])
         elif before[path] != after[path]:
-            yield FileChange(name, "changed", _differences(before[path], after[path]))
+            yield FileChange(name, "changed", differences(before[path], after[path]))

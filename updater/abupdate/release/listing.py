@@ -67,6 +67,10 @@ def text(name: bytes) -> str:
     return name.decode(errors="surrogateescape")
 
 
+def shown(path: bytes) -> str:
+    return "/" if path == ROOT else f"/{text(path)}"
+
+
 def sort_key(path: bytes) -> list[bytes]:
     """Each folder comes just before its contents."""
     return [] if path == ROOT else path.split(b"/")

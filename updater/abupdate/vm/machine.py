@@ -10,7 +10,7 @@ from typing import Any, Self
 from abupdate.errors import Error
 from abupdate.host import tools
 from abupdate.release.bundle import open_bundle
-from abupdate.vm import boards
+from abupdate.vm import boards, keyholders
 from abupdate.vm.boards import Board
 from abupdate.vm.link import TIMEOUT, Interrupted, Job, Link, Reply
 from abupdate.vm.qemu import Qemu
@@ -63,6 +63,8 @@ class Machine:
         work.mkdir(parents=True, exist_ok=True)
         log = write_log and write_log.absolute()
         self._storage = Storage(self._tools, self._disk, self._work, paths=board.paths, log=log)
+        self._holders = keyholders.KeyHolders(self._tools, self._work)
+        self._holders.stick = board is not Board.RASPI3B and keyholders.is_encrypted(self._tools, self._disk)
         self.console = console or self._work / "console.log"
         self.console.touch()
         self.link = Link(self._start_qemu, self._storage.renew_faults, self.console)
@@ -77,6 +79,7 @@ class Machine:
         try:
             self.cut_power()
         finally:
+            self._holders.stop()
             self.server.server_close()
 
     def _start_qemu(self, extra: Sequence[str]) -> Qemu:
@@ -88,7 +91,12 @@ class Machine:
             *self._storage.arguments(),
             *extra,
         ]
-        return Qemu(self._tools, arguments, self.console)
+        holders, sockets = self._holders.start()
+        return Qemu(self._tools, [*arguments, *holders], self.console, sockets)
+
+    def fit_key_holders(self, *, stick: bool = False, tpm: bool = False) -> None:
+        """From the next boot on. A machine with an encrypted image starts with the stick."""
+        self._holders.stick, self._holders.tpm = stick, tpm
 
     # Power.
 

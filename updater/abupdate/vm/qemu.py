@@ -23,7 +23,7 @@ def escaped(path: Path) -> str:
 class Qemu:
     """It starts paused, so that nothing is missed, and halts at a reset."""
 
-    def __init__(self, tools: Tools, arguments: list[str], log: Path) -> None:
+    def __init__(self, tools: Tools, arguments: list[str], log: Path, inherited: list[socket.socket]) -> None:
         self._log = log
         self._selector = selectors.DefaultSelector()
         self._sockets: dict[str, socket.socket] = {}
@@ -31,7 +31,7 @@ class Qemu:
         self._answers: deque[dict[str, Any]] = deque()
         # ("agent", line), ("event", name) or ("console", text)
         self.messages: deque[tuple[str, str]] = deque()
-        theirs = []
+        theirs = list(inherited)
         command = ["qemu-system-aarch64", "-nodefaults", "-display", "none", "-S"]
         for name in ("qmp", "agent", "console"):
             self._sockets[name], other = socket.socketpair()

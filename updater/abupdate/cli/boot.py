@@ -1,0 +1,70 @@
+"""The steps that a device's initrd and systemd units run."""
+
+from argparse import Namespace
+
+from abupdate import process
+from abupdate.device.thisboot import ThisBoot
+
+
+def boot(args: Namespace) -> None:
+    globals()["_" + args.step.replace("-", "_")](ThisBoot(args.runtime))
+
+
+def _supervise(_: ThisBoot) -> None:
+    from abupdate.device import supervisor
+
+    supervisor.supervise()
+
+
+def _run_checks(_: ThisBoot) -> None:
+    from abupdate.device import health, supervisor
+
+    health.run_executables(health.FOLDERS, supervisor.CHECK_NOTE)
+
+
+def _explain_reset(_: ThisBoot) -> None:
+    from abupdate.device import supervisor
+
+    supervisor.explain_reset()
+
+
+def _check_release(_: ThisBoot) -> None:
+    from abupdate.device import fitness
+
+    fitness.check_built_tree()
+
+
+def _set_up(this: ThisBoot) -> None:
+    from abupdate.device import attach
+    from abupdate.device.setup.take import set_up
+
+    with attach.running(write=False) as device:
+        assert device.root
+        if device.config.setup_file:
+            try:
+                set_up(this, device.root)
+            finally:
+                process.run("hostname", "--file", "/etc/hostname")
+
+
+def _settle_data(this: ThisBoot) -> None:
+    from abupdate.device.userdata import settling
+
+    settling.settle(this)
+
+
+def _settle_etc(this: ThisBoot) -> None:
+    from abupdate.device.data import Data
+    from abupdate.device.etc import changes
+
+    changes.settle(this, Data(this.folder / "data", persistent=True).etc_changes(this.install))
+
+
+def _scrub(this: ThisBoot) -> None:
+    from abupdate.device import attach, scrub
+
+    # An update waits for the system partitions, since it may add and remove devices, but not for the data.
+    with attach.running(write=True, wait=True, runtime=this.folder) as device:
+        results = scrub.scrub_systems(device)
+    results |= {name: scrub.scrub(mount, repair=True) for name, mount in scrub.other_mounts(device)}
+    scrub.save(device.state_folder, results)

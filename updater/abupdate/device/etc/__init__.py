@@ -1,0 +1,1 @@
+"""The local changes to /etc."""
