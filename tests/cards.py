@@ -18,6 +18,8 @@ from abupdate.device.repair import repair
 from abupdate.device.rollback import rollback
 from abupdate.device.status import status
 from abupdate.disk import mounts, table, variables
+from abupdate.fleet.server import Server
+from abupdate.fleet.step import Request
 from abupdate.release import keys
 from trees import ACL, CAPABILITY, built_picture, noise, picture, put
 
@@ -246,15 +248,23 @@ class Card:
         with self.device() as device:
             return apply(device, str(source), **options).result.value
 
+    def configure(self, **settings):
+        put(self.root, "etc/abupdate/abupdate.conf", "".join(f"{n}={v}\n" for n, v in settings.items()))
+
+    def follow(self, **request):
+        """As `apply` without a source; with `look`, as `check`."""
+        with self.device() as device:
+            return Server(device).follow(Request(**request)).outcome
+
     def commit(self):
         """As when the health checks pass."""
         with self.device() as device:
             trial.mark_healthy(device)
             return trial.commit(device).result.value
 
-    def fail(self):
+    def fail(self, log=("the last line",)):
         with self.device() as device:
-            trial.fail(device, "a check failed", ["the last line"], final=True)
+            trial.fail(device, "a check failed", list(log), final=True)
 
     def rollback(self, version=None, **options):
         with self.device() as device:

@@ -3,6 +3,7 @@ import itertools
 import pytest
 
 from cards import Card, Releases, enter_private_mounts
+from sites import Site
 
 
 @pytest.fixture(scope="session")
@@ -32,3 +33,8 @@ def card(cards):
     card = cards()
     assert card.boot() == 1
     return card
+
+
+@pytest.fixture
+def site(tmp_path, cli, key_file):
+    return Site(tmp_path / "site", cli, key_file)

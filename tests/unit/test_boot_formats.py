@@ -94,7 +94,11 @@ def test_state_survives_with_the_fields_of_a_newer_updater(tmp_path):
         failure,
         ["ab"],
         ["cd"],
-        {"later": [1]},
+        {"ab": 2},
+        {"stable": 7},
+        state.Action(3, ["ef"], "ab", "2", started=True),
+        [["after-commit", "1"]],
+        unknown={"later": [1]},
     )
     state.save(tmp_path, saved)
     assert state.load(tmp_path) == saved

@@ -12,7 +12,7 @@ import pytest
 
 from abupdate.build.diff import jobs
 from abupdate.errors import Error
-from abupdate.release import keys, web
+from abupdate.release import client, keys
 from abupdate.release.bundle import open_bundle
 from abupdate.release.envelope import Envelope
 from abupdate.release.extract import extract
@@ -207,7 +207,7 @@ class Failing(RangeHandler):
 
 
 def test_an_outage_never_leads_to_the_full_bundle_and_the_next_run_resumes(work, key, monkeypatch):
-    monkeypatch.setattr(web.time, "sleep", lambda seconds: None)
+    monkeypatch.setattr(client.time, "sleep", lambda seconds: None)
 
     def attempt():
         with open_bundle(url, {keys.public_of(key)}) as bundle:

@@ -1,6 +1,6 @@
 import pytest
 
-from abupdate.device.health import run_executables
+from abupdate.device.health import TryAgain, run_executables
 from abupdate.errors import Error
 from trees import put
 
@@ -34,3 +34,15 @@ def test_a_check_that_cannot_run_does_not_pass(checks, tmp_path, mode, cause):
     put(tmp_path, "usr/a", "no program", mode)
     with pytest.raises(Error, match=cause):
         checks()
+
+
+def test_a_check_can_ask_for_another_try_unless_a_later_one_fails(tmp_path):
+    folder, note = tmp_path / "checks", tmp_path / "note"
+    put(folder, "1-carrier", "#!/bin/sh\nexit 75\n", 0o755)
+    put(folder, "2-app", "#!/bin/sh\n", 0o755)
+    with pytest.raises(TryAgain, match="1-carrier"):
+        run_executables((folder,), note)
+    put(folder, "2-app", "#!/bin/sh\nexit 1\n", 0o755)
+    with pytest.raises(Error, match="2-app failed") as caught:
+        run_executables((folder,), note)
+    assert not isinstance(caught.value, TryAgain)

@@ -11,7 +11,8 @@ from abupdate.build import workspace
 CHECKOUT = Path(__file__).parents[2]
 PACKAGE = CHECKOUT / "updater/abupdate"
 MAY_IMPORT = {
-    "cli": {"device", "build", "vm", "host", "disk", "release"},
+    "cli": {"fleet", "device", "build", "vm", "host", "disk", "release"},
+    "fleet": {"device", "disk", "release"},
     "device": {"disk", "release"},
     "build": {"host", "disk", "release"},
     "vm": {"host", "disk", "release"},

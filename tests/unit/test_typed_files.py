@@ -48,6 +48,10 @@ def test_the_ways_in_which_people_save_a_file(data):
         ("HealthDeadline=500ms", "cannot be"),
         ("HealthDeadline=0", "cannot be"),
         ("DownloadReserve=-1", "cannot be"),
+        ("CheckInterval=1", "cannot be"),
+        ("RebootWindow=at night", "cannot be"),
+        ("CAFile=ca.pem", "cannot be"),
+        ("DeviceID=a/b", "cannot be"),
     ],
 )
 def test_a_mistake_is_reported_with_its_line(line, cause):
@@ -64,7 +68,48 @@ def test_a_later_file_overrides_only_what_it_sets(tmp_path):
 
 def test_the_shipped_file_states_the_defaults():
     shipped = Path(__file__).parents[2] / "mkosi.extra" / config.RELEASE_FILE
-    assert config.parse("f", shipped.read_bytes(), Config(9, 9, False, 9, 9, 9, True)) == Config()
+    assert config.parse("f", shipped.read_bytes(), Config._make(None for _ in Config._fields)) == Config()
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        (
+            "Channel=https://example.com/a/stable?key=a#b;c",
+            {"channel": "https://example.com/a/stable?key=a#b;c"},
+        ),
+        ("channel = 'HTTP://[::1]:8080/beta/'", {"channel": "HTTP://[::1]:8080/beta/"}),
+        ("RateLimit=20K/s", {"rate_limit": 20 << 10}),
+        ("DownloadLimit=", {}),
+        ("TokenKind=GatewayToken", {"token_kind": "GatewayToken"}),
+    ],
+)
+def test_the_settings_of_a_fleet(line, expected):
+    assert config.parse("f", line.encode(), Config()) == Config(**expected)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "Channel=https://me:s3cret@example.com",
+        "Channel=example.com/stable?s3cret",
+        "Channel https://me:s3cret@example.com/stable",
+        "https://me:s3cret@example.com/stable?a=b",
+        "TokenFile=s3cret",
+        "Token=s3cret",
+        "TokenKind=s3cret",
+    ],
+)
+def test_a_mistake_does_not_show_a_secret(line):
+    with pytest.raises(Error, match="line 1") as caught:
+        config.parse("f", line.encode(), Config())
+    assert "s3cret" not in f"{caught.value} {caught.value.hint}"
+
+
+def test_a_device_has_one_server(tmp_path):
+    path = put(tmp_path, "a", "Channel=http://example.com/stable\nHawkBit=http://example.com/DEFAULT")
+    with pytest.raises(Error, match="both"):
+        config.load([("a", path)])
 
 
 def test_apt_sources_in_another_form_are_not_passed_over(tmp_path):

@@ -1,13 +1,16 @@
 """Fetching from servers, good and bad."""
 
-from contextlib import closing
+import threading
+import time
+from contextlib import closing, suppress
 
 import pytest
 
 from abupdate.errors import Error
-from abupdate.release import keys, web
+from abupdate.release import client, keys, web
 from abupdate.release.bundle import open_bundle
 from abupdate.release.extract import extract
+from abupdate.release.link import Link
 from abupdate.vm.server import FileServer, RangeHandler
 from trees import bundle_of, noise, picture, put
 
@@ -25,7 +28,7 @@ def work(tmp_path_factory, key):
 @pytest.fixture
 def waits(monkeypatch):
     waited = []
-    monkeypatch.setattr(web.time, "sleep", waited.append)
+    monkeypatch.setattr(client.time, "sleep", waited.append)
     return waited
 
 
@@ -33,7 +36,7 @@ def waits(monkeypatch):
 def fetch(work, key, tmp_path):
     """Extracts through a server on which `answer` may handle a request. Gives the requests, and the bytes."""
 
-    def run(answer=lambda handler, number: False, *, base=None, login=""):
+    def run(answer=lambda handler, number: False, *, base=None, login="", link=None):
         requests = []
 
         class Handler(RangeHandler):
@@ -44,7 +47,7 @@ def fetch(work, key, tmp_path):
 
         with FileServer(Handler) as server:
             url = f"http://{login}127.0.0.1:{server.server_port}{server.offer(work / 'new.abu')}"
-            with open_bundle(url, {keys.public_of(key)}) as bundle:
+            with open_bundle(url, {keys.public_of(key)}, link) as bundle:
                 extract(bundle, tmp_path / "out", base=base)
         assert picture(tmp_path / "out") == picture(work / "new")
         return requests, server.bytes_sent
@@ -122,7 +125,7 @@ def test_retries_end(fetch, waits):
 
 
 def test_a_redirect_cannot_leave_the_web(fetch, waits):
-    with pytest.raises(Error, match="redirects to FTP"):
+    with pytest.raises(Error, match="redirects away from HTTP"):
         fetch(lambda handler, number: respond(handler, 302, Location="ftp://127.0.0.1/a.abu"))
     assert not waits
 
@@ -132,21 +135,148 @@ def test_an_error_page_is_named(fetch):
         fetch(lambda handler, number: respond(handler, 200, b"\n<!DOCTYPE html><h1>Please log in</h1>"))
 
 
-def test_a_login_is_sent_but_does_not_follow_a_redirect(fetch):
-    def redirect(handler, number):
-        if handler.path == "/moved":
-            handler.path = "/new.abu"
-            return False
-        return respond(handler, 302, Location="/moved")
+@pytest.mark.parametrize(
+    ("options", "sent"),
+    [
+        ({"login": "me:se%20cret@"}, "Basic bWU6c2UgY3JldA=="),
+        ({"link": Link(authorization="Bearer secret")}, "Bearer secret"),
+    ],
+)
+def test_credentials_stay_with_their_server(fetch, work, options, sent):
+    elsewhere = []
 
-    requests, _ = fetch(redirect, login="me:se%20cret@")
-    assert [request["Authorization"] for request in requests[:2]] == ["Basic bWU6c2UgY3JldA==", None]
+    class Store(RangeHandler):
+        def do_GET(self):
+            elsewhere.append(self.headers["Authorization"])
+            super().do_GET()
+
+    def redirect(handler, number):
+        return respond(handler, 302, Location=url if handler.path == "/moved" else "/moved")
+
+    with FileServer(Store) as store:
+        url = f"http://127.0.0.1:{store.server_port}{store.offer(work / 'new.abu')}"
+        requests, _ = fetch(redirect, **options)
+    assert ({request["Authorization"] for request in requests}, set(elsewhere)) == ({sent}, {None})
+
+
+def test_redirects_end(fetch):
+    with pytest.raises(Error, match="in circles"):
+        fetch(lambda handler, number: respond(handler, 302, Location=f"/{number}"))
+
+
+def for_ever(start, piece, pause=0):
+    """Answers with `start`, and then with `piece` until the client hangs up."""
+
+    def answer(handler, number):
+        with suppress(OSError):
+            handler.wfile.write(start)
+            while True:
+                handler.wfile.write(piece)
+                if not piece and not handler.rfile.read(1):
+                    break
+                threading.Event().wait(pause)
+        return True
+
+    return answer
+
+
+OK = b"HTTP/1.1 200 OK\r\n"
+CHUNKED = OK + b"Transfer-Encoding: chunked\r\n\r\n"
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        for_ever(b"", b""),
+        for_ever(OK + b"\r\nabc", b""),
+        for_ever(OK + b"Slow: ", b"a", 0.05),
+        for_ever(OK + b"\r\n", b"a", 0.05),
+    ],
+    ids=["silent", "stalls", "trickles headers", "trickles"],
+)
+def test_a_slow_server_times_out(fetch, waits, answer):
+    start = time.monotonic()
+    with pytest.raises(Error, match=r"too slow|timed out"):
+        fetch(answer, link=Link(timeout=0.3))
+    assert [wait for wait in waits if wait] == [1, 2, 4, 8, 16]
+    assert time.monotonic() - start < 30
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        for_ever(OK + b"\r\n", bytes(4096)),
+        for_ever(OK, b"A: b\r\n"),
+        for_ever(OK + b"A: ", b"b" * 4096),
+        for_ever(b"", b"HTTP/1.1 100 Continue\r\n\r\n" * 100),
+        for_ever(CHUNKED + b"0\r\n", b"A: b\r\n" * 100),
+        for_ever(CHUNKED, b"1;" + b"a" * 4096 + b"\r\na\r\n"),
+        for_ever(b"HTTP/1.1 404 No\r\n\r\n", bytes(4096)),
+    ],
+    ids=["body", "headers", "header", "continue", "trailers", "chunks", "error page"],
+)
+def test_an_endless_reply_is_cut_off(fetch, waits, answer):
+    link = Link(patient=False)
+    with pytest.raises(Error, match=r"not a bundle|not proper HTTP|404"):
+        fetch(answer, link=link)
+    assert link.spent < 1 << 20
+
+
+def test_what_follows_a_bundle_is_not_read(fetch, work):
+    link = Link()
+    fetch(for_ever(OK + b"\r\n" + (work / "new.abu").read_bytes(), bytes(4096)), link=link)
+    assert link.spent < (work / "new.abu").stat().st_size + (1 << 16)
+
+
+def test_an_endless_document_is_cut_off():
+    class Endless(RangeHandler):
+        def do_GET(self):
+            for_ever(OK + b"\r\n", bytes(4096))(self, 0)
+
+    with FileServer(Endless) as server, pytest.raises(Error, match="larger than 100"):
+        client.Client(f"http://127.0.0.1:{server.server_port}/a", Link()).ask({}, most=100_000)
+
+
+def test_the_rate_limit_holds(fetch, work):
+    link, start = Link(rate=3_000_000), time.monotonic()
+    fetch(link=link)
+    assert link.spent > (work / "new.abu").stat().st_size
+    assert link.spent / (time.monotonic() - start) < 3_000_000 * 1.05
+
+
+def test_a_download_that_cannot_fit_the_limit_is_not_begun(fetch):
+    link = Link(limit=3_000_000)
+    with pytest.raises(Error, match="download limit"):
+        fetch(link=link)
+    assert link.spent < 100_000
+
+
+def test_the_download_limit_holds_when_a_server_wastes_bytes(fetch, work, waits):
+    def start_over(handler, number):
+        del handler.headers["Range"]
+        send = handler.send_part
+        handler.send_part = lambda file, start, end: send(file, 0, number * 1_000_000)
+
+    link = Link(limit=8_000_000)
+    with pytest.raises(Error, match="download limit"):
+        fetch(start_over, link=link)
+    assert 6_000_000 < link.spent <= 8_000_000
+
+
+def test_the_server_s_own_words_are_not_repeated(fetch):
+    def echo(handler, number):
+        handler.send_error(403, handler.headers["Authorization"])
+        return True
+
+    with pytest.raises(Error, match="HTTP 403") as caught:
+        fetch(echo, link=Link(authorization="Bearer secret"))
+    assert "secret" not in f"{caught.value} {caught.value.hint}"
 
 
 def test_secrets_in_a_url_are_not_shown(server):
     with (
         closing(
-            web.WebSource(f"http://me:secret@127.0.0.1:{server.server_port}/a b.abu?token=secret")
+            web.WebSource(f"http://me:secret@127.0.0.1:{server.server_port}/a b.abu?token=secret", Link())
         ) as source,
         pytest.raises(Error, match="404") as caught,
     ):

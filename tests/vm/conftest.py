@@ -19,7 +19,7 @@ from trees import put
 
 PACKAGE, *CONFIGURATION = workspace.sources()
 # The longest tests come first, so that neither worker is left alone with one at the end.
-FIRST = ["test_project.py", "test_update.py", "test_multipath.py", "test_write_log.py", "test_power_cuts.py"]
+FIRST = [f"test_{name}.py" for name in ("project", "fleet", "update", "multipath", "write_log", "power_cuts")]
 
 
 def pytest_collection_modifyitems(items):

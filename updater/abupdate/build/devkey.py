@@ -15,10 +15,10 @@ def ensure(project: Path) -> keys.PrivateKey:
     return keys.load_private(path) if path.exists() else keys.generate(path)
 
 
-def warn() -> None:
+def warn(what: str = "this build trusts, and is signed with,") -> None:
     rule = "*" * 78
     progress.say(
-        f"{rule}\nWARNING: this build trusts, and is signed with, a DEVELOPMENT KEY:\n"
+        f"{rule}\nWARNING: {what} a DEVELOPMENT KEY:\n"
         f"{PATH} (kept out of git). Whoever has that file can update\n"
         f"these devices. To ship, run 'abupdate keygen' and build with --key.\n{rule}"
     )

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from abupdate import process
+from abupdate import process, progress
 from abupdate.device.thisboot import ThisBoot
 
 
@@ -10,16 +10,29 @@ def boot(args: Namespace) -> None:
     globals()["_" + args.step.replace("-", "_")](ThisBoot(args.runtime))
 
 
-def _supervise(_: ThisBoot) -> None:
+def _supervise(this: ThisBoot) -> None:
+    from abupdate.cli import fleet
     from abupdate.device import supervisor
 
-    supervisor.supervise()
+    try:
+        supervisor.supervise()
+    finally:
+        if not this.resets_on_failure:
+            fleet.after_verdict(this)
 
 
-def _run_checks(_: ThisBoot) -> None:
-    from abupdate.device import health, supervisor
+def _run_checks(this: ThisBoot) -> None:
+    from abupdate.device import health, state
 
-    health.run_executables(health.FOLDERS, supervisor.CHECK_NOTE)
+    try:
+        health.run_executables(health.FOLDERS, this.check_note)
+    except health.TryAgain as unsure:
+        progress.say(str(unsure))
+        raise SystemExit(health.TRY_AGAIN) from None
+    if this.resets_on_failure and (trial := state.load(this.folder / "state").trial) and trial.needs_server:
+        from abupdate.fleet import server
+
+        server.require_in_trial(this)
 
 
 def _explain_reset(_: ThisBoot) -> None:
@@ -61,6 +74,7 @@ def _settle_etc(this: ThisBoot) -> None:
 
 
 def _scrub(this: ThisBoot) -> None:
+    from abupdate.cli import fleet
     from abupdate.device import attach, scrub
 
     # An update waits for the system partitions, since it may add and remove devices, but not for the data.
@@ -68,3 +82,4 @@ def _scrub(this: ThisBoot) -> None:
         results = scrub.scrub_systems(device)
     results |= {name: scrub.scrub(mount, repair=True) for name, mount in scrub.other_mounts(device)}
     scrub.save(device.state_folder, results)
+    fleet.renew_metrics(this)

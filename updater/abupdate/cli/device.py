@@ -1,9 +1,10 @@
 """The verbs for a device's releases."""
 
 import sys
+import time
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from typing import Any
 
 from abupdate import process
@@ -11,27 +12,70 @@ from abupdate.cli import report
 from abupdate.device import attach
 from abupdate.device.model import Device
 from abupdate.device.outcome import Outcome, Result
+from abupdate.errors import Error
+from abupdate.fleet.step import Request
 
 
-def attached(args: Namespace, *, write: bool) -> AbstractContextManager[Device]:
-    return attach.disk(args.disk, write=write) if args.disk else attach.running(write=write)
+@contextmanager
+def attached(args: Namespace, *, write: bool) -> Iterator[Device]:
+    with attach.disk(args.disk, write=write) if args.disk else attach.running(write=write) as device:
+        try:
+            yield probing(device)
+        finally:
+            if write and device.boot:
+                from abupdate.fleet import metrics
+
+                metrics.write(device)
+
+
+def probing(device: Device) -> Device:
+    """A trial has to reach the server only if the old release does, so a stick works without a network."""
+
+    def reaches() -> bool:
+        if not device.boot or not device.config.server:
+            return False
+        from abupdate.fleet import server
+
+        return not server.trouble(device)
+
+    device.reaches_server = reaches
+    return device
 
 
 def finish(args: Namespace, outcome: Outcome) -> None:
     data = {"result": outcome.result.value, "version": outcome.version, **outcome.figures}
     report.result(data, [outcome.message], as_json=args.json)
-    if getattr(args, "reboot", False) and outcome.result is Result.REBOOT_NEEDED:
+    wanted = getattr(args, "reboot", False) and not getattr(args, "dry_run", False)
+    if wanted and outcome.result is Result.REBOOT_NEEDED:
         process.run("systemctl", "reboot")
 
 
 def apply(args: Namespace) -> None:
     from abupdate.device.apply import apply
 
+    if args.source is None:
+        if args.allow_downgrade:
+            raise Error("a channel never leads to an older release", hint="Name the bundle as SOURCE.")
+        _follow(args, Request(args.dry_run, args.retry, args.download_only))
+        return
     process.give_way()
+    options = {name: getattr(args, name) for name in ("retry", "allow_downgrade", "dry_run", "download_only")}
     with attached(args, write=not args.dry_run) as device:
-        outcome = apply(
-            device, args.source, retry=args.retry, allow_downgrade=args.allow_downgrade, dry_run=args.dry_run
-        )
+        outcome = apply(device, args.source, **options)
+    finish(args, outcome)
+
+
+def check(args: Namespace) -> None:
+    _follow(args, Request(look=True))
+
+
+def _follow(args: Namespace, request: Request) -> None:
+    from abupdate.fleet.server import Server
+
+    process.give_way()
+    # Even a look is written down, so that no older index is taken afterwards.
+    with attached(args, write=True) as device:
+        outcome = Server(device).follow(request).outcome
     finish(args, outcome)
 
 
@@ -110,4 +154,9 @@ def _status_rows(data: dict[str, Any]) -> Iterator[tuple[str, object]]:
     for name, counters in data["disk_errors"].items():
         if counts := [f"{count} {kind}" for kind, count in counters.items() if count]:
             yield "Disk errors", f"{name}: {', '.join(counts)}"
+    if last := data["last_check"]:
+        yield (
+            "Last check",
+            f"{time.strftime('%Y-%m-%d %H:%M', time.localtime(last['time']))}: {last['message']}",
+        )
     yield from (("Warning", warning) for warning in data["warnings"])

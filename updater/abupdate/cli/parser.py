@@ -1,6 +1,7 @@
 """The verbs and their options."""
 
 import argparse
+from contextlib import suppress
 from pathlib import Path
 
 from abupdate import __version__, typed
@@ -24,6 +25,13 @@ def _partition_size(text: str) -> tuple[str, int]:
         return name, typed.size(size)
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form system=3G") from None
+
+
+def _percentage(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= (share := float(text.removesuffix("%"))) <= 100:
+            return share
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to 100")
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -54,11 +62,14 @@ def make_parser() -> argparse.ArgumentParser:
         return sub
 
     sub = device_verb("apply", "stage a release and arm its trial", reboot=True)
-    sub.add_argument("source", metavar="SOURCE", help=_SOURCE)
-    sub.add_argument("--dry-run", action="store_true", help="only say what it would fetch and need")
+    sub.add_argument("source", metavar="SOURCE", nargs="?", help=f"{_SOURCE}; default: the device's channel")
+    either = sub.add_mutually_exclusive_group()
+    either.add_argument("--dry-run", action="store_true", help="only say what it would fetch and need")
+    either.add_argument("--download-only", action="store_true", help="only fetch it, for a later apply")
     sub.add_argument("--retry", action="store_true", help="take a release that was rejected")
     sub.add_argument("--allow-downgrade", action="store_true", help="take an older release")
 
+    device_verb("check", "say what the channel offers, and what it costs")
     device_verb("status", "show what is installed, and why the last trial failed")
 
     sub = device_verb("commit", "accept the release that is on trial")
@@ -130,6 +141,31 @@ def make_parser() -> argparse.ArgumentParser:
     sub.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help="the file to write")
     sub.add_argument("--key", action="append", required=True, help=f"{_KEY}; may be repeated")
 
+    sub = verb("publish", "publish", "put a release into a channel, or change how it is offered there")
+    what = "a full bundle, or the version of a published one; with neither, the index is signed anew"
+    sub.add_argument("release", metavar="BUNDLE|VERSION", nargs="?", help=what)
+    sub.add_argument(
+        "--to", type=Path, required=True, metavar="DIR", help="the folder that a web server offers"
+    )
+    sub.add_argument("--channel", required=True, metavar="NAME", help="such as stable")
+    sub.add_argument("--key", action="append", help=f"{_KEY}; may be repeated; default: the development key")
+    earlier = "a key that signed the index before; may be repeated"
+    sub.add_argument("--trust", type=Path, action="append", default=[], metavar="KEY.pub", help=earlier)
+    either = sub.add_mutually_exclusive_group()
+    either.add_argument("--from", dest="origin", metavar="NAME", help="promote it from this channel")
+    either.add_argument("--withdraw", action="store_true", help="offer it no more")
+    sub.add_argument(
+        "--rollout", type=_percentage, metavar="PERCENT", help="offer it to this share of devices"
+    )
+    sub.add_argument("--required", action=argparse.BooleanOptionalAction, help="no device may skip it")
+    sub.add_argument(
+        "--deltas",
+        type=typed.count,
+        default=3,
+        metavar="N",
+        help="from the last N releases; default: %(default)s",
+    )
+
     sub = verb("build", "init", "start an appliance's project")
     sub.add_argument("folder", metavar="DIR", type=Path, help="its name becomes the kind of device")
 
@@ -186,4 +222,9 @@ def make_parser() -> argparse.ArgumentParser:
     steps = "supervise run-checks explain-reset set-up check-release settle-data settle-etc scrub"
     sub.add_argument("step", choices=steps.split())
     sub.add_argument("runtime", type=Path, nargs="?", default=Path("/run/abupdate"))
+    steps_of_fleet = verbs.add_parser("fleet").add_subparsers(required=True)
+    for name in ("auto", "run-hooks", "from-usb"):
+        sub = steps_of_fleet.add_parser(name)
+        sub.set_defaults(handler=f"fleet:{name.replace('-', '_')}")
+    sub.add_argument("partition", type=Path)
     return parser

@@ -1,11 +1,12 @@
 """Staging a release and arming its trial."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 
+from abupdate import durable
+from abupdate.device import hooks, network, staging, trial, trust, upkeep
 from abupdate.device import plan as planning
-from abupdate.device import staging, trial, trust, upkeep
 from abupdate.device.etc.changes import Etc
 from abupdate.device.model import Device
 from abupdate.device.outcome import Outcome, Result
@@ -15,23 +16,43 @@ from abupdate.progress import amount
 from abupdate.release import keys, opening
 from abupdate.release.bundle import Bundle, open_bundle
 from abupdate.release.contents import Base, Contents
+from abupdate.release.header import Piece
+from abupdate.release.source import is_web
 
 
-def apply(
-    device: Device, source: str, *, retry: bool = False, allow_downgrade: bool = False, dry_run: bool = False
-) -> Outcome:
-    _ = device.config  # a bad file is reported before anything else happens
+def apply(device: Device, source: str, **options: bool) -> Outcome:
     with authenticated(device, source) as bundle:
-        version = bundle.header.version
-        if bundle.header.id == device.running.id:
-            return Outcome(Result.NOTHING_TO_DO, version, f"Release {version} is running already.")
-        if not dry_run:
-            upkeep.prepare(device)
-        planning.admit(device, bundle.header, retry=retry, allow_downgrade=allow_downgrade)
+        return take(device, bundle, **options)
+
+
+def take(
+    device: Device,
+    bundle: Bundle,
+    *,
+    retry: bool = False,
+    allow_downgrade: bool = False,
+    dry_run: bool = False,
+    download_only: bool = False,
+) -> Outcome:
+    version = bundle.header.version
+    if bundle.header.id == device.running.id:
+        return Outcome(Result.NOTHING_TO_DO, version, f"Release {version} is running already.")
+    if not dry_run:
+        upkeep.prepare(device)
+    planning.admit(device, bundle.header, retry=retry, allow_downgrade=allow_downgrade)
+    entry = _already_staged(device, bundle)
+    with metered(device, bundle, add=not dry_run):
         if dry_run:
             return _preview(device, bundle)
-
-        if entry := _already_staged(device, bundle):
+        if not entry or entry != device.armed:
+            hooks.ask(device, version)
+        if download_only:
+            if not entry:
+                opening.or_full(bundle, partial(_download, device, base=planning.base_of(device)))
+            return Outcome(
+                Result.UPDATE_AVAILABLE, version, f"Release {version} is downloaded, and not staged."
+            )
+        if entry:
             upkeep.ensure_boot_files(device, entry)
         else:
             entry = opening.or_full(bundle, partial(_install, device, base=planning.base_of(device)))
@@ -40,12 +61,26 @@ def apply(
     return outcome
 
 
+def metered(device: Device, bundle: Bundle, *, add: bool = True) -> AbstractContextManager[None]:
+    return bundle.link.account(
+        device.data.spool(bundle.header.id) / "spent", add=add and bundle.source.remote
+    )
+
+
 def arm(device: Device, entry: BootEntry, name: str) -> Outcome:
     trust.note(device)
     with suppress(Error, OSError):
         Etc(device).release_copies()
+    is_new = device.armed != entry
     trial.arm(device, entry)
-    return Outcome(Result.REBOOT_NEEDED, entry.version, f"{name} is staged. Reboot to start its trial.")
+    if is_new:
+        hooks.tell(device, "after-stage", entry.version)
+    return waiting(entry, name)
+
+
+def waiting(entry: BootEntry, name: str = "") -> Outcome:
+    message = f"{name or f'Release {entry.version}'} is staged. Reboot to start its trial."
+    return Outcome(Result.REBOOT_NEEDED, entry.version, message)
 
 
 def tidy(device: Device) -> None:
@@ -55,9 +90,11 @@ def tidy(device: Device) -> None:
 
 
 @contextmanager
-def authenticated(device: Device, source: str) -> Iterator[Bundle]:
+def authenticated(device: Device, source: str, *, size: int = 0) -> Iterator[Bundle]:
+    _ = device.config  # a bad file is reported before anything else happens
+    link = network.link(device) if is_web(source) else None
     try:
-        with open_bundle(source, trust.current(device)) as bundle:
+        with open_bundle(source, trust.current(device), link, size=size) as bundle:
             yield bundle
     except keys.Untrusted as refusal:
         raise trust.explained(device, refusal) from None
@@ -89,13 +126,27 @@ def open_contents(device: Device, bundle: Bundle, base: Base | None) -> Contents
 
 def install(device: Device, contents: Contents, plan: planning.Plan) -> BootEntry:
     """Gets and verifies all that the release needs, once it is clear that it fits, and stages it."""
-    bundle = contents.bundle
-    pieces = bundle.unspooled(contents.pieces(plan.lacking(contents.manifest)))
+    pieces = _lacking(contents, plan)
+    contents.bundle.afford(pieces)
     staging.make_room(device, plan)
+    _fetch(device, contents.bundle, pieces)
+    return staging.stage(device, contents, plan)
+
+
+def _lacking(contents: Contents, plan: planning.Plan) -> list[Piece]:
+    return contents.bundle.unspooled(contents.pieces(plan.lacking(contents.manifest)))
+
+
+def _fetch(device: Device, bundle: Bundle, pieces: list[Piece]) -> None:
     if bundle.source.remote:
         device.data.make_room(sum(piece.size for piece in pieces))
     bundle.fetch(pieces)
-    return staging.stage(device, contents, plan)
+
+
+def _download(device: Device, bundle: Bundle, base: Base | None) -> None:
+    contents = open_contents(device, bundle, base)
+    _fetch(device, bundle, _lacking(contents, planning.make(device, contents, base)))
+    durable.sync_filesystem(device.data.mount)
 
 
 def _estimate(device: Device, bundle: Bundle, base: Base | None) -> tuple[int, int]:
@@ -105,7 +156,8 @@ def _estimate(device: Device, bundle: Bundle, base: Base | None) -> tuple[int, i
     plan = planning.make(device, contents, base)
     if error := planning.lack_of_space(device, plan):
         raise error
-    pieces = bundle.unspooled(contents.pieces(plan.lacking(contents.manifest)))
+    pieces = _lacking(contents, plan)
+    bundle.afford(pieces)
     if bundle.source.remote:
         device.data.make_room(sum(piece.size for piece in pieces), dry_run=True)
     return bundle.cost(pieces), plan.space

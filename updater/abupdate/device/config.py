@@ -1,10 +1,12 @@
 """abupdate.conf: a few settings, in the syntax of systemd's configuration files."""
 
+import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from abupdate import typed
+from abupdate.device import window
 from abupdate.errors import Error
 
 RELEASE_FILE = "usr/lib/abupdate/abupdate.conf"
@@ -20,6 +22,26 @@ class Config(NamedTuple):
     download_reserve: int = 256 * 1024**2
     allow_run: bool = False
     setup_file: bool = True
+    channel: str = ""
+    hawkbit: str = ""
+    device_id: str = ""
+    check_interval: int = 6 * 3600
+    reboot_window: window.Window = window.Window()
+    network_check: bool = True
+    usb: bool = False
+    metrics_file: str = "/run/abupdate/metrics/abupdate.prom"
+    token_file: str = ""
+    token_kind: str = ""
+    ca_file: str = ""
+    client_certificate: str = ""
+    client_key: str = ""
+    rate_limit: int = 0
+    download_limit: int = 0
+    network_timeout: int = 60
+
+    @property
+    def server(self) -> str:
+        return self.channel or self.hawkbit
 
 
 def _at_least(low: int, parse: Callable[[str], int]) -> Callable[[str], int]:
@@ -31,6 +53,33 @@ def _at_least(low: int, parse: Callable[[str], int]) -> Callable[[str], int]:
     return checked
 
 
+def _like(pattern: str, form: str) -> Callable[[str], str]:
+    """Or empty, which takes back what an earlier file has set."""
+
+    def checked(text: str) -> str:
+        if text and not (text.isprintable() and re.fullmatch(pattern, text)):
+            raise ValueError(form)
+        return text
+
+    return checked
+
+
+def _token_kind(text: str) -> str:
+    kinds = {"": "", "bearer": "Bearer", "target": "TargetToken", "gateway": "GatewayToken"}
+    if (name := text.lower().removesuffix("token")) not in kinds:
+        raise ValueError("bearer, target or gateway")
+    return kinds[name]
+
+
+def _limit(text: str) -> int:
+    return typed.size(text.removesuffix("/s") or "0")
+
+
+_URL = r"(?i:https?)://(?:[^/?#\[\]\s]+|\[[0-9a-fA-F:.]+\](?::[0-9]+)?)/[^?#\s]*[^/?#\s]/?(?:\?\S*)?"
+_path = _like(r"/.*[^/]", "a file's path, starting with /")
+# These may hold a secret, if only by mistake.
+_NEVER_SHOWN = {"Channel", "HawkBit", "TokenFile", "TokenKind", "ClientKey"}
+
 _SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "Keep": ("keep", _at_least(2, typed.count)),
     "Tries": ("tries", _at_least(1, typed.count)),
@@ -40,7 +89,29 @@ _SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "DownloadReserve": ("download_reserve", typed.size),
     "AllowRun": ("allow_run", typed.boolean),
     "SetupFile": ("setup_file", typed.boolean),
+    "Channel": ("channel", _like(_URL, "a URL that ends with the channel, as https://example.com/stable")),
+    "HawkBit": ("hawkbit", _like(_URL, "a URL that ends with the tenant, as https://example.com/DEFAULT")),
+    "DeviceID": ("device_id", _like(r"\w[\w.:@+-]{0,255}", "a name of letters, digits and . _ : @ + -")),
+    "CheckInterval": ("check_interval", _at_least(10, typed.seconds)),
+    "RebootWindow": ("reboot_window", window.parse),
+    "NetworkCheck": ("network_check", typed.boolean),
+    "USB": ("usb", typed.boolean),
+    "MetricsFile": ("metrics_file", _path),
+    "TokenFile": ("token_file", _path),
+    "TokenKind": ("token_kind", _token_kind),
+    "CAFile": ("ca_file", _path),
+    "ClientCertificate": ("client_certificate", _path),
+    "ClientKey": ("client_key", _path),
+    "RateLimit": ("rate_limit", _limit),
+    "DownloadLimit": ("download_limit", _limit),
+    "NetworkTimeout": ("network_timeout", _at_least(1, typed.seconds)),
 }
+
+
+def _start_of(text: str) -> str:
+    """Enough to recognise a line by, and too little of a token or a URL."""
+    word = re.split(r"[^A-Za-z\[\]]", text)[0][:20]
+    return repr(word + "..." * (word != text))
 
 
 def parse(name: str, data: bytes, config: Config) -> Config:
@@ -52,16 +123,21 @@ def parse(name: str, data: bytes, config: Config) -> Config:
         key, equals, value = (part.strip() for part in line.partition("="))
         where = f"{name}, line {number}"
         if not equals:
-            raise Error(f"{where}: cannot read {line[:60]!r}", hint="Write Setting=value, under [Update].")
+            raise Error(
+                f"{where}: cannot read {_start_of(line)}", hint="Write Setting=value, under [Update]."
+            )
         if key.lower() not in known:
-            raise Error(f"{where}: unknown setting {key[:60]!r}", hint=f"There are: {', '.join(_SETTINGS)}.")
+            raise Error(
+                f"{where}: unknown setting {_start_of(key)}", hint=f"There are: {', '.join(_SETTINGS)}."
+            )
         if known[key.lower()] == "AllowRun" and name == f"/{LOCAL_FILE}":
             raise Error(f"{where}: only a release may set AllowRun", hint=f"It belongs in /{RELEASE_FILE}.")
         field, convert = _SETTINGS[known[key.lower()]]
         try:
             config = config._replace(**{field: convert(typed.unquoted(value))})
         except ValueError as error:
-            raise Error(f"{where}: {key} cannot be {value[:60]!r}", hint=f"It must be {error}.") from None
+            shown = "that" if known[key.lower()] in _NEVER_SHOWN else repr(value[:60])
+            raise Error(f"{where}: {key} cannot be {shown}", hint=f"It must be {error}.") from None
     return config
 
 
@@ -71,4 +147,6 @@ def load(files: Iterable[tuple[str, Path]]) -> Config:
     for name, path in files:
         if path.is_file():
             config = parse(f"/{name}", path.read_bytes(), config)
+    if config.channel and config.hawkbit:
+        raise Error("both Channel= and HawkBit= are set", hint="Leave one of them empty.")
     return config

@@ -19,7 +19,7 @@ _UNITS = {
 
 
 def _check() -> None:
-    for module in ("abupdate.device.apply", "abupdate.release.web"):
+    for module in ("abupdate.device.apply", "abupdate.fleet.server", "abupdate.cli.fleet"):
         importlib.import_module(module)
     for program in _PROGRAMS:
         if not shutil.which(program, path=BASE_ENVIRONMENT["PATH"]):

@@ -7,14 +7,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from abupdate.device import journal
-from abupdate.errors import Error, explain
+from abupdate.device import dropins, journal
+from abupdate.errors import Error
 from abupdate.process import output, run
 
 TARGET = "boot-complete.target"
-# A file in a later folder replaces the one of the same name in an earlier folder.
-FOLDERS = (Path("/usr/lib/abupdate/health.d"), Path("/etc/abupdate/health.d"))
+FOLDERS = dropins.folders(Path("/"), "health.d")
 TICK = 5  # seconds
+# The exit status with which a check says that the fault may not be the release's.
+TRY_AGAIN = os.EX_TEMPFAIL
+NETWORK = "/network"  # in the note, while the built-in check waits; no file has that name
 _CHECKS_UNIT = "abupdate-checks.service"
 
 
@@ -22,25 +24,25 @@ _CHECKS_UNIT = "abupdate-checks.service"
 class Unhealthy:
     reason: str
     log: list[str]
+    final: bool = True  # otherwise it only costs a try
+
+
+class TryAgain(Error):
+    pass
 
 
 def run_executables(folders: tuple[Path, ...], note: Path) -> None:
     """Runs the checks in order of name. `note` holds the name of one that is running or has failed."""
-    checks = {path.name: path for folder in folders if folder.is_dir() for path in folder.iterdir()}
-    for name, path in sorted(checks.items()):
-        # Masked by a link to /dev/null, or an editor's leavings.
-        if path.is_char_device() or name.startswith(".") or name.endswith("~"):
-            continue
-        note.write_text(name, errors="surrogateescape")
-        # A check that has lost its execute bit must not count as passed.
-        if not path.is_file() or not os.access(path, os.X_OK):
-            raise Error(f"the health check {path} is not executable", hint="Run chmod +x on it.")
-        try:
-            code = subprocess.run([path], stdin=subprocess.DEVNULL).returncode
-        except OSError as error:
-            raise Error(f"cannot run the health check {explain(error)}", hint="Check its #! line.") from None
-        if code:
-            raise Error(f"the health check {name} failed with exit status {code}")
+    unsure = None
+    for path in dropins.find(folders):
+        note.write_text(path.name, errors="surrogateescape")
+        if (code := dropins.execute("health check", path)) == TRY_AGAIN:
+            unsure = unsure or path.name  # a later one may yet find a fault that is the release's
+        elif code:
+            raise Error(f"the health check {path.name} failed with exit status {code}")
+    if unsure:
+        note.write_text(unsure, errors="surrogateescape")
+        raise TryAgain(f"the health check {unsure} asks for another try")
     note.unlink(missing_ok=True)
 
 
@@ -81,23 +83,31 @@ def wait(deadline: int, note: Path, *, tick: Callable[[], None]) -> Unhealthy | 
         timed_out = job.returncode is None
         job.kill()
 
-    if timed_out:
-        jobs = [line.split() for line in output("systemctl", "--no-legend", "list-jobs").splitlines()]
-        units = [job[1] for job in jobs if job[-1] == "running"]
-        waiting = f"; still waiting for {_describe(units, note)}" if units else ""
-        return Unhealthy(
-            f"the health checks did not pass within {deadline} s{waiting}", journal.of_this_boot(units)
-        )
     failed = _first_column("list-units", "--failed")
     # A unit counts by being ordered before the target, whether or not the target requires it.
     checks = set(output("systemctl", "show", "--value", "--property=After", TARGET).split())
     failed_checks = [unit for unit in failed if unit in checks]
+    unsure = [unit for unit in failed_checks if _exit_status(unit) == str(TRY_AGAIN)]
+    if timed_out:
+        jobs = [line.split() for line in output("systemctl", "--no-legend", "list-jobs").splitlines()]
+        units = [job[1] for job in jobs if job[-1] == "running"]
+        log = journal.of_this_boot(units)
+        if _describe([unit for unit in units if unit in checks], note) == NETWORK and unsure == failed_checks:
+            return Unhealthy(f"it could not reach its server within {deadline} s", log, final=False)
+        waiting = f"; still waiting for {_describe(units, note)}" if units else ""
+        return Unhealthy(f"the health checks did not pass within {deadline} s{waiting}", log)
     if not job.returncode and not failed_checks:
         return None
     others = [unit for unit in failed if unit not in checks]
+    final = not unsure or unsure != failed_checks
     reason = f"{TARGET} was not reached"
     if failed_checks:
-        reason = f"the health check {_describe(failed_checks, note)} failed"
+        answer = "failed" if final else "asked for another try"
+        reason = f"the health check {_describe(failed_checks, note)} {answer}"
     if others:
         reason += f"; failed units: {', '.join(others)}"
-    return Unhealthy(reason, journal.of_this_boot(failed))
+    return Unhealthy(reason, journal.of_this_boot(failed), final)
+
+
+def _exit_status(unit: str) -> str:
+    return output("systemctl", "show", "--value", "--property=ExecMainStatus", unit)

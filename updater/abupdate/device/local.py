@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from abupdate.device import hooks, staging, upkeep
 from abupdate.device import plan as planning
-from abupdate.device import staging, upkeep
 from abupdate.device.apply import arm
 from abupdate.device.model import Device
 from abupdate.device.outcome import Outcome, Result
@@ -53,6 +53,7 @@ def run_command(device: Device, command: Sequence[str], *, stdout: int | None = 
         raise Error("this release does not allow 'abupdate run'", hint=hint)
     upkeep.prepare(device)
     planning.require_default(device)
+    hooks.ask(device, device.running.version)
     old = upkeep.manifest_of(device, device.running)
     with _copy(device, old.entries[0]) as scratch:
         _execute(scratch, command, stdout)

@@ -1,5 +1,7 @@
 """A device, as the life cycle sees it."""
 
+import posixpath
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +13,7 @@ from abupdate.device.esp import Esp
 from abupdate.device.oneshot import OneShot
 from abupdate.device.state import State
 from abupdate.device.strategy import Strategy
-from abupdate.device.thisboot import ThisBoot
+from abupdate.device.thisboot import RUNTIME, ThisBoot
 from abupdate.disk.entries import BootEntry
 from abupdate.disk.layout import TREE
 from abupdate.errors import Error
@@ -27,6 +29,8 @@ class Device:
     # Both are None for a disk on a workstation.
     boot: ThisBoot | None
     root: Path | None
+    # Asked before a trial, which then has to reach the server too.
+    reaches_server: Callable[[], bool] | None = None
 
     @cached_property
     def state(self) -> State:
@@ -37,13 +41,21 @@ class Device:
 
     @cached_property
     def config(self) -> Config:
-        root = self.root or self.tree(self.running)
-        local = root / config.LOCAL_FILE
-        if not self.root:
-            upper = self.data.etc_changes(self.running.install) / "upper"
-            if (changed := upper / Path(config.LOCAL_FILE).relative_to("etc")).exists():
-                local = changed
-        return config.load([(config.RELEASE_FILE, root / config.RELEASE_FILE), (config.LOCAL_FILE, local)])
+        return config.load((name, self.path(f"/{name}")) for name in (config.RELEASE_FILE, config.LOCAL_FILE))
+
+    def path(self, name: str) -> Path:
+        """Where a file of the device's can be reached, also from a workstation."""
+        path = Path(posixpath.normpath(name).lstrip("/"))
+        if path.is_relative_to(runtime := RUNTIME.relative_to("/")) and self.boot:
+            return self.boot.folder / path.relative_to(runtime)
+        if self.root:
+            return self.root / path
+        if path.is_relative_to(runtime / "state"):
+            return self.state_folder / path.relative_to(runtime / "state")
+        changed = self.data.mount / path if path.parts[:1] in (("var",), ("home",), ("root",)) else None
+        if path.is_relative_to("etc"):
+            changed = self.data.etc_changes(self.running.install) / "upper" / path.relative_to("etc")
+        return changed if changed and changed.exists() else self.tree(self.running) / path
 
     @property
     def board(self) -> bytes | None:
@@ -83,6 +95,12 @@ class Device:
     def pending(self) -> BootEntry | None:
         """The release that is staged or on trial."""
         return self.entry(self.state.trial.install) if self.state.trial else None
+
+    @property
+    def staged(self) -> BootEntry | None:
+        """The release that waits for its trial."""
+        entry = self.pending
+        return entry if entry and not entry.committed and entry != self.running else None
 
     @property
     def armed(self) -> BootEntry | None:

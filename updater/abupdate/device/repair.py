@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from abupdate.device import apply, upkeep, verify
+from abupdate.device import apply, hooks, upkeep, verify
 from abupdate.device import plan as planning
 from abupdate.device.model import Device
 from abupdate.device.outcome import Outcome, Result
@@ -13,7 +13,6 @@ from abupdate.release.contents import Unfit
 
 
 def repair(device: Device, source: str) -> Outcome:
-    _ = device.config  # a bad file is reported before anything else happens
     running = device.running
     with apply.authenticated(device, source) as bundle:
         if bundle.header.id != running.id:
@@ -24,7 +23,8 @@ def repair(device: Device, source: str) -> Outcome:
             )
         upkeep.prepare(device)
         planning.require_default(device)
-        outcome = opening.or_full(bundle, partial(_mend, device))
+        with apply.metered(device, bundle):
+            outcome = opening.or_full(bundle, partial(_mend, device))
     apply.tidy(device)
     return outcome
 
@@ -41,6 +41,7 @@ def _mend(device: Device, bundle: Bundle) -> Outcome:
     release = installed or contents.manifest
     damage = verify.damage_of(device, running, release.entries)
     if damage or not installed:
+        hooks.ask(device, version)
         plan = planning.from_files(device, contents, planning.without(release.entries, damage))
         return apply.arm(device, apply.install(device, contents, plan), name)
     # The default's entry names these too, so a trial would prove nothing.

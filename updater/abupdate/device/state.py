@@ -27,9 +27,23 @@ class Trial:
     id: str
     tries: int = 0  # counted when armed
     needs_data: bool = False  # the release that armed it could mount the data partition
+    needs_server: bool = False  # and could reach its server
     boot: str = ""  # the ID under which this try has logged
     healthy: bool = False
     failure: Failure | None = None
+
+
+@dataclass
+class Action:
+    """What hawkBit has asked for."""
+
+    number: int
+    artifacts: list[str]  # their hashes, since a server that is set up anew uses the numbers again
+    release: str
+    version: str
+    downloaded: bool = False
+    started: bool = False  # the device was told to install it
+    said: str = ""
 
 
 @dataclass
@@ -39,6 +53,10 @@ class State:
     fallback: Failure | None = None  # why the device last left a release, until the next commit
     keys: list[str] = field(default_factory=list)  # the trusted ones, in hex; empty until the first trial
     retired_keys: list[str] = field(default_factory=list)
+    tries_used: dict[str, int] = field(default_factory=dict)  # by the release whose trial was called off
+    channels: dict[str, int] = field(default_factory=dict)  # the highest serial seen of each
+    action: Action | None = None
+    events: list[list[str]] = field(default_factory=list)  # those that the hooks have yet to hear of
     unknown: dict[str, Any] = field(default_factory=dict)  # a newer updater's fields, kept for it
 
     def rejection(self, release_id: str) -> Failure | None:
@@ -53,7 +71,7 @@ class State:
         self.rejected = [failure for failure in self.rejected if failure.id != release_id]
 
 
-_Record = TypeVar("_Record", Failure, Trial)
+_Record = TypeVar("_Record", Action, Failure, Trial)
 
 
 def _record(kind: type[_Record], values: dict[str, Any]) -> _Record:
@@ -74,6 +92,13 @@ def _decode(data: bytes) -> State:
     state.keys, state.retired_keys = (
         [bytes.fromhex(key).hex() for key in values.pop(name, [])] for name in ("keys", "retired_keys")
     )
+    state.tries_used, state.channels = (
+        {key: int(number) for key, number in values.pop(name, {}).items()}
+        for name in ("tries_used", "channels")
+    )
+    if action := values.pop("action", None):
+        state.action = _record(Action, action)
+    state.events = [[str(event), str(version)] for event, version in values.pop("events", [])]
     state.unknown = values
     return state
 

@@ -63,5 +63,6 @@ def status(device: Device) -> dict[str, Any]:
         "factory_reset": reset.is_pending(device),
         "scrub": scrub.last(device),
         "disk_errors": scrub.counters(device),
+        "last_check": device.boot and device.boot.last_check,
         "warnings": list(device.boot.warnings().values()) if device.boot else [],
     }

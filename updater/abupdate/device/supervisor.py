@@ -11,8 +11,6 @@ from abupdate.device.health import Unhealthy
 from abupdate.device.thisboot import RUNTIME, ThisBoot
 from abupdate.errors import Error, explain
 
-CHECK_NOTE = RUNTIME / "check"
-
 
 def _notify(message: str) -> None:
     if address := os.environ.get("NOTIFY_SOCKET"):
@@ -38,7 +36,7 @@ def supervise() -> None:
         _fail(boot, verdict)
     _notify("READY=1")
 
-    if verdict := health.wait(config.health_deadline, CHECK_NOTE, tick=lambda: _tick(boot)):
+    if verdict := health.wait(config.health_deadline, boot.check_note, tick=lambda: _tick(boot)):
         _fail(boot, verdict)
     else:
         boot.mark_healthy()
@@ -91,7 +89,7 @@ def _fail(boot: ThisBoot, verdict: Unhealthy) -> None:
     cancelled = health.interrupted()
     with attach.running(write=True, wait=True) as device:
         if not cancelled:
-            trial.fail(device, verdict.reason, verdict.log, final=True)
+            trial.fail(device, verdict.reason, verdict.log, final=verdict.final)
         if boot.resets_on_failure:
             raise Error(f"the trial of release {device.running.version} failed")
 

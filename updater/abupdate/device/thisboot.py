@@ -1,7 +1,10 @@
 """What is known about the running boot, kept in the folder that the initrd sets up."""
 
+import json
+import time
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from abupdate.disk.layout import RELEASES
 
@@ -37,6 +40,22 @@ class ThisBoot(NamedTuple):
         if "health" in self.warnings():
             return "failed"
         return "passed" if (self.folder / "healthy").exists() else "pending"
+
+    @property
+    def check_note(self) -> Path:
+        """Names the health check that is running, or has failed."""
+        return self.folder / "check"
+
+    def note_check(self, result: str, message: str) -> None:
+        """What came of asking the server."""
+        values = {"time": int(time.time()), "result": result, "message": message}
+        (self.folder / "last-check").write_text(json.dumps(values))
+
+    @property
+    def last_check(self) -> Any:
+        with suppress(OSError, ValueError):
+            return json.loads((self.folder / "last-check").read_bytes())
+        return None
 
     def mark_healthy(self) -> None:
         (self.folder / "healthy").touch()

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from abupdate.device import journal, upkeep
+from abupdate.device import hooks, journal, upkeep
 from abupdate.device.etc import origins
 from abupdate.device.model import Device
 from abupdate.device.outcome import Outcome, Result
@@ -21,12 +21,29 @@ def arm(device: Device, entry: BootEntry) -> None:
     if current and device.armed == entry:
         return
     state.forgive(entry.id)
-    tries = (current.tries if current else 0) + 1
     state.trial = Trial(
-        entry.install, entry.id, tries, needs_data=device.data.persistent or device.data.locked
+        entry.install,
+        entry.id,
+        (current.tries if current else state.tries_used.pop(entry.id, 0)) + 1,
+        needs_data=device.data.persistent or device.data.locked,
+        needs_server=current.needs_server
+        if current
+        else bool(device.reaches_server and device.reaches_server()),
     )
     device.save_state()
     device.one_shot.set(entry.name)
+
+
+def unstage(device: Device, *, keep: bool = False) -> None:
+    """Calls off the staged release's trial, without a verdict. With `keep`, the release stays on the disk."""
+    upkeep.prepare(device)
+    if device.staged and (trial := device.state.trial):
+        device.state.tries_used = {trial.id: trial.tries - bool(device.armed)}
+        device.one_shot.set(None)
+        device.state.trial = None
+        device.save_state()
+    if not keep:
+        upkeep.clean(device, keep_uncommitted=False)
 
 
 def settle(device: Device) -> None:
@@ -50,6 +67,7 @@ def _look_back(device: Device) -> None:
         trial = device.state.trial
         device.state.reject(Failure(blamed.version, blamed.id, reason, journal.tail(log)))
         device.state.trial = trial
+        hooks.note(device, "after-fallback", blamed.version)
     elif blamed and device.state.trial and device.state.trial.install == blamed.install:
         device.state.trial.failure = Failure(
             blamed.version, blamed.id, reason, journal.tail(log), final=False
@@ -95,6 +113,7 @@ def _conclude(device: Device) -> None:
     if not failure.log and trial.boot:
         failure.log = journal.of_boot(device.data.mount, trial.boot)
     failure.reason += f" (try {trial.tries} of {device.config.tries})"
+    hooks.note(device, "after-fallback", entry.version)
     if trial.tries >= device.config.tries:
         device.state.reject(failure)
         device.save_state()

@@ -29,7 +29,9 @@ def note(device: Device) -> None:
 def adopt(device: Device) -> None:
     """Comes after the commit point. It never leaves the device without a key."""
     if new := _newly_committed(device):
-        device.state.retired_keys += sorted(set(device.state.keys) - new)
+        if retired := set(device.state.keys) - new:
+            device.state.retired_keys += sorted(retired)
+            device.state.channels = {}  # a stolen key may have signed a serial that none can follow
         device.state.keys = sorted(new)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from abupdate import progress
+from abupdate.device import hooks
 from abupdate.device.esp import BootFiles
 from abupdate.device.model import Device
 from abupdate.disk import entries
@@ -34,6 +35,7 @@ def prepare(device: Device) -> None:
     trial = device.state.trial
     if trial and trial.failure and trial.failure.final and trial.install != device.running.install:
         device.state.reject(trial.failure)
+        hooks.note(device, "after-fallback", trial.failure.version)
     finish_commit(device)
 
 
@@ -67,6 +69,7 @@ def finish_commit(device: Device) -> None:
 
         trust.adopt(device)
         device.state.trial = device.state.fallback = None
+        hooks.note(device, "after-commit", entry.version)
     device.save_state()
 
 

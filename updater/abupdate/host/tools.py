@@ -65,14 +65,17 @@ def read_sources(path: Path) -> list[str]:
 
 def ensure(apt_sources: Path | None = None, *, more: Sequence[str] = ()) -> Tools:
     """The tool tree, made now if the cache lacks it. With `more` packages, it is another tree."""
+    return tree_of([*(_HERE / "packages.txt").read_text().split(), *more], apt_sources)
+
+
+def tree_of(packages: Sequence[str], apt_sources: Path | None = None) -> Tools:
     if not apt_sources and (name := os.environ.get("ABUPDATE_APT_SOURCES")):
         apt_sources = Path(name)
     sources = read_sources(apt_sources) if apt_sources else []
-    packages = _HERE / "packages.txt"
-    tree = cache.folder("tools") / cache.key(packages, SUITE, platform.machine(), "\n".join(sources), *more)
+    tree = cache.folder("tools") / cache.key(*packages, SUITE, platform.machine(), "\n".join(sources))
     with cache.locked("tools"):
         if not tree.exists():
-            _bootstrap(tree, [*packages.read_text().split(), *more], sources)
+            _bootstrap(tree, list(packages), sources)
     return Tools(tree)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from abupdate import progress
 from abupdate.release import envelope, header
 from abupdate.release.header import Piece
+from abupdate.release.link import Link
 from abupdate.release.listing import digest
 from abupdate.release.source import Source, open_source
 
@@ -15,8 +16,8 @@ _BRIDGE = 32 * 1024
 
 
 class Bundle:
-    def __init__(self, source: Source, trusted: Collection[bytes] | None) -> None:
-        self.source, self.trusted = source, trusted
+    def __init__(self, source: Source, trusted: Collection[bytes] | None, link: Link) -> None:
+        self.source, self.trusted, self.link = source, trusted, link
         front = envelope.read(source, trusted)
         self.signers = list(front.signatures)
         self.header = header.decode(front.header)
@@ -73,14 +74,24 @@ class Bundle:
             return self._start + _end(pieces)
         return self._taken + sum(_end(run) - run[0].offset for run in self._runs(pieces))
 
+    def afford(self, pieces: list[Piece]) -> None:
+        """Raises if the download limit would stop these pieces, so that none is fetched in vain."""
+        if self.source.remote:
+            self.link.afford(self.cost(pieces) - self._taken)
+
     def fetch(self, pieces: list[Piece]) -> None:
         """Verifies the pieces, which are in order, and spools a server's."""
         label = "Downloading" if self.source.remote else "Verifying"
-        with progress.step(label, sum(piece.size for piece in pieces)) as advance:
+        self.afford(pieces)
+        done, total = 0, sum(piece.size for piece in pieces)
+        with progress.step(label, total) as advance:
             for run in self._runs(pieces):
                 for piece in run:
                     self.read(piece, _end(run))
                     advance(piece.size)
+                    done += piece.size
+                    if self.link.watcher:
+                        self.link.watcher(done, total)
 
 
 def _end(pieces: list[Piece]) -> int:
@@ -88,7 +99,15 @@ def _end(pieces: list[Piece]) -> int:
 
 
 @contextmanager
-def open_bundle(location: str, trusted: Collection[bytes] | None) -> Iterator[Bundle]:
-    """With `trusted` None, nothing vouches for the bundle: that is for a workstation's own files only."""
-    with closing(open_source(location)) as source:
-        yield Bundle(source, trusted)
+def open_bundle(
+    location: str, trusted: Collection[bytes] | None, link: Link | None = None, *, size: int = 0
+) -> Iterator[Bundle]:
+    """With `trusted` None, nothing vouches for the bundle: that is for a workstation's own files only.
+
+    A small bundle whose `size` is known takes one request.
+    """
+    link = link or Link()
+    with closing(open_source(location, link)) as source:
+        if 0 < size <= _BRIDGE:
+            source.read(0, size)
+        yield Bundle(source, trusted, link)

@@ -47,6 +47,12 @@ class Header:
         return json.dumps(fields, separators=(",", ":")).encode()
 
 
+def file_name(name: str) -> str:
+    if name in ("", ".", "..") or {"/", "\0"} & set(name.encode(errors="surrogateescape").decode("latin-1")):
+        raise ValueError("a bundle's name is no file name")
+    return name
+
+
 def decode(data: bytes) -> Header:
     def piece(name: str) -> Piece:
         part = fields[name]
@@ -54,11 +60,7 @@ def decode(data: bytes) -> Header:
         return Piece(offset, size, listing.hashes(part["sha256"]))
 
     def origin(base: dict[str, str]) -> Origin:
-        full = base["full"]
-        if full in ("", ".", "..") or {"/", "\0"} & set(
-            full.encode(errors="surrogateescape").decode("latin-1")
-        ):
-            raise ValueError("the full bundle's name is no file name")
+        full = file_name(base["full"])
         return Origin(check_name("version", base["version"]), listing.hashes(base["listing"]).hex(), full)
 
     with manifest.decoding("the bundle's header"):

@@ -1,4 +1,4 @@
-"""Ed25519 keys, and signatures of a bundle's header."""
+"""Ed25519 keys, and signatures of a bundle's header or a channel's index."""
 
 import hashlib
 import os
@@ -118,26 +118,26 @@ def trusted_by(tree: Path) -> set[bytes]:
     return {load_public(path) for path in (tree / TRUSTED_FOLDER).glob("*.pub")}
 
 
-def sign(header: bytes, keys: Iterable[Signer]) -> dict[bytes, bytes]:
-    return {public_of(key): key.sign(_CONTEXT + header) for key in keys}
+def sign(data: bytes, keys: Iterable[Signer], context: bytes = _CONTEXT) -> dict[bytes, bytes]:
+    return {public_of(key): key.sign(context + data) for key in keys}
 
 
-def all_valid(header: bytes, signatures: Signatures) -> bool:
+def all_valid(data: bytes, signatures: Signatures, context: bytes = _CONTEXT) -> bool:
     try:
         for public, signature in signatures.items():
-            Ed25519PublicKey.from_public_bytes(public).verify(signature, _CONTEXT + header)
+            Ed25519PublicKey.from_public_bytes(public).verify(signature, context + data)
     except (InvalidSignature, ValueError):
         return False
     return True
 
 
-def check_trusted(name: str, signatures: Signatures, trusted: Collection[bytes]) -> None:
+def check_trusted(name: str, signatures: Signatures, trusted: Collection[bytes], *, hint: str = "") -> None:
     if not any(public in trusted for public in signatures):
         signed = f"signed by {', '.join(map(fingerprint, signatures))}" if signatures else "not signed"
         known = ", ".join(sorted(map(fingerprint, trusted))) or "none"
         refusal = Untrusted(
             f"{name} has no trusted signature: it is {signed}; trusted keys: {known}",
-            hint="Add a signature by a trusted key with 'abupdate sign'.",
+            hint=hint or "Add a signature by a trusted key with 'abupdate sign'.",
         )
         refusal.signers = list(signatures)
         raise refusal

@@ -9,6 +9,7 @@ from abupdate.errors import Error, explain
 from abupdate.release import full
 from abupdate.release.bundle import Bundle, open_bundle
 from abupdate.release.contents import Base, Contents, Unfit
+from abupdate.release.source import Outage
 
 PATCHES = "patches-1"
 
@@ -43,12 +44,14 @@ def or_full(bundle: Bundle, attempt: Callable[[Bundle], _Result]) -> _Result:
         unfit, name = error, bundle.header.base.full
     with ExitStack() as stack:
         try:
-            whole = stack.enter_context(open_bundle(bundle.source.beside(name), bundle.trusted))
+            whole = stack.enter_context(open_bundle(bundle.source.beside(name), bundle.trusted, bundle.link))
             if whole.header.id != bundle.header.id or whole.header.base:
                 raise Error("it is another bundle")
+        except Outage:
+            raise
         except (Error, OSError) as error:
             hint = f"Use the full bundle of release {bundle.header.version}."
-            raise Error(
+            raise Unfit(
                 str(unfit), hint=f"{hint} Looking for {name} beside the delta: {explain(error)}"
             ) from None
         progress.warn(f"{unfit}; taking {whole.source.name}")

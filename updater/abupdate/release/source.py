@@ -7,10 +7,13 @@ from pathlib import Path
 from typing import Protocol
 
 from abupdate.errors import Error
+from abupdate.release.link import Link
 
 
 class Outage(Error):
     """The source cannot be read now, and may be later."""
+
+    retry_after = 0  # the seconds that the server asks for
 
 
 class Source(Protocol):
@@ -53,7 +56,11 @@ class FileSource:
         self._file.close()
 
 
-def open_source(location: str) -> Source:
+def is_web(location: str) -> bool:
+    return location.lower().startswith(("http://", "https://"))
+
+
+def open_source(location: str, link: Link) -> Source:
     scheme = re.match(r"([A-Za-z][A-Za-z0-9+.-]*)://", location)
     if not scheme:
         return FileSource(Path(location))
@@ -61,8 +68,8 @@ def open_source(location: str) -> Source:
         from urllib.parse import unquote, urlsplit
 
         return FileSource(Path(unquote(urlsplit(location).path)))
-    if scheme[1].lower() in ("http", "https"):
+    if is_web(location):
         from abupdate.release.web import WebSource
 
-        return WebSource(location)
+        return WebSource(location, link)
     raise Error(f"{scheme[1]}:// is not supported", hint="Give a path, or an http or https URL.")

@@ -17,7 +17,7 @@ from abupdate.vm.qemu import Qemu
 from abupdate.vm.server import FileServer
 from abupdate.vm.storage import Io, Storage
 
-_SERVER = "10.0.2.100"
+SERVER = "10.0.2.100"
 _HAS_VERDICT = "[ -e /run/abupdate/healthy ] || [ -e /run/abupdate/warnings/health ]"
 _IS_BUSY = "[ -e /run/abupdate/trial ] || [ -L /run/systemd/units/invocation:abupdate-supervisor.service ]"
 _IS_SETTLED = f"{{ {_HAS_VERDICT}; }} && ! {{ {_IS_BUSY}; }}"
@@ -71,6 +71,7 @@ class Machine:
         self.boots = self.link.boots
         self.events = self.link.events  # QEMU's: RESET, WATCHDOG and so on
         self.server = FileServer()
+        self.port = self.server.server_port  # on the loopback; where SERVER leads, from the next power-on
 
     def __enter__(self) -> Self:
         return self
@@ -84,7 +85,7 @@ class Machine:
 
     def _start_qemu(self, extra: Sequence[str]) -> Qemu:
         # The guest can reach this one server, and nothing else.
-        forward = f"tcp:{_SERVER}:80-cmd:socat - TCP:127.0.0.1:{self.server.server_port}"
+        forward = f"tcp:{SERVER}:80-cmd:socat - TCP:127.0.0.1:{self.port}"
         arguments = [
             *("-netdev", f"user,id=net,restrict=on,ipv6=off,guestfwd={forward}"),
             *boards.arguments(self._board, self._tools, self._disk, self._work),
@@ -157,6 +158,10 @@ class Machine:
     def restore_path(self, number: int) -> None:
         self._storage.restore_path(self.link.qemu, number)
 
+    def insert_usb_disk(self, path: Path) -> None:
+        """In place of the one that the machine was switched on with."""
+        self._storage.insert_usb_disk(self.link.powered(), path)
+
     def pull_usb_disk(self) -> None:
         self._storage.pull_usb_disk(self.link.qemu)
 
@@ -221,7 +226,7 @@ class Machine:
 
     def offer(self, file: Path) -> str:
         """Returns the URL at which the guest finds a file."""
-        return f"http://{_SERVER}{self.server.offer(file)}"
+        return f"http://{SERVER}{self.server.offer(file)}"
 
     def url(self, file: Path) -> str:
         """Offers a file to the guest, and waits until its network is up."""

@@ -34,6 +34,7 @@ class Storage:
         self.read_only = False
         self.second_disk: Path | None = None
         self.usb_disk: Path | None = None
+        self._usb = "usb"
         self._drives: list[str | None] = [f"drive{number}" for number in range(paths)]  # None while pulled
         self._rules: list[dict[str, Any]] = []
         self._numbers = itertools.count()
@@ -62,7 +63,7 @@ class Storage:
             arguments += ["-device", f"{scsi if self._drives else 'virtio-blk-pci'},drive=second"]
         if self.usb_disk:
             arguments += ["-drive", f"id=stick,if=none,format=raw,snapshot=on,file={escaped(self.usb_disk)}"]
-            arguments += ["-device", "qemu-xhci", "-device", "usb-storage,id=usb,drive=stick"]
+            arguments += ["-device", "qemu-xhci", "-device", f"usb-storage,id={self._usb},drive=stick"]
         return arguments
 
     def _top(self, below: str) -> dict[str, Any]:
@@ -113,9 +114,16 @@ class Storage:
             qemu.execute("device_add", _path_device(number, drive))
 
     def pull_usb_disk(self, qemu: Qemu | None) -> None:
+        if qemu and self.usb_disk:
+            qemu.execute("device_del", {"id": self._usb})
         self.usb_disk = None
-        if qemu:
-            qemu.execute("device_del", {"id": "usb"})
+
+    def insert_usb_disk(self, qemu: Qemu, path: Path) -> None:
+        self.pull_usb_disk(qemu)
+        self.usb_disk, self._usb = path, f"usb{next(self._numbers)}"
+        file = {"driver": "file", "filename": str(path.absolute()), "read-only": True}
+        qemu.execute("blockdev-add", {**file, "node-name": f"{self._usb}-file"})
+        qemu.execute("device_add", {"driver": "usb-storage", "id": self._usb, "drive": f"{self._usb}-file"})
 
 
 def _path_drive(name: str) -> str:

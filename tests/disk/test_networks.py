@@ -1,0 +1,124 @@
+"""TLS, tokens and proxies, against nginx."""
+
+import json
+import os
+import select
+import socket
+from contextlib import contextmanager
+
+import pytest
+
+from abupdate.errors import Error
+from abupdate.vm.server import FileServer, RangeHandler
+from sites import certificate
+from trees import bundle_of, noise, put
+
+pytestmark = pytest.mark.strategy("snapshot")
+
+TOKEN = "s3cret.t0ken"
+KEPT = "/run/abupdate/state"
+
+
+class Proxy(RangeHandler):
+    """For tunnels to the loopback. It counts their bytes, which are those of TLS."""
+
+    def do_CONNECT(self):
+        self.server.requests += 1
+        with socket.create_connection(("127.0.0.1", int(self.path.rpartition(":")[2]))) as far:
+            self.send_response(200)
+            self.end_headers()
+            other = {far: self.connection, self.connection: far}
+            while data := (ready := select.select(other, [], [])[0][0]).recv(65536):
+                self.server.bytes_sent += len(data)
+                other[ready].sendall(data)
+
+
+@pytest.fixture
+def settings(card, site, releases):
+    """Those with which the device gets through."""
+    authority = certificate(site.work, "ca")
+    certificate(site.work, "server", authority)
+    certificate(site.work, "early", authority, from_day=3)
+    state = card.run / "state"
+    certificate(state, "device", authority)
+    certificate(state, "stranger", certificate(state, "other-ca"))
+    put(card.root, "etc/ca.pem", (site.work / "ca.pem").read_bytes())
+    put(state, "token", f"\ufeff{TOKEN}\r\n")
+    put(state, "old-token", f"{TOKEN}-old")
+    put(state, "two-tokens", f"{TOKEN}\n{TOKEN}\n")
+    for number in (1, 2):
+        site.publish(releases.bundle(number))
+    return {
+        "Channel": f"https://127.0.0.1:{site.port}/stable?key={TOKEN}",
+        "CAFile": "/etc/ca.pem",
+        "ClientCertificate": f"{KEPT}/device.pem",
+        "ClientKey": f"{KEPT}/device.key",
+        "TokenFile": f"{KEPT}/token",
+    }
+
+
+@contextmanager
+def guarded(site, name="server"):
+    directives = f"""
+        ssl_certificate {site.work}/{name}.pem; ssl_certificate_key {site.work}/{name}.key;
+        ssl_client_certificate {site.work}/ca.pem; ssl_verify_client on;
+        if ($http_authorization != "Bearer {TOKEN}") {{ return 401 $http_authorization; }}
+        if ($arg_key != "{TOKEN}") {{ return 403; }}"""
+    with site.serve(directives, "ssl"):
+        yield
+
+
+def test_an_update_through_all_guards_and_a_proxy(card, site, settings, cli):
+    card.configure(**settings)
+    card.power_off()
+    with guarded(site), FileServer(Proxy) as proxy:
+        environment = {**os.environ, "https_proxy": f"http://127.0.0.1:{proxy.server_port}", "no_proxy": ""}
+        reply = cli("apply", "--disk", card.path, env=environment)
+        assert proxy.requests == len(site.hits()) > 1
+        assert TOKEN not in reply.stdout + reply.stderr
+        cli("check", "--disk", card.path, env={**environment, "no_proxy": "127.0.0.1"})
+        assert site.hits()
+    assert card.boot() == 2
+    assert card.commit() == "done"
+
+
+def test_each_refusal_is_explained_and_shows_no_secret(card, site, settings, capsys):
+    stranger = {"ClientCertificate": f"{KEPT}/stranger.pem", "ClientKey": f"{KEPT}/stranger.key"}
+    for served, changes, cause in [
+        ("server", {"CAFile": ""}, "CAFile="),
+        ("server", {"CAFile": f"{KEPT}/other-ca.pem"}, "CAFile="),
+        ("server", {"CAFile": f"{KEPT}/token"}, "not PEM"),
+        ("server", {"ClientCertificate": "", "ClientKey": ""}, "client certificate"),
+        ("server", stranger, "client certificate"),
+        ("server", {"ClientKey": f"{KEPT}/stranger.key"}, "does not fit"),
+        ("server", {"TokenFile": f"{KEPT}/old-token"}, "HTTP 401"),
+        ("server", {"TokenFile": f"{KEPT}/two-tokens"}, "does not hold a token"),
+        ("server", {"TokenFile": f"/{TOKEN}"}, "cannot read the token"),
+        ("server", {"Channel": f"{settings['Channel']}-old"}, "HTTP 403"),
+        ("early", {}, "clock says"),
+    ]:
+        card.configure(**{**settings, **changes})
+        with guarded(site, served), pytest.raises(Error) as caught:
+            card.follow()
+        said = f"{caught.value} {caught.value.hint}"
+        assert cause in said
+        assert TOKEN not in said + json.dumps(card.status()) + "".join(capsys.readouterr())
+
+
+def test_what_asking_costs(card, site, key, tmp_path, monkeypatch):
+    """docs/fleet.md has these figures. The index is a full one: ten releases, with three deltas each."""
+    for number in range(13):
+        tree = put(tmp_path, "tree/app", noise("app", 9000) + bytes(number)).parent
+        site.publish(bundle_of(tree, tmp_path / "new.abu", key, version=f"0.{number}"))
+    certificate(card.root / "etc", "server", certificate(card.root / "etc", "ca"))
+    card.configure(Channel=f"https://127.0.0.1:{site.port}/stable", CAFile="/etc/ca.pem")
+    tls = f"ssl_certificate {card.root}/etc/server.pem; ssl_certificate_key {card.root}/etc/server.key;"
+    with site.serve(tls, "ssl"), FileServer(Proxy) as proxy:
+        monkeypatch.setenv("https_proxy", f"http://127.0.0.1:{proxy.server_port}")
+        monkeypatch.setenv("no_proxy", "")
+        for status, most in ((200, 12_000), (304, 5000)):
+            proxy.bytes_sent = 0
+            card.follow()
+            [hit] = site.hits()
+            print(f"HTTP {status}: {hit.received + hit.sent} bytes, and {proxy.bytes_sent} with TLS")
+            assert (hit.status, proxy.bytes_sent < most) == (status, True)

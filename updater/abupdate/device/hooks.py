@@ -1,0 +1,47 @@
+"""The maker's programs that hear of each step of an update. They do not run for a disk at a workstation."""
+
+from pathlib import Path
+
+from abupdate import progress
+from abupdate.device import dropins
+from abupdate.device.model import Device
+from abupdate.errors import Error
+
+TIMEOUT = 300
+_MOST_WAITING = 8
+
+
+class Veto(Error):
+    """A hook says "not now"."""
+
+
+def _hooks(device: Device) -> list[Path]:
+    return dropins.find(dropins.folders(device.root, "hooks.d")) if device.root else []
+
+
+def _call(hook: Path, event: str, version: str) -> None:
+    if status := dropins.execute("hook", hook, event, version, timeout=TIMEOUT):
+        raise Error(f"the hook {hook.name} ended with exit status {status}")
+
+
+def ask(device: Device, version: str) -> None:
+    for hook in _hooks(device):
+        try:
+            _call(hook, "before-stage", version)
+        except Error as error:
+            hint = error.hint or "Run the command again later."
+            raise Veto(f"release {version} is held back: {error}", hint=hint) from None
+
+
+def tell(device: Device, event: str, version: str) -> None:
+    for hook in _hooks(device):
+        try:
+            _call(hook, event, version)
+        except Error as error:
+            progress.warn(f"{event}: {error}")
+
+
+def note(device: Device, event: str, version: str) -> None:
+    """For later in this boot. It is saved with the state, so that no power cut loses it."""
+    if _hooks(device):
+        device.state.events = [*device.state.events, [event, version]][-_MOST_WAITING:]

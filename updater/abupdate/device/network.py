@@ -1,0 +1,48 @@
+"""A device's name on the network, and its link as the configuration has it."""
+
+import re
+from pathlib import Path
+
+from abupdate import typed
+from abupdate.device.model import Device
+from abupdate.errors import Error
+from abupdate.release.link import Link
+
+
+def device_id(device: Device) -> str:
+    """Empty for a card that has never booted."""
+    machine_id = device.state_folder / "machine-id"
+    return device.config.device_id or (machine_id.read_text().strip() if machine_id.exists() else "")
+
+
+def link(device: Device) -> Link:
+    config = device.config
+
+    def path(name: str) -> Path | None:
+        return device.path(name) if name else None
+
+    return Link(
+        home=config.server,
+        authorization=_authorization(device),
+        ca_file=path(config.ca_file),
+        client_certificate=path(config.client_certificate),
+        client_key=path(config.client_key),
+        timeout=config.network_timeout,
+        rate=config.rate_limit,
+        limit=config.download_limit,
+    )
+
+
+def _authorization(device: Device) -> str:
+    config = device.config
+    if not config.token_file:
+        return ""
+    try:
+        words = " ".join(typed.all_lines(device.path(config.token_file).read_bytes())).split()
+    except OSError as error:
+        raise Error(
+            f"cannot read the token: {error.strerror}", hint="Check the path in TokenFile=."
+        ) from None
+    if len(words) != 1 or not re.fullmatch(r"[!-~]{1,16384}", token := typed.unquoted(words[0])):
+        raise Error(f"{config.token_file} does not hold a token", hint="Put the token alone in it.")
+    return f"{config.token_kind or ('TargetToken' if config.hawkbit else 'Bearer')} {token}"

@@ -1,0 +1,1 @@
+"""Where updates come from, and when: channels, hawkBit and USB sticks."""

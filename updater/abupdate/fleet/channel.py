@@ -1,0 +1,127 @@
+"""Following a channel."""
+
+import json
+import time
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from abupdate.device import apply, network, trial, trust
+from abupdate.device.model import Device
+from abupdate.device.outcome import Outcome, Result
+from abupdate.errors import Error
+from abupdate.fleet.step import Request, Step
+from abupdate.progress import amount
+from abupdate.release import channel, web
+from abupdate.release.channel import Index, Release
+from abupdate.release.client import Client
+from abupdate.release.link import Link
+from abupdate.release.version import compare
+
+# Seconds. Where files have a fixed date, a server gives two indexes of one size the same ETag.
+_ETAG_LIFE = 7 * 86400
+
+
+def _url(device: Device) -> str:
+    parts = urlsplit(device.config.channel)
+    return parts._replace(path=parts.path.rstrip("/").removesuffix(channel.SUFFIX) + channel.SUFFIX).geturl()
+
+
+def fetch(device: Device, link: Link, *, keep: bool = False) -> Index:
+    """The last index is kept, so that asking for an unchanged one costs only headers."""
+    client, trusted = Client(url := _url(device), link), trust.current(device)
+    name = unquote(urlsplit(url).path.rpartition("/")[2]).removesuffix(channel.SUFFIX)
+    kept, known, headers = device.data.mount / "channel.json", None, {}
+    with suppress(Error, OSError, ValueError, KeyError, TypeError):
+        last = json.loads(kept.read_bytes())
+        is_recent = abs(time.time() - kept.stat().st_mtime) < _ETAG_LIFE
+        if is_recent and last["url"] == client.name and last["etag"].isprintable() and last["etag"]:
+            known = channel.decode(client.name, last["index"].encode("latin-1"), trusted, name)
+            headers = {"If-None-Match": last["etag"]}
+    reply = client.ask(headers, most=channel.MAX_SIZE)
+    if reply.status == 304 and known:
+        return known
+    index = channel.decode(client.name, reply.body, trusted, name)
+    if keep and index != known:
+        _keep(kept, {"url": client.name, "etag": reply.etag, "index": reply.body.decode("latin-1")})
+    return index
+
+
+def _keep(path: Path, values: dict[str, str]) -> None:
+    # It is verified when it is read, and only saves bytes.
+    with suppress(OSError):
+        if values["etag"]:
+            path.write_text(json.dumps(values))
+
+
+def _accept(device: Device, index: Index) -> None:
+    if index.compatible != device.running.compatible:
+        raise Error(
+            f"the channel is for {index.compatible!r}, and this device is {device.running.compatible!r}",
+            hint="Check Channel=.",
+        )
+    if index.serial < (seen := device.state.channels.get(index.channel, 0)):
+        raise Error(
+            f"the index of {index.channel} is older than one seen before: serial {index.serial}, not {seen}",
+            hint="A cache may be stale. If the folder was restored from a backup, publish a change.",
+        )
+    if index.serial > seen:
+        device.state.channels[index.channel] = index.serial
+        device.save_state()
+
+
+def choose(device: Device, index: Index, *, retry: bool = False) -> tuple[Release | None, str]:
+    """The newest release that this device may take, and what stands in the way of a newer one."""
+    running, name, choice, why = device.running, network.device_id(device), None, ""
+    for release in index.releases:
+        if release.withdrawn or compare(release.version, running.version) <= 0:
+            continue
+        if device.state.rejection(release.id) and not retry:
+            why = f"Release {release.version} was rejected"
+        elif not release.reaches(name) and not (device.pending and device.pending.id == release.id):
+            why = f"Release {release.version} is not yet rolled out to this device"
+        else:
+            choice = release
+        if release.required:
+            return choice, f"{why}, and cannot be skipped." * (choice is not release)
+    return choice, why and f"{why}."
+
+
+def follow(device: Device, request: Request) -> Step:
+    index = fetch(device, network.link(device), keep=True)
+    _accept(device, index)
+    choice, why = choose(device, index, retry=request.retry)
+    running, staged = device.running, device.staged
+    if staged and choice and staged.id == choice.id:
+        if not request.look and not request.download_only and device.armed != staged:
+            return Step(apply.arm(device, staged, f"Release {staged.version}"), ready=True)
+        return Step(apply.waiting(staged), ready=True)
+    if staged and any(release.id == staged.id for release in index.releases):
+        if not request.look:
+            trial.unstage(device)
+    elif staged and not (choice and compare(choice.version, staged.version) > 0):
+        return Step(apply.waiting(staged))  # someone has staged it by hand
+    if not choice:
+        if any(release.withdrawn and release.id == running.id for release in index.releases):
+            why += " The running release is withdrawn."
+        message = f"The channel {index.channel} has nothing for release {running.version}. {why.strip()}"
+        return Step(Outcome(Result.NOTHING_TO_DO, running.version, message.strip()))
+    outcome = _take(device, choice, request)
+    return Step(outcome, ready=outcome.result is Result.REBOOT_NEEDED)
+
+
+def _take(device: Device, release: Release, request: Request) -> Outcome:
+    # A delta is published only if it is smaller than the blocks that it stands for.
+    delta = next((delta for delta in release.deltas if delta.base == device.running.id), None)
+    if delta and request.look:
+        message = f"Release {release.version} is available, as a delta of {amount(delta.size)}."
+        return Outcome(Result.UPDATE_AVAILABLE, release.version, message, {"bytes_to_fetch": delta.size})
+    stored = delta or release
+    with apply.authenticated(device, web.beside(_url(device), stored.file), size=stored.size) as bundle:
+        if bundle.header.id != release.id:
+            raise Error(
+                f"{bundle.source.name} is not the release that the index names", hint="Upload it again."
+            )
+        return apply.take(
+            device, bundle, retry=request.retry, dry_run=request.look, download_only=request.download_only
+        )

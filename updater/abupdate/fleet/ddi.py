@@ -1,0 +1,107 @@
+"""hawkBit's Direct Device Integration API, version 1."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+from urllib.parse import quote, urlsplit
+
+from abupdate.errors import Error
+from abupdate.release.client import Client, Refused
+from abupdate.release.link import Link
+from abupdate.release.source import is_web
+
+# The server refuses more.
+_MOST_LINES, _LONGEST_LINE, _LONGEST_ATTRIBUTE = 50, 512, 128
+_LARGEST_ANSWER = 1024**2
+
+
+class Poll(NamedTuple):
+    interval: int
+    wants_attributes: bool
+    # The number of the action that each is about.
+    deployment: int | None
+    cancellation: int | None
+    confirmation: int | None
+
+
+class Deployment(NamedTuple):
+    download: bool
+    update: bool
+    window_open: bool
+    bundles: dict[str, str]  # the URL of each, by its hash
+
+
+class Ddi:
+    def __init__(self, tenant_url: str, controller: str, link: Link) -> None:
+        self._parts, self._link = urlsplit(tenant_url), link
+        self._base = f"{self._parts.path.rstrip('/')}/controller/v1/{quote(controller, safe='')}"
+
+    @contextmanager
+    def _exchange(self, path: str, method: str = "GET", values: object = None) -> Iterator[Any]:
+        # Not by the links in its answers: behind a proxy they may name another server, or plain HTTP.
+        client = Client(self._parts._replace(path=self._base + path).geturl(), self._link)
+        headers = {"Accept": "application/hal+json, application/json"}
+        body = None if values is None else json.dumps(values).encode()
+        headers |= {"Content-Type": "application/json"} if body else {}
+        reply = client.ask(headers, most=_LARGEST_ANSWER, method=method, body=body)
+        try:
+            yield None if body else json.loads(reply.body)
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            hint = (
+                "Check that HawkBit= is the server's URL and the tenant. A captive portal may be in the way."
+            )
+            raise Error(f"{client.name} does not answer as hawkBit does", hint=hint) from None
+
+    def poll(self) -> Poll:
+        """The first one registers the device."""
+        with self._exchange("") as answer:
+            links = answer.get("_links") or {}
+            hours, minutes, seconds = map(int, answer["config"]["polling"]["sleep"].split(":"))
+            actions = (
+                int(urlsplit(links[name]["href"]).path.rpartition("/")[2]) if name in links else None
+                for name in ("deploymentBase", "cancelAction", "confirmationBase")
+            )
+            return Poll(hours * 3600 + minutes * 60 + seconds, "configData" in links, *actions)
+
+    def send_attributes(self, attributes: dict[str, str]) -> None:
+        data = {name: value[:_LONGEST_ATTRIBUTE] for name, value in attributes.items()}
+        with self._exchange("/configData", "PUT", {"mode": "merge", "data": data}):
+            pass
+
+    def deployment(self, action: int) -> Deployment:
+        with self._exchange(f"/deploymentBase/{action}") as answer:
+            plan, bundles = answer["deployment"], {}
+            for artifact in (artifact for chunk in plan["chunks"] for artifact in chunk.get("artifacts", [])):
+                if artifact["filename"].lower().endswith(".abu"):
+                    links = artifact["_links"]
+                    # A path would have the device read its own files.
+                    if not is_web(url := (links.get("download") or links["download-http"])["href"]):
+                        raise ValueError(url)
+                    bundles[str(artifact["hashes"]["sha1"])] = url
+            download, update = (plan.get(part) != "skip" for part in ("download", "update"))
+            return Deployment(download, update, plan.get("maintenanceWindow") == "available", bundles)
+
+    def tell(
+        self,
+        action: int,
+        execution: str,
+        lines: Sequence[str],
+        *,
+        finished: str = "none",
+        progress: tuple[int, int] | None = None,
+        about: str = "deploymentBase",
+    ) -> None:
+        result: dict[str, object] = {"finished": finished}
+        if progress:
+            result["progress"] = {"cnt": progress[0], "of": progress[1]}
+        # The server takes what looks like a tag for an attack.
+        details = [re.sub(r"<(?=\S)", "< ", line)[:_LONGEST_LINE] for line in lines if line.strip()]
+        status = {"execution": execution, "result": result, "details": details[:_MOST_LINES]}
+        try:
+            with self._exchange(f"/{about}/{action}/feedback", "POST", {"status": status}):
+                pass
+        except Refused as refusal:
+            if refusal.status != 410:  # closed already, by an earlier message whose answer was lost
+                raise

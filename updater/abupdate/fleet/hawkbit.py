@@ -1,0 +1,204 @@
+"""Carrying out what a hawkBit server asks. Each poll takes the open action as far as it can go."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from abupdate import __version__, progress
+from abupdate.device import apply, hooks, network, trial, upkeep
+from abupdate.device.model import Device
+from abupdate.device.outcome import Outcome, Result
+from abupdate.device.state import Action
+from abupdate.errors import Error, explain, printable
+from abupdate.fleet import offers
+from abupdate.fleet.ddi import Ddi, Deployment
+from abupdate.fleet.step import Request, Step
+from abupdate.release.client import Refused
+from abupdate.release.link import Link
+from abupdate.release.source import Outage
+
+# The server keeps a limited number of messages for each action.
+_PROGRESS_STEPS = 4
+
+
+def connect(device: Device, link: Link) -> Ddi:
+    if not (name := network.device_id(device)):
+        raise Error("this card has never booted, and so has no identity", hint="Boot it, or set DeviceID=.")
+    return Ddi(device.config.hawkbit, name, replace(link, limit=0))
+
+
+class Session:
+    interval = 0  # until the next poll, once the server has said
+
+    def __init__(self, device: Device, request: Request) -> None:
+        self._device, self._request = device, request
+        self._ddi = connect(device, network.link(device))
+
+    def follow(self) -> Step:
+        device, poll = self._device, self._ddi.poll()
+        self.interval = poll.interval
+        if poll.wants_attributes:
+            self._send_attributes()
+        if poll.cancellation is not None and not self._request.look:
+            self._cancel(poll.cancellation)
+            poll = self._ddi.poll()  # a new assignment cancels the one before it
+        if poll.deployment is not None:
+            return self._deploy(poll.deployment, self._ddi.deployment(poll.deployment))
+        if not self._request.look:
+            self._forget()  # the server has closed it without asking
+        why = " An action waits for a confirmation." * (poll.confirmation is not None)
+        return self._rest(f"hawkBit has nothing for release {device.running.version}.{why}")
+
+    def _rest(self, message: str, result: Result = Result.NOTHING_TO_DO) -> Step:
+        return Step(Outcome(result, self._device.running.version, message))
+
+    def _send_attributes(self) -> None:
+        device, running = self._device, self._device.running
+        attributes = {
+            "compatible": running.compatible,
+            "version": running.version,
+            "release": running.id,
+            "strategy": device.strategy.name,
+            "abupdate": __version__,
+        }
+        if device.board:
+            attributes["board"] = device.board.decode(errors="replace")
+        self._ddi.send_attributes(attributes)
+
+    def _unstage(self, *, keep: bool = False) -> None:
+        action, staged = self._device.state.action, self._device.staged
+        if action and action.started and staged and staged.id == action.release:
+            trial.unstage(self._device, keep=keep)
+
+    def _forget(self) -> None:
+        self._unstage()
+        self._device.state.action = None
+        self._device.save_state()
+
+    def _cancel(self, number: int) -> None:
+        action = self._device.state.action
+        if (
+            action
+            and action.number == number
+            and action.started
+            and action.release == self._device.running.id
+        ):
+            lines = [f"Release {action.version} is running already."]
+            self._ddi.tell(number, "rejected", lines, about="cancelAction")
+            return
+        if action and action.number == number:
+            self._forget()
+        self._ddi.tell(number, "closed", ["Cancelled."], finished="success", about="cancelAction")
+
+    def _say(self, action: Action, execution: str, *lines: str) -> None:
+        """What was said last is not said again."""
+        if action.said != (said := f"{execution}: {lines[0]}"):
+            self._ddi.tell(action.number, execution, lines)
+            action.said = said
+            self._device.save_state()
+
+    def _close(self, number: int, finished: str, lines: Sequence[str]) -> None:
+        self._ddi.tell(number, "closed", list(map(printable, lines)), finished=finished)
+        self._forget()
+
+    def _deploy(self, number: int, deployment: Deployment) -> Step:
+        device = self._device
+        if self._request.look:
+            offer = self._choose(deployment)
+            outcome = apply.apply(device, offer.location, retry=True, dry_run=True)
+            is_staged = device.staged and device.staged.id == offer.header.id
+            return Step(apply.waiting(device.staged) if device.staged and is_staged else outcome)
+        upkeep.prepare(device)
+        action = device.state.action
+        if not action or (action.number, action.artifacts) != (number, sorted(deployment.bundles)):
+            self._forget()
+        elif step := self._report(action, deployment):
+            return step
+        if device.running != device.default or device.restores_data:
+            return self._rest("The action waits until this device has committed, or rebooted.")
+        if not deployment.download:
+            return self._rest("hawkBit says to wait with the download.")
+        return self._work(number, deployment)
+
+    def _report(self, action: Action, deployment: Deployment) -> Step | None:
+        """Deals with an action whose next step is not a download."""
+        device, name = self._device, f"Release {action.version}"
+        if device.running.id == action.release and device.running == device.default:
+            self._close(action.number, "success", [f"{name} is committed."])
+            self._send_attributes()
+            return self._rest(f"{name} is committed, and hawkBit knows.", Result.DONE)
+        fallback = device.state.fallback
+        fallback = fallback if fallback and fallback.id == action.release else None
+        if action.started and (rejection := device.state.rejection(action.release)):
+            lines = [f"{name} was rejected: {rejection.reason}", *(fallback.log if fallback else [])]
+            self._close(action.number, "failure", lines)
+            return self._rest(f"{name} was rejected, and hawkBit knows.", Result.DONE)
+        if not deployment.update:
+            # The window has closed, and a power cut must not start the trial.
+            self._unstage(keep=True)
+            if action.downloaded:
+                self._say(action, "downloaded", f"{name} is downloaded.")
+                return self._rest(f"{name} is downloaded; hawkBit says to wait.", Result.UPDATE_AVAILABLE)
+        elif (staged := device.staged) and staged.id == action.release and action.started and device.armed:
+            again = [f"The last try failed: {printable(fallback.reason)}"] if fallback else []
+            self._say(action, "proceeding", *again, f"{name} is staged, and waits for the reboot.")
+            return Step(apply.waiting(staged), ready=True, window_open=deployment.window_open)
+        return None
+
+    def _choose(self, deployment: Deployment) -> offers.Offer:
+        found, refusals = offers.fitting(self._device, deployment.bundles.values())
+        if not found:
+            causes = "; ".join(map(str, refusals)) or "it has no .abu file"
+            raise Error(f"the deployment has no bundle for this device: {causes}", hint="Assign another.")
+        return found[0]
+
+    def _work(self, number: int, deployment: Deployment) -> Step:
+        device = self._device
+        try:
+            offer = self._choose(deployment)
+            header = offer.header
+            action = device.state.action or Action(
+                number, sorted(deployment.bundles), header.id, header.version
+            )
+            device.state.action = action
+            if header.id != device.running.id:
+                self._install(
+                    action, offer.location, arm=deployment.update and not self._request.download_only
+                )
+        except hooks.Veto as veto:
+            assert device.state.action
+            self._say(device.state.action, "scheduled", printable(str(veto)))
+            raise
+        except (Error, OSError) as error:
+            if isinstance(error, Outage | Refused) and getattr(error, "status", 0) != 404:
+                raise  # a token can be renewed, and an outage ends
+            failure = explain(error)
+            self._close(number, "failure", [str(failure), failure.hint])
+            raise
+        return self._report(action, deployment) or self._rest(
+            f"Release {action.version} is downloaded.", Result.UPDATE_AVAILABLE
+        )
+
+    def _install(self, action: Action, location: str, *, arm: bool) -> None:
+        device, told = self._device, -1
+
+        def watch(done: int, total: int) -> None:
+            nonlocal told
+            if (step := done * _PROGRESS_STEPS // total) > told:
+                told, line = step, f"Downloading: {progress.amount(done)} of {progress.amount(total)}."
+                with suppress(Error):
+                    self._ddi.tell(action.number, "download", [line], progress=(step, _PROGRESS_STEPS))
+
+        if arm and not action.started:
+            # A new assignment asks for a rejected release again. From here on, a rejection is this action's.
+            device.state.forgive(action.release)
+            device.state.fallback = None
+            action.started = True
+        device.save_state()
+        with apply.authenticated(device, location) as bundle:
+            if bundle.header.id != action.release:
+                raise Error(f"{bundle.source.name} has changed", hint="Assign the release again.")
+            bundle.link.watcher = watch
+            apply.take(device, bundle, retry=True, download_only=not arm)
+        action.downloaded = True
+        device.save_state()

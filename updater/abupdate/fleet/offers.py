@@ -1,0 +1,40 @@
+"""Choosing among several bundles, as a USB stick or a hawkBit deployment holds them."""
+
+from collections.abc import Iterable
+from functools import cmp_to_key
+from typing import NamedTuple
+
+from abupdate.device import apply
+from abupdate.device.model import Device
+from abupdate.errors import Error, explain
+from abupdate.release.header import Header
+from abupdate.release.source import Outage
+from abupdate.release.version import compare
+
+
+class Offer(NamedTuple):
+    location: str
+    header: Header
+
+
+def fitting(device: Device, locations: Iterable[str]) -> tuple[list[Offer], list[Error]]:
+    """Those that this device can use, the newest and then the smallest first; and the faults of the rest."""
+    running, offers, refusals = device.running, [], []
+    for location in locations:
+        try:
+            with apply.authenticated(device, location) as bundle:
+                header, name = bundle.header, bundle.source.name
+            if header.compatible != running.compatible:
+                raise Error(f"{name} is for {header.compatible!r}, and this device is {running.compatible!r}")
+            if header.base and header.base.version != running.version and header.id != running.id:
+                raise Error(f"{name} is a delta from {header.base.version}, and {running.version} is running")
+            offers.append(Offer(location, header))
+        except Outage:
+            raise
+        except (Error, OSError) as error:
+            refusals.append(explain(error))
+
+    def order(a: Offer, b: Offer) -> int:
+        return compare(b.header.version, a.header.version) or a.header.size - b.header.size
+
+    return sorted(offers, key=cmp_to_key(order)), refusals

@@ -1,0 +1,70 @@
+"""The device's server, which is a channel or hawkBit."""
+
+import time
+from dataclasses import replace
+
+from abupdate import progress
+from abupdate.device import attach, health, network, trial
+from abupdate.device.model import Device
+from abupdate.device.thisboot import ThisBoot
+from abupdate.errors import Error, explain, printable
+from abupdate.fleet import channel, hawkbit
+from abupdate.fleet.step import Request, Step
+
+_PROBE_TIMEOUT = 20
+
+
+class Server:
+    def __init__(self, device: Device) -> None:
+        if not device.config.server:
+            hint = "Set Channel= or HawkBit= in /etc/abupdate/abupdate.conf, or give 'apply' a SOURCE."
+            raise Error("this device has no channel", hint=hint)
+        self._device = device
+        self.interval = device.config.check_interval
+
+    def follow(self, request: Request) -> Step:
+        device, session = self._device, None
+        device.reaches_server = lambda: True
+        try:
+            if device.config.hawkbit:
+                session = hawkbit.Session(device, request)
+            step = session.follow() if session else channel.follow(device, request)
+        except (Error, OSError) as error:
+            if device.boot:
+                device.boot.note_check("error", str(explain(error)))
+            raise
+        finally:
+            self.interval = (session and session.interval) or self.interval
+        if device.boot:
+            device.boot.note_check(step.outcome.result.value, step.outcome.message)
+        return step
+
+
+def trouble(device: Device) -> str | None:
+    """Why the device cannot reach its server just now. A captive portal's page does not pass for it."""
+    try:
+        link = network.link(device)
+        link = replace(link, patient=False, timeout=min(link.timeout, _PROBE_TIMEOUT), limit=0)
+        _ = hawkbit.connect(device, link).poll() if device.config.hawkbit else channel.fetch(device, link)
+    except (Error, OSError) as error:
+        return printable(str(explain(error)))
+    return None
+
+
+def require_in_trial(boot: ThisBoot) -> None:
+    """The built-in health check. It keeps trying, until the deadline ends the trial."""
+    with attach.running(write=False, runtime=boot.folder) as device:
+        current = trial.open_trial(device)
+        if not current or not current.needs_server or not device.config.network_check:
+            return
+        if not device.config.server:
+            boot.check_note.write_text("for a channel")
+            hint = "If that is meant, give the release NetworkCheck=no."
+            raise Error("this release has no channel, and the old one had", hint=hint)
+        boot.check_note.write_text(health.NETWORK)
+        said = None
+        while boot.resets_on_failure and (cause := trouble(device)):
+            if cause != said:
+                progress.say(said := cause)
+            time.sleep(health.TICK)
+        boot.check_note.unlink()

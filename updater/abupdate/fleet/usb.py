@@ -1,0 +1,70 @@
+"""Updating from a USB stick."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from abupdate import progress
+from abupdate.device import apply
+from abupdate.device.model import Device
+from abupdate.device.outcome import Outcome, Result
+from abupdate.device.thisboot import ThisBoot
+from abupdate.errors import Error, printable
+from abupdate.fleet import offers
+from abupdate.process import output, run
+from abupdate.release.contents import Unfit
+from abupdate.release.version import compare
+
+# ext4 would replay its journal even on a read-only mount.
+_OPTIONS = {"vfat": "utf8", "exfat": "ro", "ext4": "noload", "ext3": "noload", "ext2": "ro"}
+
+
+def is_own(boot: ThisBoot, partition: Path) -> bool:
+    """A device may have booted from USB."""
+    return any(link.resolve() == partition.resolve() for link in boot.folder.glob("partitions/*"))
+
+
+@contextmanager
+def mounted(partition: Path) -> Iterator[Path]:
+    kind = output("blkid", "--probe", "--match-tag=TYPE", "--output=value", partition)
+    if kind not in _OPTIONS:
+        raise Error(f"{partition} holds {kind or 'no filesystem'}", hint="Use FAT, exFAT or ext4.")
+    with ExitStack() as stack:
+        folder = Path(tempfile.mkdtemp(prefix="abupdate-usb-"))
+        stack.callback(folder.rmdir)
+        options = f"ro,nosuid,nodev,noexec,{_OPTIONS[kind]}"
+        run("mount", "--no-mtab", "-t", kind, "-o", options, partition, folder)
+        stack.callback(run, "umount", "--no-mtab", "--lazy", folder)
+        yield folder
+
+
+def _bundles(top: Path) -> list[str]:
+    folders = [top, *(path for path in top.iterdir() if path.name.lower() == "abupdate" and path.is_dir())]
+    # A Mac leaves a "._NAME" beside each file.
+    return sorted(
+        os.fspath(path)
+        for folder in folders
+        for path in folder.iterdir()
+        if path.suffix.lower() == ".abu" and not path.name.startswith(".")
+    )
+
+
+def update_from(device: Device, top: Path) -> Outcome:
+    """Nothing is taken twice, so the stick can stay in."""
+    found, refusals = offers.fitting(device, _bundles(top))
+    for refusal in refusals:
+        progress.warn(printable(str(refusal)))
+    running, staged = device.running, device.staged
+    for location, header in found:
+        outdone = staged and compare(header.version, staged.version) < 0
+        if outdone or compare(header.version, running.version) <= 0 or device.state.rejection(header.id):
+            continue
+        try:
+            return apply.apply(device, location)
+        except Unfit as unfit:
+            progress.warn(printable(str(unfit)))
+    return Outcome(
+        Result.NOTHING_TO_DO, running.version, f"The stick has nothing for release {running.version}."
+    )

@@ -1,0 +1,103 @@
+"""A channel's index: the signed list of the releases that it offers."""
+
+import hashlib
+import json
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from abupdate.errors import Error
+from abupdate.release import keys, listing, manifest
+from abupdate.release.header import file_name
+from abupdate.release.version import check_name
+
+FORMAT = 1
+SUFFIX = ".index"
+MAX_SIZE = 1024**2
+
+_CONTEXT = b"abupdate channel index\0"
+_FIRST_LINE = re.compile(rb"abupdate-channel (\d{1,9})\n")
+_SIGNATURES = re.compile(rb"(?:[0-9a-f]{64} [0-9a-f]{128}\n){0,16}")
+
+
+@dataclass
+class Delta:
+    base: str  # the ID of the release that it starts from
+    file: str
+    size: int
+
+
+@dataclass
+class Release:
+    version: str
+    id: str
+    file: str
+    size: int
+    deltas: list[Delta] = field(default_factory=list)
+    rollout: float = 100.0  # per cent of the devices
+    required: bool = False
+    withdrawn: bool = False
+
+    def reaches(self, device_id: str) -> bool:
+        """Each release draws its own lots, so that it is not always the same devices that go first."""
+        lot = hashlib.sha256(f"{self.id} {device_id}".encode()).digest()
+        return self.rollout >= 100 or (
+            bool(device_id) and int.from_bytes(lot[:6]) < self.rollout / 100 * 2**48
+        )
+
+
+@dataclass
+class Index:
+    channel: str
+    compatible: str
+    serial: int = 0  # rises with every change
+    releases: list[Release] = field(default_factory=list)  # the oldest first
+
+
+def encode(index: Index, signers: Iterable[keys.Signer]) -> bytes:
+    body = json.dumps(asdict(index), separators=(",", ":")).encode() + b"\n"
+    lines = [f"{key.hex()} {mark.hex()}\n" for key, mark in keys.sign(body, signers, _CONTEXT).items()]
+    return f"abupdate-channel {FORMAT}\n{''.join(lines)}".encode() + body
+
+
+def decode(name: str, data: bytes, trusted: Collection[bytes], channel: str) -> Index:
+    """`data` is the file `name`, which has to be the index of `channel`."""
+    if not (first := _FIRST_LINE.match(data)):
+        hint = "Check Channel=. A captive portal, or a tool that changes line ends, may be in the way."
+        raise Error(f"{name} is not a channel's index", hint=hint)
+    manifest.check_format(name, int(first[1]), FORMAT)
+    lines = _SIGNATURES.match(data, first.end())
+    assert lines
+    words = [bytes.fromhex(word) for word in lines[0].decode().split()]
+    signatures, body = dict(zip(words[::2], words[1::2], strict=True)), data[lines.end() :]
+    if not keys.all_valid(body, signatures, _CONTEXT):
+        raise Error(f"{name} is damaged: a signature does not match", hint="Upload it again.")
+    keys.check_trusted(name, signatures, trusted, hint="Publish it again, with a trusted key as well.")
+    with manifest.decoding(name):
+        values = json.loads(body)
+        index = Index(
+            check_name("channel", values["channel"]),
+            check_name("compatible name", values["compatible"]),
+            listing.number(values["serial"], 2**53),
+            [_release(release) for release in values["releases"]],
+        )
+    if index.channel != channel:
+        hint = "An index cannot be copied or renamed; promote the release with 'abupdate publish'."
+        raise Error(f"{name} is the index of the channel {index.channel}, not of {channel}", hint=hint)
+    return index
+
+
+def _release(values: dict[str, Any]) -> Release:
+    def stored(part: dict[str, Any]) -> tuple[str, int]:
+        return file_name(part["file"]), listing.number(part["size"], 2**48)
+
+    return Release(
+        check_name("version", values["version"]),
+        listing.hashes(values["id"]).hex(),
+        *stored(values),
+        [Delta(listing.hashes(delta["base"]).hex(), *stored(delta)) for delta in values["deltas"]],
+        float(values["rollout"]),
+        bool(values["required"]),
+        bool(values["withdrawn"]),
+    )
