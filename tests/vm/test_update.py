@@ -12,7 +12,7 @@ from abupdate.vm import Board, Boot
 from stories import BROKEN_SERVICE, NEW_INITRD, copy_of, expect_kept, hat
 from trees import put
 
-NOTE = "#!/bin/sh\ncat /proc/device-tree/soc/i2c*/hat/revision >>/var/hats\nsync\n"
+NOTE = "#!/bin/sh\ncat /proc/device-tree/soc/i2c*/hat/revision | tr -d '\\0' >>/var/hats\nsync\n"
 NOTE_THE_HAT = {"usr/lib/abupdate/health.d/a-hat": NOTE}
 
 
@@ -25,7 +25,18 @@ def page(device):
 
 
 @pytest.mark.strategy("snapshot")
-@pytest.mark.parametrize("board", [Board.RASPI3B, pytest.param(Board.EDK2, marks=pytest.mark.full)])
+def test_a_pi_3_commits_a_release_with_a_hat(machines, new_card, release, cli, scratch):
+    card = copy_of(new_card, scratch / "card.img")
+    cli("apply", release("2", {**hat(2), **NOTE_THE_HAT}), "--disk", card)
+    device = machines(card, Board.RASPI3B)
+    device.boot()
+    device.expect_release("2")
+    assert (device.boots, device.run("cat", "/var/hats").output) == ([Boot(2, True)], "2")
+
+
+@pytest.mark.full
+@pytest.mark.strategy("snapshot")
+@pytest.mark.parametrize("board", [Board.RASPI3B, Board.EDK2])
 def test_update_and_fallback(machines, new_card, release, board, scratch):
     card = copy_of(new_card, scratch / "card.img")
     with attach.disk(card, write=True) as disk:
@@ -46,7 +57,7 @@ def test_update_and_fallback(machines, new_card, release, board, scratch):
     assert device.expect_release("2")["fallback"]["version"] == "3"
     assert device.boots == [Boot(1, False), Boot(2, True), Boot(3, True), Boot(2, False)]
     # Another board leaves the Pi's device tree out.
-    assert device.run("cat", "/var/hats").output == ("2\03\02\0" if board is Board.RASPI3B else "")
+    assert device.run("cat", "/var/hats").output == ("232" if board is Board.RASPI3B else "")
 
 
 def test_update_fallback_and_rollback_on_uboot(running, release, strategy, built, image_key):
