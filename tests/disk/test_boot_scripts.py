@@ -55,6 +55,7 @@ def test_the_data_partition_grows_once_and_the_hybrid_mbr_stays(cards):
     card.fit_disk()
     after = table.read(card.path)
     assert {**after, "data": None} == {**before, "data": None}
+    assert after["data"].size % 4096 == 0  # or LUKS refuses it
     assert (4 << 30) - after["data"].offset - shutil.disk_usage(card.root / "var").total < 2 << 20
     with card.path.open("rb") as disk:
         assert disk.read(512) == mbr

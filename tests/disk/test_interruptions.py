@@ -61,7 +61,7 @@ def each_kill(cards, action, *, earlier, in_this_boot=lambda card: None):
         card.path.unlink()
 
 
-@pytest.mark.parametrize("reboot", [False, True])
+@pytest.mark.parametrize("reboot", [pytest.param(False, marks=pytest.mark.full), True])
 def test_apply_killed_at_any_step(cards, releases, reboot):
     releases.bundle(3)
     for card in each_kill(cards, lambda card: card.apply(3), earlier=lambda card: card.update(2)):

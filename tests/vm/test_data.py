@@ -110,6 +110,7 @@ def expect_locked_out(device, version):
 
 
 @encrypted
+@pytest.mark.full
 def test_encrypted_with_a_stick(machines, new_card, release, scratch):
     device = machines(new_card)
     device.boot()

@@ -21,6 +21,7 @@ psk="{PASSWORD}"
 """
 
 
+@pytest.mark.full
 @pytest.mark.strategy("snapshot")
 def test_a_file_from_notepad_sets_the_device_up(machines, new_card, scratch, key):
     public = key.public_key().public_bytes(serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH)
