@@ -152,6 +152,7 @@ def test_the_only_release_does_not_loop_without_a_root(machines, card):
     assert "RESET" not in device.events
 
 
+@pytest.mark.full
 def test_a_committed_release_that_is_unhealthy_stays_up_and_can_be_updated(machines, card_with, release, cli):
     card = card_with(release("2", check_unit("false")))
     cli("commit", "--force", "--disk", card)

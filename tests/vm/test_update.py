@@ -60,6 +60,7 @@ def test_update_and_fallback(machines, new_card, release, board, scratch):
     assert device.run("cat", "/var/hats").output == ("232" if board is Board.RASPI3B else "")
 
 
+@pytest.mark.full
 def test_update_fallback_and_rollback_on_uboot(running, release, strategy, built, image_key):
     device = running
     identity = device.run("cat", "/etc/machine-id").output
