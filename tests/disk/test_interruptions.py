@@ -61,6 +61,7 @@ def each_kill(cards, action, *, earlier, in_this_boot=lambda card: None):
         card.path.unlink()
 
 
+@pytest.mark.strategy("snapshot", full="seed")
 @pytest.mark.parametrize("reboot", [pytest.param(False, marks=pytest.mark.full), True])
 def test_apply_killed_at_any_step(cards, releases, reboot):
     releases.bundle(3)

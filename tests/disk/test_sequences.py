@@ -101,7 +101,7 @@ class Model:
         assert (card.root / "var/mine").read_text() == self.var
 
 
-@pytest.mark.parametrize("number", [0, 1, *(pytest.param(n, marks=pytest.mark.full) for n in (2, 3, 4))])
+@pytest.mark.parametrize("number", [0, *(pytest.param(n, marks=pytest.mark.full) for n in (1, 2, 3, 4))])
 def test_a_random_sequence(card, number):
     rng = random.Random(number)
     model = Model(card, rng)

@@ -51,6 +51,7 @@ def fall_back(device, bundle, version):
     return status
 
 
+@pytest.mark.full
 def test_a_migrated_database_falls_back_with_its_release(running, release):
     device = running
     device.run("groupadd", "mine")

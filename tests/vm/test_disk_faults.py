@@ -46,6 +46,7 @@ def test_io_errors_during_apply(running, release, kind, step):
     assert device.apply(two)["result"] == "reboot-needed"
 
 
+@pytest.mark.full
 @pytest.mark.strategy("snapshot")  # a seed's other partition is emptied for each update
 def test_full_partitions(machines, card, release):
     with attach.disk(card, write=True) as disk:
@@ -91,7 +92,7 @@ def test_a_usb_disk_is_pulled_while_it_is_the_source(machines, used_card, releas
     expect_untouched(device)
 
 
-@pytest.mark.strategy("snapshot", full="seed")
+@pytest.mark.full
 def test_without_its_data_partition_a_device_boots_says_so_and_takes_an_update(machines, card, release):
     device = machines(wipe(card, "data"))
     device.boot()

@@ -24,6 +24,7 @@ def early(script):
     }
 
 
+@pytest.mark.full
 def test_a_panic_becomes_a_reset_and_its_last_lines_are_kept(machines, card_with, release):
     # Longer than the journal of a trial stays in memory, and shorter than it would by itself.
     check = "#!/bin/sh\necho these are my last words\nsleep 12\necho c >/proc/sysrq-trigger\n"
@@ -45,11 +46,10 @@ def test_the_watchdog_ends_a_hang(machines, card_with, release):
     expect_kept(device)
 
 
-@pytest.mark.full
 @pytest.mark.parametrize(
     ("file", "damage"),
     [
-        pytest.param("vmlinuz", lambda old: b"no kernel", id="kernel-garbled"),
+        pytest.param("vmlinuz", lambda old: b"no kernel", id="kernel-garbled", marks=pytest.mark.full),
         pytest.param("initrd", lambda old: old[: len(old) // 2], id="initrd-cut"),
     ],
 )
@@ -66,6 +66,7 @@ def test_a_kernel_that_is_cut_short_never_gets_a_trial(card, release, cli):
     assert "Next boot:   1\n" in cli("status", "--disk", card).stdout
 
 
+@pytest.mark.full
 def test_the_tries_of_a_corrupt_initrd_run_out(machines, card_with, release):
     device = machines(card_with(release("2", {"usr/lib/modules/*/initrd": lambda old: noise(1, 100_000)})))
     device.boot()

@@ -1,6 +1,5 @@
 """Crash states of the writes that the image's own kernel and U-Boot make in one update."""
 
-import random
 from types import SimpleNamespace
 
 import pytest
@@ -59,20 +58,17 @@ def expect_boot(machines, replay, state, boot):
     device.cut_power()
 
 
-@pytest.mark.parametrize(
-    "everything", [False, pytest.param(True, marks=pytest.mark.full)], ids=["sample", "all"]
-)
-def test_the_states_of_a_real_update(machines, replay, everything):
+@pytest.mark.full
+def test_the_states_of_a_real_update(machines, replay):
     log = replay.log
     states = list(log.states(on_esp=3, elsewhere=0))
     on_esp = [state for state in states if "esp" in log.touched(state.flushes)]
     assert boot_partition(replay, State(len(log.parts))) == (Boot(2, False), "abupdate-2.conf", True)
-    check(replay, states if everything else sorted(random.Random(1).sample(on_esp, 6)))
+    check(replay, states)
 
     # The real boot loader has to agree, in one state of each kind.
     kinds = {boot_partition(replay, state): state for state in [*on_esp, states[-1]]}
     assert {boot for boot, _, _ in kinds} == {Boot(1, False), Boot(2, True), Boot(2, False)}
-    damaged_first = sorted(kinds, key=lambda kind: kind[2])
-    for kind in damaged_first if everything else damaged_first[:2]:
-        expect_boot(machines, replay, kinds[kind], kind[0])
+    for (boot, _, _), state in kinds.items():
+        expect_boot(machines, replay, state, boot)
     print(f"{len(log.parts)} flushes, {len(states)} states, {len(kinds)} kinds")
