@@ -106,8 +106,8 @@ class Machine:
     ) -> None:
         if self.link.qemu:
             raise Error("the machine is on already", hint="Call cut_power() first.")
-        storage = self._storage
-        storage.read_only, storage.second_disk, storage.usb_disk = read_only, second_disk, usb_disk
+        self._storage.read_only, self._storage.second_disk = read_only, second_disk
+        self._storage.choose_usb_disk(usb_disk)
         self.link.console = ""
         self.link.on()
 

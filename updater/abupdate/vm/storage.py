@@ -26,18 +26,26 @@ class Storage:
     def __init__(self, tools: Tools, image: Path, work: Path, *, paths: int, log: Path | None) -> None:
         self._tools, self._overlay, self._log = tools, work / "card.qcow2", log
         size = str(max(CARD_SIZE, 1 << (image.stat().st_size - 1).bit_length()))
-        run(
-            *tools.command("qemu-img", "create", "-f", "qcow2", "-F", "raw", "-b", image, self._overlay, size)
-        )
+        self._cover(image, self._overlay, size)
         if log:
             log.write_bytes(b"")
         self.read_only = False
         self.second_disk: Path | None = None
-        self.usb_disk: Path | None = None
+        self._stick: Path | None = None  # the overlay on the USB disk
         self._usb = "usb"
         self._drives: list[str | None] = [f"drive{number}" for number in range(paths)]  # None while pulled
         self._rules: list[dict[str, Any]] = []
         self._numbers = itertools.count()
+
+    def _cover(self, image: Path, overlay: Path, *size: str) -> Path:
+        backing = ("-F", "raw", "-b", image.absolute())
+        run(*self._tools.command("qemu-img", "create", "-f", "qcow2", *backing, overlay, *size))
+        return overlay
+
+    def choose_usb_disk(self, image: Path | None) -> None:
+        """What the guest writes to it lasts through resets, and never reaches the image."""
+        self._usb = f"usb{next(self._numbers)}"
+        self._stick = image and self._cover(image, self._overlay.with_name(f"{self._usb}.qcow2"))
 
     def export(self, path: Path) -> None:
         run(*self._tools.command("qemu-img", "convert", "-O", "raw", self._overlay, path.absolute()))
@@ -61,8 +69,8 @@ class Storage:
             arguments += ["-drive", f"id=second,if=none,format=raw,file={escaped(self.second_disk)}"]
             scsi = "scsi-hd,bus=scsi1.0,serial=second,wwn=0x5000000000000002"
             arguments += ["-device", f"{scsi if self._drives else 'virtio-blk-pci'},drive=second"]
-        if self.usb_disk:
-            arguments += ["-drive", f"id=stick,if=none,format=raw,snapshot=on,file={escaped(self.usb_disk)}"]
+        if self._stick:
+            arguments += ["-drive", f"id=stick,if=none,format=qcow2,file={escaped(self._stick)}"]
             arguments += ["-device", "qemu-xhci", "-device", f"usb-storage,id={self._usb},drive=stick"]
         return arguments
 
@@ -114,15 +122,15 @@ class Storage:
             qemu.execute("device_add", _path_device(number, drive))
 
     def pull_usb_disk(self, qemu: Qemu | None) -> None:
-        if qemu and self.usb_disk:
+        if qemu and self._stick:
             qemu.execute("device_del", {"id": self._usb})
-        self.usb_disk = None
+        self._stick = None
 
     def insert_usb_disk(self, qemu: Qemu, path: Path) -> None:
         self.pull_usb_disk(qemu)
-        self.usb_disk, self._usb = path, f"usb{next(self._numbers)}"
-        file = {"driver": "file", "filename": str(path.absolute()), "read-only": True}
-        qemu.execute("blockdev-add", {**file, "node-name": f"{self._usb}-file"})
+        self.choose_usb_disk(path)
+        file = {"driver": "file", "filename": str(self._stick)}
+        qemu.execute("blockdev-add", {"driver": "qcow2", "file": file, "node-name": f"{self._usb}-file"})
         qemu.execute("device_add", {"driver": "usb-storage", "id": self._usb, "drive": f"{self._usb}-file"})
 
 
