@@ -75,14 +75,26 @@ def package() -> None:
     blocks = _KIT / "mkosi.cache/blocks"
     blocks.mkdir(parents=True, exist_ok=True)
     progress.say("‣  Making the bundle")
-    release_id = pack.write_bundle(tree, release, output / f"{name}_{version}.abu", signers, cache=blocks)
-    (output / f"{name}_{version}.cdx.json").write_bytes(sbom.describe(tree, release, release_id))
-    if with_image:
-        progress.say("‣  Making the image")
-        _image(output / f"{name}_{version}.img", tree, release, firmware)
+    with _wherever_it_moves(tree) as source, ThreadPoolExecutor() as pool:
+        bundle = output / f"{name}_{version}.abu"
+        release_id = pool.submit(pack.write_bundle, source, release, bundle, signers, cache=blocks)
+        if with_image:
+            progress.say("‣  Making the image")
+            _image(output / f"{name}_{version}.img", tree, release, firmware)
+    (output / f"{name}_{version}.cdx.json").write_bytes(sbom.describe(tree, release, release_id.result()))
     shutil.rmtree(firmware)
     if signers:
         devkey.warn()
+
+
+@contextmanager
+def _wherever_it_moves(folder: Path) -> Iterator[Path]:
+    """Making the image moves the tree, while the bundle is made from it on another core."""
+    descriptor = os.open(folder, os.O_PATH)
+    try:
+        yield Path(f"/proc/self/fd/{descriptor}")
+    finally:
+        os.close(descriptor)
 
 
 def _sizes() -> image.Sizes:

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -79,7 +78,7 @@ class Workspace:
         self.folder, self.tools = cache.folder("build"), tree
         self.kit, self.project = self.folder / "kit", self.folder / "project"
         self.log = cache.folder("logs") / "build.log"
-        shutil.rmtree(self.folder)
+        cache.discard(self.folder)
         package, *configuration = sources()
         copy_plainly(package, self.kit / "updater/abupdate")
         for path in configuration:

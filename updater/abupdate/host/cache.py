@@ -3,6 +3,9 @@
 import fcntl
 import hashlib
 import os
+import shutil
+import threading
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,6 +27,14 @@ def folder(*parts: str) -> Path:
     path = root.joinpath(*parts)
     path.mkdir(parents=True, exist_ok=True)
     return path
+
+
+def discard(path: Path) -> None:
+    """Frees a name in the cache at once. Deleting a tree takes seconds, and goes on in the background."""
+    trash = folder("trash")
+    path.rename(trash / uuid.uuid4().hex)
+    for item in trash.iterdir():  # also what a killed run left
+        threading.Thread(target=shutil.rmtree, args=(item,), kwargs={"ignore_errors": True}).start()
 
 
 def key(*inputs: str | Path) -> str:
