@@ -113,6 +113,27 @@ def test_emergency_mode_becomes_a_reset(machines, card_with, release):
 
 
 @pytest.mark.full
+def test_emergency_mode_is_the_reason_even_if_it_was_left_again(machines, card_with, release):
+    # The start of the checks can end emergency mode. Here it is over before the reason is recorded.
+    enter, leave = (f"ExecStartPre=systemctl {verb} emergency.target\n" for verb in ("start", "stop"))
+    files = {
+        f"{UNITS}/abupdate-fallback.service.d/leave.conf": f"[Service]\n{enter}{leave}",
+        "usr/lib/abupdate/health.d/a-fault": "#!/bin/sh\nexec systemctl start abupdate-fallback.service\n",
+    }
+    device = machines(card_with(release("2", files)))
+    device.boot()
+    expect_another_try(device, "emergency mode")
+
+
+@pytest.mark.full
+def test_a_supervisor_that_dies_becomes_a_reset(machines, card_with, release):
+    check = "#!/bin/sh\nsystemctl kill --signal=KILL abupdate-supervisor.service\n"
+    device = machines(card_with(release("2", {"usr/lib/abupdate/health.d/a-fault": check})))
+    device.boot()
+    expect_another_try(device, "the updater failed or hung")
+
+
+@pytest.mark.full
 def test_a_release_whose_updater_is_broken_is_not_committed(machines, card_with, release):
     device = machines(card_with(release("2", {"usr/bin/abupdate": "#!/bin/sh\nexit 1\n"})))
     device.boot()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from abupdate.device import dropins, journal
 from abupdate.errors import Error
-from abupdate.process import output, run
+from abupdate.process import output
 
 TARGET = "boot-complete.target"
 FOLDERS = dropins.folders(Path("/"), "health.d")
@@ -50,17 +50,20 @@ def _first_column(*command: str) -> list[str]:
     return [line.split()[0] for line in output("systemctl", "--plain", "--no-legend", *command).splitlines()]
 
 
-def _queued_or_active(*units: str) -> bool:
-    jobs = output("systemctl", "--no-legend", "list-jobs", *units).split()
-    return "start" in jobs or not run("systemctl", "is-active", *units, check=False).returncode
+def _queued_or_reached(*targets: str) -> bool:
+    """Also true of a target that was left again, as emergency mode is when the checks start after it."""
+    if "start" in output("systemctl", "--no-legend", "list-jobs", *targets).split():
+        return True
+    times = output("systemctl", "show", "--value", "--property=ActiveEnterTimestampMonotonic", *targets)
+    return any(reached != "0" for reached in times.split())
 
 
-def in_emergency() -> bool:
-    return _queued_or_active("emergency.target", "rescue.target")
+def had_emergency() -> bool:
+    return _queued_or_reached("emergency.target", "rescue.target")
 
 
 def interrupted() -> bool:
-    return _queued_or_active("emergency.target", "rescue.target", "shutdown.target")
+    return _queued_or_reached("emergency.target", "rescue.target", "shutdown.target")
 
 
 def _describe(units: list[str], note: Path) -> str:

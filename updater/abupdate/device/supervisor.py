@@ -96,7 +96,7 @@ def _fail(boot: ThisBoot, verdict: Unhealthy) -> None:
 
 def explain_reset() -> None:
     """Runs just before a failed trial is reset, and records a reason if there is none yet."""
-    reason = "it dropped to emergency mode" if health.in_emergency() else "the updater failed or hung in it"
+    reason = "it dropped to emergency mode" if health.had_emergency() else "the updater failed or hung in it"
     log = journal.of_this_boot([])
     with attach.running(write=True, wait=True) as device:
         trial.fail(device, reason, log, final=False)
