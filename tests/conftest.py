@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from abupdate.release import keys
 from abupdate.vm.server import FileServer
+from released import RELEASES, check_out
 
 # Seeded, so that a failure can be repeated.
 settings.register_profile(
@@ -38,6 +39,12 @@ def key_file(tmp_path_factory):
 @pytest.fixture(scope="session")
 def key(key_file):
     return keys.load_private(key_file)
+
+
+@pytest.fixture(scope="session", params=RELEASES)
+def released(request, tmp_path_factory):
+    """Each earlier release of abupdate."""
+    return check_out(request.param, tmp_path_factory.mktemp("released"))
 
 
 @pytest.fixture

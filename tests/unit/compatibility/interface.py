@@ -1,0 +1,82 @@
+"""Prints what the abupdate on the path offers to programs, as JSON."""
+
+import argparse
+import dis
+import inspect
+import json
+
+import pytest
+
+from abupdate import errors, vm
+from abupdate.cli.parser import make_parser
+from abupdate.device import config
+from abupdate.vm import plugin, writelog
+
+
+def verb(parser):
+    found = {"options": {}, "positionals": {}, "verbs": {}, "required": []}
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            found["verbs"] = {name: verb(sub) for name, sub in action.choices.items()}
+            continue
+        about = {
+            "values": action.nargs,
+            "repeats": isinstance(action, argparse._AppendAction),
+            "choices": dict.fromkeys(action.choices or ()),
+            "default": str(action.default),
+        }
+        found["options"] |= dict.fromkeys(action.option_strings, about)
+        if not action.option_strings:
+            found["positionals"][len(found["positionals"])] = about
+        if action.required:
+            found["required"].append(action.option_strings or "a positional")
+    return found
+
+
+def signature(function):
+    """A further parameter is allowed, if it has a default and moves no other."""
+    parameters = list(inspect.signature(function).parameters.values())
+    return {
+        "required": [p.name for p in parameters if p.default is p.empty],
+        "defaults": {p.name: repr(p.default) for p in parameters if p.default is not p.empty},
+        "positions": {p.name: at for at, p in enumerate(parameters) if p.kind is not p.KEYWORD_ONLY},
+    }
+
+
+def member(value):
+    if inspect.isfunction(value):
+        return signature(value)
+    if inspect.isclass(value):
+        own = {name: item for name, item in vars(value).items() if name == "__init__" or name[0] != "_"}
+        found = {name: member(item) for name, item in own.items()}
+        if inspect.isfunction(start := own.get("__init__")):
+            stored = (i.argval for i in dis.get_instructions(start) if i.opname == "STORE_ATTR")
+            found["attributes"] = dict.fromkeys(name for name in stored if name[0] != "_")
+        return found | {"fields": dict(enumerate(getattr(value, "__annotations__", ())))}
+    return value if isinstance(value, str) else None
+
+
+def pytest_plugin():
+    parser = pytest.Parser(_ispytest=True)
+    plugin.pytest_addoption(parser)
+    return {
+        "fixtures": dict.fromkeys(n for n, v in vars(plugin).items() if hasattr(v, "__wrapped__")),
+        "options": dict.fromkeys(name for option in parser._anonymous.options for name in option.names()),
+        "ini": dict.fromkeys(parser._ininames),
+    }
+
+
+print(
+    json.dumps(
+        {
+            "command line": verb(make_parser()),
+            "settings": {
+                name: repr(getattr(config.Config(), at)) for name, (at, _) in config._SETTINGS.items()
+            },
+            "vm": {name: member(getattr(vm, name)) for name in vm.__all__},
+            "write log": signature(writelog.read),
+            "plugin": pytest_plugin(),
+            "Error": member(errors.Error),
+        }
+    )
+)
