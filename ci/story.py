@@ -9,7 +9,7 @@ from pathlib import Path
 
 from abupdate.errors import Error
 from abupdate.host import cache
-from abupdate.progress import amount
+from abupdate.progress import format_size
 from abupdate.vm import Machine, prepare_disk
 
 
@@ -32,8 +32,11 @@ def apply(device: Machine, bundle: Path) -> None:
     fetched, before, start = device.server.bytes_sent, written(device), time.monotonic()
     show(device, "abupdate", "apply", url)
     took, fetched = time.monotonic() - start, device.server.bytes_sent - fetched
-    print(f"That took {took:.0f} s in QEMU, fetched {amount(fetched)} of {amount(bundle.stat().st_size)},")
-    print(f"and wrote {amount(written(device) - before)} to the card.")
+    print(
+        f"That took {took:.0f} s in QEMU, fetched {format_size(fetched)} "
+        f"of {format_size(bundle.stat().st_size)},"
+    )
+    print(f"and wrote {format_size(written(device) - before)} to the card.")
 
 
 def story(device: Machine, output: Path) -> None:

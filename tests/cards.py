@@ -10,22 +10,25 @@ import subprocess
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from abupdate.build import image, pack
-from abupdate.build.delta import write_delta
-from abupdate.device import attach, reset, trial, upkeep
-from abupdate.device.apply import apply
-from abupdate.device.repair import repair
-from abupdate.device.rollback import rollback
+from abupdate.boot import variables
+from abupdate.build import pack
+from abupdate.build.deltas.writer import write_delta
+from abupdate.build.image import disk_image
+from abupdate.device import attach, reset
+from abupdate.device.install.apply import apply
+from abupdate.device.install.repair import repair
+from abupdate.device.lifecycle import trial, upkeep
+from abupdate.device.lifecycle.rollback import rollback
 from abupdate.device.status import status
-from abupdate.disk import mounts, table, variables
+from abupdate.disk import mounts, table
 from abupdate.fleet.server import Server
 from abupdate.fleet.step import Request
-from abupdate.release import keys
+from abupdate.signing import keys
 from trees import ACL, CAPABILITY, built_picture, noise, picture, put
 
 CHECKOUT = Path(__file__).parent.parent
 SCRIPTS = CHECKOUT / "mkosi.images/initrd/scripts"
-SIZES = image.Sizes.of({"firmware": 36 << 20, "esp": 260 << 20, "system": 1024 << 20, "data": 256 << 20})
+SIZES = disk_image.Sizes.of({"firmware": 36 << 20, "esp": 260 << 20, "system": 1024 << 20, "data": 256 << 20})
 
 
 def sh(*command, check=True, **options):
@@ -109,7 +112,7 @@ class Releases:
         if not tree.exists():
             make_tree(tree, number, self.key, self.more(number))
             if number == 1:
-                image.fit_for_mkfs(tree, pack.describe(tree, version="1", compatible="box"))
+                disk_image.fit_for_mkfs(tree, pack.describe(tree, version="1", compatible="box"))
         return tree
 
     def bundle(self, number):
@@ -130,7 +133,7 @@ class Releases:
     def image(self, path, strategy):
         firmware = put(self.folder, "firmware/config.txt", "").parent
         release = pack.describe(self.tree(1), version="1", compatible="box")
-        image.make_image(
+        disk_image.make_image(
             path,
             self.tree(1),
             release,

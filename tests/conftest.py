@@ -4,7 +4,7 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
-from abupdate.release import keys
+from abupdate.signing import keys
 from abupdate.vm.server import FileServer
 from released import RELEASES, check_out
 

@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from functools import cache
 
 from abupdate.build import pack
-from abupdate.build.delta import write_delta
+from abupdate.build.deltas.writer import write_delta
 from abupdate.release.bundle import open_bundle
-from abupdate.release.opening import contents_of
+from abupdate.release.opening import reader_of
 
 # Version 2 of the capability record, with cap_net_raw; and an ACL that lets user 1234 read.
 CAPABILITY = struct.pack("<5I", 0x02000001, 1 << 13, 0, 0, 0)
@@ -89,7 +89,7 @@ def delta_of(old, new, path, key):
 @contextmanager
 def opened(path):
     with open_bundle(str(path), None) as bundle:
-        yield contents_of(bundle)
+        yield reader_of(bundle)
 
 
 def flip(path, offset):

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from abupdate.errors import Error, explain
 from abupdate.host import cache, tools
-from abupdate.progress import amount
-from abupdate.release import keys
+from abupdate.progress import format_size
+from abupdate.signing import keys
 from benchmark import cases, hashes, peers, report, trees
 from benchmark.ours import Updater
 
@@ -97,7 +97,7 @@ def _measure(args: argparse.Namespace, work: Path, key: Path) -> None:
         print(
             "## Hashes",
             "",
-            *(f"- {name}: {amount(round(speed))}/s" for name, speed in speeds.items()),
+            *(f"- {name}: {format_size(round(speed))}/s" for name, speed in speeds.items()),
             sep="\n",
         )
         _save(args, results, charted)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from abupdate.process import run
-from abupdate.release.listing import CHUNK_SIZE
+from abupdate.tree.listing import CHUNK_SIZE
 from benchmark.meter import Figures
 
 # Has OpenSSL ignore the SHA instructions, which the Pi 3, Zero 2 and 4 lack.

@@ -9,7 +9,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import abupdate
-from abupdate.build import image, pack
+from abupdate.build import pack
+from abupdate.build.image import disk_image
 from abupdate.device.config import Config
 from abupdate.device.data import Data
 from abupdate.device.thisboot import RUNTIME
@@ -17,8 +18,9 @@ from abupdate.disk import layout, mounts, table
 from abupdate.errors import Error
 from abupdate.host import cache
 from abupdate.process import run
-from abupdate.release import keys, scan
 from abupdate.release.manifest import Manifest
+from abupdate.signing import keys
+from abupdate.tree import scan
 from abupdate.vm.server import FileServer
 from benchmark import meter
 from benchmark.meter import Figures
@@ -45,7 +47,7 @@ class Updater:
             run("mount", "--no-mtab", "-t", "tmpfs", "tmpfs", folder)
 
     def bundle(self, tree: Path, version: str, path: Path) -> Manifest:
-        release = image.fit_for_mkfs(tree, pack.describe(tree, version=version, compatible="bench"))
+        release = disk_image.fit_for_mkfs(tree, pack.describe(tree, version=version, compatible="bench"))
         pack.write_bundle(tree, release, path, [keys.load_private(self.key)], cache=cache.folder("blocks"))
         return release
 
@@ -53,14 +55,16 @@ class Updater:
         firmware = self._work / "firmware"
         firmware.mkdir(exist_ok=True)
         (firmware / "loader").touch()
-        system = max(image.Sizes().system, 40_000 * len(release.entries))  # mkfs sets 32 KiB aside for each
-        image.make_image(
+        system = max(
+            disk_image.Sizes().system, 40_000 * len(release.entries)
+        )  # mkfs sets 32 KiB aside for each
+        disk_image.make_image(
             card,
             tree,
             release,
             firmware=firmware,
             boot_loader=firmware / "loader",
-            sizes=image.Sizes.of({"data": 3 << 30, "system": system}),
+            sizes=disk_image.Sizes.of({"data": 3 << 30, "system": system}),
             strategy="snapshot",
         )
 

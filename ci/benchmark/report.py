@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator
 from html import escape
 
-from abupdate.progress import amount
+from abupdate.progress import format_size
 from benchmark.cases import DELTA, RANGE, Results
 
 
 def _amount(value: float) -> str:
-    return amount(round(value))
+    return format_size(round(value))
 
 
 _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {

@@ -10,11 +10,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from abupdate import progress
-from abupdate.build import mkosi, workspace
+from abupdate.build.image import mkosi, workspace
 from abupdate.host import binfmt, cache, tools
 from abupdate.host.logged import run_logged
 from abupdate.process import Argument, run
-from abupdate.release import keys
+from abupdate.signing import keys
 from benchmark.ours import CHECKOUT
 
 _KERNEL = ("boot", "usr/lib/modules", "usr/lib/linux-image-*")

@@ -7,7 +7,7 @@ import traceback
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from abupdate.release import keys
+from abupdate.signing import keys
 from cards import Releases, enter_private_mounts
 from crash.scenarios import CASES, record
 

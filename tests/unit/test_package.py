@@ -6,20 +6,27 @@ import sys
 import zipfile
 from pathlib import Path
 
-from abupdate.build import workspace
+from abupdate.build.image import workspace
 
 CHECKOUT = Path(__file__).parents[2]
 PACKAGE = CHECKOUT / "updater/abupdate"
-MAY_IMPORT = {
-    "cli": {"fleet", "device", "build", "vm", "host", "disk", "release"},
-    "fleet": {"device", "disk", "release"},
-    "device": {"disk", "release"},
-    "build": {"host", "disk", "release"},
-    "vm": {"host", "disk", "release"},
-    "host": {"release"},
-    "disk": {"release"},
-    "release": set(),
-}
+# Each may import only those after it.
+LAYERS = [
+    "cli",
+    "vm",
+    "build",
+    "host",
+    "fleet",
+    "device",
+    "boot",
+    "disk",
+    "release",
+    "delta",
+    "tree",
+    "signing",
+    "net",
+]
+MAY_IMPORT = {name: set(LAYERS[at + 1 :]) for at, name in enumerate(LAYERS)}
 
 
 def imported_packages(path):

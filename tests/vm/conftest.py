@@ -9,10 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from abupdate.build import devicetree, mkosi, pack, workspace
+from abupdate.build import pack
+from abupdate.build.image import devicetree, mkosi, workspace
 from abupdate.host import cache, tools
-from abupdate.release import keys, scan
 from abupdate.release.manifest import Manifest
+from abupdate.signing import keys
+from abupdate.tree import scan
 from abupdate.vm import Board, Machine, prepare_disk
 from stories import KEPT, copy_of
 from trees import put

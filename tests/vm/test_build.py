@@ -8,7 +8,7 @@ import pytest
 
 from abupdate.device import attach
 from abupdate.host import cache
-from abupdate.release import keys
+from abupdate.signing import keys
 from abupdate.vm import prepare_disk
 from stories import hat
 from trees import put

@@ -4,7 +4,8 @@ import subprocess
 
 import pytest
 
-from abupdate.device import attach, btrfs
+from abupdate.device import attach
+from abupdate.device.storage import btrfs
 from abupdate.disk.fat import Fat
 from cards import fill
 from stories import (

@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
-from abupdate.build.delta import write_delta
+from abupdate.build.deltas.writer import write_delta
 from abupdate.device import attach
-from abupdate.release import keys
+from abupdate.signing import keys
 from abupdate.vm import Board, Boot
 from stories import BROKEN_SERVICE, NEW_INITRD, copy_of, expect_kept, hat
 from trees import put

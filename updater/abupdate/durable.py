@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from abupdate.errors import Error
+from abupdate.errors import Code, Error
 from abupdate.process import run
 
 
@@ -31,10 +31,10 @@ def rename(old: Path, new: Path) -> None:
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Gives a file that takes the place of `path` if the block succeeds."""
     if path.exists() and not path.is_file():
-        raise Error(f"{path} is not a regular file", hint="Name a file to write.")
+        raise Error(f"{path} is not a regular file", hint="Name a file to write.", code=Code.INVALID_ARGUMENT)
     path = path.resolve()
     if not path.parent.is_dir():
-        raise Error(f"the folder {path.parent} does not exist", hint="Make it first.")
+        raise Error(f"the folder {path.parent} does not exist", hint="Make it first.", code=Code.NOT_FOUND)
     # A fixed name, so that the next attempt reuses what a killed one left.
     temporary = path.with_name(f".{path.name}.part")
     temporary.unlink(missing_ok=True)

@@ -4,7 +4,7 @@ import os
 import subprocess
 from collections.abc import Mapping
 
-from abupdate.errors import Error
+from abupdate.errors import Code, Error
 
 Argument = str | os.PathLike[str]
 
@@ -42,16 +42,19 @@ def run(
         )
     except FileNotFoundError:
         hint = f"Install the package {_PACKAGES[name]}." if name in _PACKAGES else "Install it."
-        raise Error(f"the program {name} is missing", hint=hint) from None
+        raise Error(f"the program {name} is missing", hint=hint, code=Code.MISSING_DEPENDENCY) from None
     except subprocess.TimeoutExpired:
-        raise Error(f"{name} did not finish within {timeout:g} s") from None
+        raise Error(f"{name} did not finish within {timeout:g} s", code=Code.TIMEOUT) from None
     if check and result.returncode:
         said = (result.stderr or result.stdout).decode(errors="replace").strip().splitlines()
-        raise Error(f"{name} failed: {'; '.join(map(str.strip, said[-3:])) or f'exit {result.returncode}'}")
+        raise Error(
+            f"{name} failed: {'; '.join(map(str.strip, said[-3:])) or f'exit {result.returncode}'}",
+            code=Code.PROGRAM_FAILED,
+        )
     return result
 
 
-def give_way() -> None:
+def lower_priority() -> None:
     """Has this process and its children use only the CPU and disk time that others leave."""
     os.setpriority(os.PRIO_PROCESS, 0, 19)
     run("ionice", "--class=idle", f"--pid={os.getpid()}", check=False)

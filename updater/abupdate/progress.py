@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 Advance = Callable[[int], None]
 
 
-def amount(size: int) -> str:
+def format_size(size: int) -> str:
     for unit, name in ((10**9, "GB"), (10**6, "MB"), (10**3, "kB")):
         if size >= unit:
             return f"{size / unit:.1f} {name}"
@@ -28,7 +28,7 @@ def warn(text: str) -> None:
 
 def _bar(label: str, done: int, total: int) -> str:
     columns = os.get_terminal_size(sys.stderr.fileno()).columns or 80
-    figures = f"{done * 100 // total:3}% of {amount(total)}"
+    figures = f"{done * 100 // total:3}% of {format_size(total)}"
     width = max(0, min(40, columns - len(label) - len(figures) - 5))
     filled = width * done // total
     return f"\r{label} [{'#' * filled}{'-' * (width - filled)}] {figures}"[:columns] + "\x1b[K"
@@ -46,7 +46,7 @@ def step(label: str, total: int) -> Iterator[Advance]:
             with suppress(OSError):
                 say(_bar(label, done, total), end="")
         else:
-            say(f"{label}: {done * 100 // total}% of {amount(total)}")
+            say(f"{label}: {done * 100 // total}% of {format_size(total)}")
 
     def advance(size: int) -> None:
         nonlocal done, shown
@@ -56,7 +56,7 @@ def step(label: str, total: int) -> Iterator[Advance]:
             show()
 
     if total:
-        show() if terminal else say(f"{label} {amount(total)}")
+        show() if terminal else say(f"{label} {format_size(total)}")
     try:
         yield advance
         if total and terminal:

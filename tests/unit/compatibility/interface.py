@@ -56,6 +56,11 @@ def member(value):
     return value if isinstance(value, str) else None
 
 
+def default(field):
+    value = getattr(config.Config(), field)
+    return value if isinstance(value, int | str) else None
+
+
 def pytest_plugin():
     parser = pytest.Parser(_ispytest=True)
     plugin.pytest_addoption(parser)
@@ -70,9 +75,7 @@ print(
     json.dumps(
         {
             "command line": verb(make_parser()),
-            "settings": {
-                name: repr(getattr(config.Config(), at)) for name, (at, _) in config._SETTINGS.items()
-            },
+            "settings": {name: default(field) for name, (field, _) in config._SETTINGS.items()},
             "vm": {name: member(getattr(vm, name)) for name in vm.__all__},
             "write log": signature(writelog.read),
             "plugin": pytest_plugin(),

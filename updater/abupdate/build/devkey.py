@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from abupdate import progress
-from abupdate.release import keys
+from abupdate.signing import keys
 
 PATH = Path(".abupdate/development.key")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from abupdate import durable
-from abupdate.errors import Error
+from abupdate.errors import Code, Error
 
 FILE = "abupdate.lock"
 FORMAT = 1
@@ -33,7 +33,9 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         whole: dict[str, Any] = json.loads(path.read_bytes())
         if whole["format"] != FORMAT:
-            raise Error(f"{path} has format {whole['format']}", hint="Upgrade abupdate.")
+            raise Error(
+                f"{path} has format {whole['format']}", hint="Upgrade abupdate.", code=Code.UNSUPPORTED_FORMAT
+            )
         for record in whole["devices"].values():
             for section in asdict(Lock()):
                 for name, value in record.get(section, {}).items():
@@ -41,7 +43,11 @@ def _read(path: Path) -> dict[str, Any]:
                     if not (type(value) is int if section in _NUMBERS else plain or section == "firmware"):
                         raise ValueError(f"{name!r} cannot be {value!r}")
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise Error(f"{path} cannot be read: {error}", hint="Mend it, or take it from git again.") from None
+        raise Error(
+            f"{path} cannot be read: {error}",
+            hint="Mend it, or take it from git again.",
+            code=Code.BAD_PROJECT,
+        ) from None
     return whole
 
 

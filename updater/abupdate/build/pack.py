@@ -10,14 +10,16 @@ from pathlib import Path
 import zstandard
 
 from abupdate import durable, progress
-from abupdate.errors import Error
-from abupdate.release import full, keys, manifest, scan
+from abupdate.errors import Code, Error
+from abupdate.release import full, manifest
 from abupdate.release.envelope import Envelope
 from abupdate.release.full import INDEX_RECORD, stored_chunks
 from abupdate.release.header import MAX_SECTION, Header, Piece
-from abupdate.release.listing import Chunk, Entry, digest
 from abupdate.release.manifest import Manifest
 from abupdate.release.version import check_name
+from abupdate.signing import keys
+from abupdate.tree import scan
+from abupdate.tree.listing import Chunk, Entry, digest
 
 LEVEL = 19
 # Larger blocks compress better; with smaller ones a device fetches less that it already has.
@@ -79,7 +81,7 @@ def _encode(tree: Path, block: Block, cache: Path | None) -> bytes:
 def sections(stored_manifest: bytes, index: bytes, body: int) -> tuple[Piece, Piece, int, int]:
     """The fields of a header that say where these lie."""
     if max(len(stored_manifest), len(index)) > MAX_SECTION:
-        raise Error("the tree's manifest is too large for a bundle")
+        raise Error("the tree's manifest is too large for a bundle", code=Code.BAD_RELEASE)
     first = Piece(0, len(stored_manifest), digest(stored_manifest))
     blocks = first.size + len(index)
     return first, Piece(first.size, len(index), digest(index)), blocks, blocks + body
@@ -102,7 +104,7 @@ def write_bundle(
     text = b"".join(lines)
     stored_manifest = _compress(text)
     if len(text) > manifest.MAX_SIZE or max(map(len, lines)) > manifest.MAX_LINE:
-        raise Error("the tree's manifest is too large for a release")
+        raise Error("the tree's manifest is too large for a release", code=Code.BAD_RELEASE)
 
     blocks = list(_blocks(release.entries))
     sizes = [sum(chunk[2] for _, chunk in block) for block in blocks]

@@ -10,7 +10,7 @@ from types import FrameType
 
 from abupdate.cli import report
 from abupdate.cli.parser import make_parser
-from abupdate.errors import Error, explain
+from abupdate.errors import Code, Error, explain
 
 
 class _Stopped(BaseException):
@@ -36,9 +36,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         except ModuleNotFoundError as error:
             if (error.name or "").startswith("abupdate."):
                 raise Error(
-                    f"a device's abupdate has no '{args.verb}'", hint="Run it on a workstation."
+                    f"a device's abupdate has no '{args.verb}'",
+                    hint="Run it on a workstation.",
+                    code=Code.MISSING_DEPENDENCY,
                 ) from None
-            raise Error(f"the Python package {error.name} is missing", hint="Install it.") from None
+            raise Error(
+                f"the Python package {error.name} is missing",
+                hint="Install it.",
+                code=Code.MISSING_DEPENDENCY,
+            ) from None
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -47,7 +53,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         report.failure(explain(error), as_json=as_json)
         return 1
     except _Stopped as stopped:
-        report.failure(Error("interrupted", hint="Run the command again to finish the job."), as_json=as_json)
+        report.failure(
+            Error("interrupted", hint="Run the command again to finish the job.", code=Code.INTERRUPTED),
+            as_json=as_json,
+        )
         signal.signal(stopped.args[0], signal.SIG_DFL)
         signal.raise_signal(stopped.args[0])
     gc.freeze()  # spares the search for cycles at exit

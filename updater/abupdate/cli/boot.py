@@ -12,7 +12,7 @@ def boot(args: Namespace) -> None:
 
 def _supervise(this: ThisBoot) -> None:
     from abupdate.cli import fleet
-    from abupdate.device import supervisor
+    from abupdate.device.lifecycle import supervisor
 
     try:
         supervisor.supervise()
@@ -22,7 +22,8 @@ def _supervise(this: ThisBoot) -> None:
 
 
 def _run_checks(this: ThisBoot) -> None:
-    from abupdate.device import health, state
+    from abupdate.device import state
+    from abupdate.device.lifecycle import health
 
     try:
         health.run_executables(health.FOLDERS, this.check_note)
@@ -36,20 +37,20 @@ def _run_checks(this: ThisBoot) -> None:
 
 
 def _explain_reset(_: ThisBoot) -> None:
-    from abupdate.device import supervisor
+    from abupdate.device.lifecycle import supervisor
 
     supervisor.explain_reset()
 
 
 def _check_release(_: ThisBoot) -> None:
-    from abupdate.device import fitness
+    from abupdate.device.lifecycle import selfcheck
 
-    fitness.check_built_tree()
+    selfcheck.check_built_tree()
 
 
 def _set_up(this: ThisBoot) -> None:
     from abupdate.device import attach
-    from abupdate.device.setup.take import set_up
+    from abupdate.device.setup.apply import set_up
 
     with attach.running(write=False) as device:
         assert device.root
@@ -61,9 +62,9 @@ def _set_up(this: ThisBoot) -> None:
 
 
 def _settle_data(this: ThisBoot) -> None:
-    from abupdate.device.userdata import settling
+    from abupdate.device.userdata import restore
 
-    settling.settle(this)
+    restore.settle(this)
 
 
 def _settle_etc(this: ThisBoot) -> None:

@@ -5,15 +5,15 @@ from argparse import Namespace
 from pathlib import Path
 
 from abupdate.cli import report
-from abupdate.errors import Error
-from abupdate.progress import amount
-from abupdate.release import signers
+from abupdate.errors import Code, Error
+from abupdate.progress import format_size
 from abupdate.release.bundle import open_bundle
+from abupdate.signing import signers
 
 
 def _spare(output: Path, inputs: list[Path], what: str) -> None:
     if any(output.resolve() == path.resolve() for path in inputs):
-        raise Error(f"{output} is {what}", hint="Name another file to write.")
+        raise Error(f"{output} is {what}", hint="Name another file to write.", code=Code.INVALID_ARGUMENT)
 
 
 def bundle(args: Namespace) -> None:
@@ -23,7 +23,9 @@ def bundle(args: Namespace) -> None:
     for path in (args.output, *filter(os.path.exists, key_files)):
         if path.resolve().is_relative_to(args.tree.resolve()):
             raise Error(
-                f"{path} lies inside the tree, and would be shipped with it", hint="Keep it elsewhere."
+                f"{path} lies inside the tree, and would be shipped with it",
+                hint="Keep it elsewhere.",
+                code=Code.INVALID_ARGUMENT,
             )
     _spare(args.output, key_files, "the key")
     release = pack.describe(args.tree, version=args.version, compatible=args.compatible)
@@ -31,12 +33,12 @@ def bundle(args: Namespace) -> None:
     size = args.output.stat().st_size
     data = {"result": "done", "version": release.version, "id": release_id, "size": size}
     report.result(
-        data, [f"Wrote {args.output}: release {release.version}, {amount(size)}."], as_json=args.json
+        data, [f"Wrote {args.output}: release {release.version}, {format_size(size)}."], as_json=args.json
     )
 
 
 def delta(args: Namespace) -> None:
-    from abupdate.build.delta import write_delta
+    from abupdate.build.deltas.writer import write_delta
 
     keys, key_files = list(map(signers.load, args.key)), list(map(Path, args.key))
     _spare(args.output, key_files, "the key")
@@ -45,12 +47,12 @@ def delta(args: Namespace) -> None:
     assert header.base
     base, size = header.base.version, args.output.stat().st_size
     data = {"result": "done", "version": header.version, "id": header.id, "base": base, "size": size}
-    line = f"Wrote {args.output}: release {header.version} as a delta from {base}, {amount(size)}."
+    line = f"Wrote {args.output}: release {header.version} as a delta from {base}, {format_size(size)}."
     report.result(data, [line], as_json=args.json)
 
 
 def build(args: Namespace) -> None:
-    from abupdate.build import mkosi
+    from abupdate.build.image import mkosi
 
     request = mkosi.Request(
         project=mkosi.project_in(Path.cwd()),

@@ -12,7 +12,7 @@ from abupdate.cli import report
 from abupdate.device import attach
 from abupdate.device.model import Device
 from abupdate.device.outcome import Outcome, Result
-from abupdate.errors import Error
+from abupdate.errors import Code, Error
 from abupdate.fleet.step import Request
 
 
@@ -51,14 +51,18 @@ def finish(args: Namespace, outcome: Outcome) -> None:
 
 
 def apply(args: Namespace) -> None:
-    from abupdate.device.apply import apply
+    from abupdate.device.install.apply import apply
 
     if args.source is None:
         if args.allow_downgrade:
-            raise Error("a channel never leads to an older release", hint="Name the bundle as SOURCE.")
+            raise Error(
+                "a channel never leads to an older release",
+                hint="Name the bundle as SOURCE.",
+                code=Code.INVALID_ARGUMENT,
+            )
         _follow(args, Request(args.dry_run, args.retry, args.download_only))
         return
-    process.give_way()
+    process.lower_priority()
     options = {name: getattr(args, name) for name in ("retry", "allow_downgrade", "dry_run", "download_only")}
     with attached(args, write=not args.dry_run) as device:
         outcome = apply(device, args.source, **options)
@@ -72,7 +76,7 @@ def check(args: Namespace) -> None:
 def _follow(args: Namespace, request: Request) -> None:
     from abupdate.fleet.server import Server
 
-    process.give_way()
+    process.lower_priority()
     # Even a look is written down, so that no older index is taken afterwards.
     with attached(args, write=True) as device:
         outcome = Server(device).follow(request).outcome
@@ -80,7 +84,7 @@ def _follow(args: Namespace, request: Request) -> None:
 
 
 def commit(args: Namespace) -> None:
-    from abupdate.device import supervisor, trial
+    from abupdate.device.lifecycle import supervisor, trial
 
     with attached(args, write=False) as device:
         if device.boot and not args.force:
@@ -91,7 +95,7 @@ def commit(args: Namespace) -> None:
 
 
 def rollback(args: Namespace) -> None:
-    from abupdate.device.rollback import rollback
+    from abupdate.device.lifecycle.rollback import rollback
 
     with attached(args, write=True) as device:
         outcome = rollback(device, args.version, with_data=args.with_data)
@@ -99,7 +103,7 @@ def rollback(args: Namespace) -> None:
 
 
 def run(args: Namespace) -> None:
-    from abupdate.device.local import run_command
+    from abupdate.device.install.run import run_command
     from abupdate.disk import mounts
 
     with attached(args, write=True) as device:

@@ -4,7 +4,7 @@ import argparse
 from contextlib import suppress
 from pathlib import Path
 
-from abupdate import __version__, typed
+from abupdate import __version__, parsing
 from abupdate.disk.layout import SYSTEM_PARTITIONS
 
 _SOURCE = "a bundle's path or URL"
@@ -22,7 +22,7 @@ class _Manual(argparse.Action):
 def _partition_size(text: str) -> tuple[str, int]:
     name, _, size = text.partition("=")
     try:
-        return name, typed.size(size)
+        return name, parsing.size(size)
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form system=3G") from None
 
@@ -85,22 +85,24 @@ def make_parser() -> argparse.ArgumentParser:
     sub.add_argument("command", metavar="COMMAND", nargs="+", help="after --")
 
     sub = device_verb(
-        "verify", "check a release and its boot files, or mend them", reboot=True, module="care"
+        "verify", "check a release and its boot files, or mend them", reboot=True, module="maintenance"
     )
     either = sub.add_mutually_exclusive_group()
     either.add_argument("version", metavar="VERSION", nargs="?", help="default: the running release")
     either.add_argument("--repair", metavar="SOURCE", help="mend the running release from its bundle")
 
-    sub = device_verb("etc", "list the local changes to /etc", module="care")
+    sub = device_verb("etc", "list the local changes to /etc", module="maintenance")
     sub.add_argument("--drop", nargs="+", metavar="PATH", help="have these follow the release again")
 
-    sub = device_verb("data", "list the data that is set aside, or kept for a rollback", module="care")
+    sub = device_verb("data", "list the data that is set aside, or kept for a rollback", module="maintenance")
     either = sub.add_mutually_exclusive_group()
     either.add_argument("--path", metavar="NAME", help="print the folder in which to read it")
     either.add_argument("--delete", nargs="+", metavar="NAME", help="delete it")
 
     summary = "clear the data and the changes to /etc at the next boot"
-    either = device_verb("factory-reset", summary, reboot=True, module="care").add_mutually_exclusive_group()
+    either = device_verb(
+        "factory-reset", summary, reboot=True, module="maintenance"
+    ).add_mutually_exclusive_group()
     either.add_argument("--yes", action="store_true", help="do not ask first")
     either.add_argument("--cancel", action="store_true", help="take the request back")
 
@@ -160,7 +162,7 @@ def make_parser() -> argparse.ArgumentParser:
     sub.add_argument("--required", action=argparse.BooleanOptionalAction, help="no device may skip it")
     sub.add_argument(
         "--deltas",
-        type=typed.count,
+        type=parsing.count,
         default=3,
         metavar="N",
         help="from the last N releases; default: %(default)s",

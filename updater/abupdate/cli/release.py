@@ -3,11 +3,12 @@
 from argparse import Namespace
 
 from abupdate.cli import report
-from abupdate.errors import Error
-from abupdate.progress import amount
-from abupdate.release import changes, envelope, keys, opening, signers
+from abupdate.errors import Code, Error
+from abupdate.progress import format_size
+from abupdate.release import changes, envelope, opening
 from abupdate.release.bundle import open_bundle
 from abupdate.release.manifest import Manifest
+from abupdate.signing import keys, signers
 
 
 def keygen(args: Namespace) -> None:
@@ -19,7 +20,7 @@ def keygen(args: Namespace) -> None:
 def sign(args: Namespace) -> None:
     key = signers.load(args.key)
     with open_bundle(str(args.file.absolute()), None) as bundle:
-        bundle.fetch(opening.contents_of(bundle).all_pieces())
+        bundle.fetch(opening.reader_of(bundle).all_pieces())
     envelope.add_signature(args.file, key)
     fingerprint = keys.fingerprint(keys.public_of(key))
     line = f"{args.file} is signed by {fingerprint}."
@@ -29,7 +30,7 @@ def sign(args: Namespace) -> None:
 def info(args: Namespace) -> None:
     trusted = set(map(keys.load_public, args.trust)) if args.trust else None
     with open_bundle(args.source, trusted) as bundle:
-        header, contents = bundle.header, opening.contents_of(bundle)
+        header, contents = bundle.header, opening.reader_of(bundle)
         # A delta's manifest cannot be read without its base.
         release = None if header.base else contents.manifest
         if trusted or not bundle.source.remote:
@@ -53,11 +54,11 @@ def info(args: Namespace) -> None:
         ("Compatible", header.compatible),
         ("ID", header.id),
         ("Delta from", header.base and f"{header.base.version}; the full bundle is {header.base.full}"),
-        ("Bundle", amount(bundle.size)),
+        ("Bundle", format_size(bundle.size)),
         (
             "Tree",
             release
-            and f"{amount(tree_size)}, {len(release.entries)} paths, {len(release.packages)} packages",
+            and f"{format_size(tree_size)}, {len(release.entries)} paths, {len(release.packages)} packages",
         ),
         ("Signed by", ", ".join(signed_by) or "nobody"),
         ("Trusted", "yes" if trusted else "not checked; use --trust KEY.pub"),
@@ -68,8 +69,12 @@ def info(args: Namespace) -> None:
 def _manifest(source: str) -> Manifest:
     with open_bundle(source, None) as bundle:
         if bundle.header.base:
-            raise Error(f"{bundle.source.name} is a delta", hint="Compare two full bundles.")
-        return opening.contents_of(bundle).manifest
+            raise Error(
+                f"{bundle.source.name} is a delta",
+                hint="Compare two full bundles.",
+                code=Code.INVALID_ARGUMENT,
+            )
+        return opening.reader_of(bundle).manifest
 
 
 def diff(args: Namespace) -> None:

@@ -32,4 +32,8 @@ def failure(error: Error, *, as_json: bool) -> None:
     progress.say(f"abupdate: {printable(str(error))}")
     if error.hint:
         progress.say(printable(error.hint))
-    result({"result": "error", "error": str(error), "hint": error.hint, **error.details}, [], as_json=as_json)
+    result(
+        {"result": "error", "code": error.code, "error": str(error), "hint": error.hint, **error.details},
+        [],
+        as_json=as_json,
+    )

@@ -6,7 +6,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from abupdate import progress
-from abupdate.errors import Error
+from abupdate.errors import Code, Error
 from abupdate.host import cache
 from abupdate.vm import Board, Machine, prepare_disk, terminal
 
@@ -14,7 +14,7 @@ from abupdate.vm import Board, Machine, prepare_disk, terminal
 def vm(args: Namespace) -> None:
     for file in args.offer:
         if not file.is_file():
-            raise Error(f"there is no file {file} to offer", hint="Check the path.")
+            raise Error(f"there is no file {file} to offer", hint="Check the path.", code=Code.NOT_FOUND)
     with tempfile.TemporaryDirectory(dir=cache.folder("vm")) as work:
         card = prepare_disk(args.image, Path(work, "card.img"), credentials=terminal.AUTOLOGIN)
         log = cache.folder("logs") / "vm.log"

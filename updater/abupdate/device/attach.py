@@ -7,14 +7,15 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from abupdate import progress
-from abupdate.device import btrfs, oneshot, strategies
+from abupdate.boot import oneshot
+from abupdate.boot.esp import Esp
 from abupdate.device.data import Data
-from abupdate.device.esp import Esp
 from abupdate.device.model import Device
-from abupdate.device.strategy import System
+from abupdate.device.storage import btrfs, strategies
+from abupdate.device.storage.strategy import System
 from abupdate.device.thisboot import RUNTIME, ThisBoot
 from abupdate.disk.fat import Fat
-from abupdate.errors import Error
+from abupdate.errors import Code, Error
 
 
 @contextmanager
@@ -23,16 +24,22 @@ def running(
 ) -> Iterator[Device]:
     """The device that this runs on, through the partitions that its initrd found."""
     if not runtime.is_dir():
-        raise Error("this system was not booted by abupdate", hint="Name an image or a card with --disk.")
+        raise Error(
+            "this system was not booted by abupdate",
+            hint="Name an image or a card with --disk.",
+            code=Code.NOT_A_DEVICE,
+        )
     if os.geteuid():
-        raise Error("this command needs root", hint="Run it with sudo.")
+        raise Error("this command needs root", hint="Run it with sudo.", code=Code.PERMISSION_DENIED)
     # A command gives way to another command at once, but waits for the supervisor, which is brief.
     with (runtime / "command.lock").open("w") as command, (runtime / "lock").open("w") as lock:
         if write and not wait:
             try:
                 fcntl.flock(command, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise Error("another update is running", hint="Wait for it to finish.") from None
+                raise Error(
+                    "another update is running", hint="Wait for it to finish.", code=Code.BUSY
+                ) from None
         if write:
             fcntl.flock(lock, fcntl.LOCK_EX)
         boot = ThisBoot(runtime)
@@ -54,7 +61,7 @@ def disk(path: Path, *, write: bool) -> Iterator[Device]:
     from abupdate.disk import mounts, table
 
     if os.geteuid():
-        raise Error("--disk needs root", hint="Run the command with sudo.")
+        raise Error("--disk needs root", hint="Run the command with sudo.", code=Code.PERMISSION_DENIED)
     with ExitStack() as stack:
         backing = stack.enter_context(mounts.claim(path, writable=write))
         partitions = table.read(path)

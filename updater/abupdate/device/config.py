@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from abupdate import typed
-from abupdate.device import window
-from abupdate.errors import Error
+from abupdate import parsing
+from abupdate.errors import Code, Error
 
 RELEASE_FILE = "usr/lib/abupdate/abupdate.conf"
 LOCAL_FILE = "etc/abupdate/abupdate.conf"
@@ -26,7 +25,7 @@ class Config(NamedTuple):
     hawkbit: str = ""
     device_id: str = ""
     check_interval: int = 6 * 3600
-    reboot_window: window.Window = window.Window()
+    reboot_window: parsing.WeeklyTimes = ()
     network_check: bool = True
     usb: bool = False
     metrics_file: str = "/run/abupdate/metrics/abupdate.prom"
@@ -72,7 +71,7 @@ def _token_kind(text: str) -> str:
 
 
 def _limit(text: str) -> int:
-    return typed.size(text.removesuffix("/s") or "0")
+    return parsing.size(text.removesuffix("/s") or "0")
 
 
 _URL = r"(?i:https?)://(?:[^/?#\[\]\s]+|\[[0-9a-fA-F:.]+\](?::[0-9]+)?)/[^?#\s]*[^/?#\s]/?(?:\?\S*)?"
@@ -81,21 +80,21 @@ _path = _like(r"/.*[^/]", "a file's path, starting with /")
 _NEVER_SHOWN = {"Channel", "HawkBit", "TokenFile", "TokenKind", "ClientKey"}
 
 _SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
-    "Keep": ("keep", _at_least(2, typed.count)),
-    "Tries": ("tries", _at_least(1, typed.count)),
-    "AutoCommit": ("auto_commit", typed.boolean),
-    "HealthDeadline": ("health_deadline", _at_least(1, typed.seconds)),
-    "CommitDeadline": ("commit_deadline", _at_least(1, typed.seconds)),
-    "DownloadReserve": ("download_reserve", typed.size),
-    "AllowRun": ("allow_run", typed.boolean),
-    "SetupFile": ("setup_file", typed.boolean),
+    "Keep": ("keep", _at_least(2, parsing.count)),
+    "Tries": ("tries", _at_least(1, parsing.count)),
+    "AutoCommit": ("auto_commit", parsing.boolean),
+    "HealthDeadline": ("health_deadline", _at_least(1, parsing.seconds)),
+    "CommitDeadline": ("commit_deadline", _at_least(1, parsing.seconds)),
+    "DownloadReserve": ("download_reserve", parsing.size),
+    "AllowRun": ("allow_run", parsing.boolean),
+    "SetupFile": ("setup_file", parsing.boolean),
     "Channel": ("channel", _like(_URL, "a URL that ends with the channel, as https://example.com/stable")),
     "HawkBit": ("hawkbit", _like(_URL, "a URL that ends with the tenant, as https://example.com/DEFAULT")),
     "DeviceID": ("device_id", _like(r"\w[\w.:@+-]{0,255}", "a name of letters, digits and . _ : @ + -")),
-    "CheckInterval": ("check_interval", _at_least(10, typed.seconds)),
-    "RebootWindow": ("reboot_window", window.parse),
-    "NetworkCheck": ("network_check", typed.boolean),
-    "USB": ("usb", typed.boolean),
+    "CheckInterval": ("check_interval", _at_least(10, parsing.seconds)),
+    "RebootWindow": ("reboot_window", parsing.weekly_times),
+    "NetworkCheck": ("network_check", parsing.boolean),
+    "USB": ("usb", parsing.boolean),
     "MetricsFile": ("metrics_file", _path),
     "TokenFile": ("token_file", _path),
     "TokenKind": ("token_kind", _token_kind),
@@ -104,7 +103,7 @@ _SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "ClientKey": ("client_key", _path),
     "RateLimit": ("rate_limit", _limit),
     "DownloadLimit": ("download_limit", _limit),
-    "NetworkTimeout": ("network_timeout", _at_least(1, typed.seconds)),
+    "NetworkTimeout": ("network_timeout", _at_least(1, parsing.seconds)),
 }
 
 
@@ -117,27 +116,37 @@ def _start_of(text: str) -> str:
 def parse(name: str, data: bytes, config: Config) -> Config:
     """`config`, with what the file `name` sets."""
     known = {key.lower(): key for key in _SETTINGS}
-    for number, line in typed.lines(data):
+    for number, line in parsing.lines(data):
         if line.lower().replace(" ", "") == "[update]":
             continue
         key, equals, value = (part.strip() for part in line.partition("="))
         where = f"{name}, line {number}"
         if not equals:
             raise Error(
-                f"{where}: cannot read {_start_of(line)}", hint="Write Setting=value, under [Update]."
+                f"{where}: cannot read {_start_of(line)}",
+                hint="Write Setting=value, under [Update].",
+                code=Code.BAD_SETTING,
             )
         if key.lower() not in known:
             raise Error(
-                f"{where}: unknown setting {_start_of(key)}", hint=f"There are: {', '.join(_SETTINGS)}."
+                f"{where}: unknown setting {_start_of(key)}",
+                hint=f"There are: {', '.join(_SETTINGS)}.",
+                code=Code.BAD_SETTING,
             )
         if known[key.lower()] == "AllowRun" and name == f"/{LOCAL_FILE}":
-            raise Error(f"{where}: only a release may set AllowRun", hint=f"It belongs in /{RELEASE_FILE}.")
+            raise Error(
+                f"{where}: only a release may set AllowRun",
+                hint=f"It belongs in /{RELEASE_FILE}.",
+                code=Code.BAD_SETTING,
+            )
         field, convert = _SETTINGS[known[key.lower()]]
         try:
-            config = config._replace(**{field: convert(typed.unquoted(value))})
+            config = config._replace(**{field: convert(parsing.unquoted(value))})
         except ValueError as error:
             shown = "that" if known[key.lower()] in _NEVER_SHOWN else repr(value[:60])
-            raise Error(f"{where}: {key} cannot be {shown}", hint=f"It must be {error}.") from None
+            raise Error(
+                f"{where}: {key} cannot be {shown}", hint=f"It must be {error}.", code=Code.BAD_SETTING
+            ) from None
     return config
 
 
@@ -148,5 +157,7 @@ def load(files: Iterable[tuple[str, Path]]) -> Config:
         if path.is_file():
             config = parse(f"/{name}", path.read_bytes(), config)
     if config.channel and config.hawkbit:
-        raise Error("both Channel= and HawkBit= are set", hint="Leave one of them empty.")
+        raise Error(
+            "both Channel= and HawkBit= are set", hint="Leave one of them empty.", code=Code.BAD_SETTING
+        )
     return config

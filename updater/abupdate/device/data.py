@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from abupdate import durable
 from abupdate.device.userdata.records import Records
-from abupdate.errors import Error
-from abupdate.progress import amount
+from abupdate.errors import Code, Error
+from abupdate.progress import format_size
 
 # Btrfs needs room for metadata beside the bytes themselves.
 _SLACK = 4 * 1024**2
@@ -29,7 +29,7 @@ class Data(NamedTuple):
         if not self.persistent:
             why = "is encrypted" if self.locked else "cannot be used"
             hint = "Run the command on the device." if self.locked else "See 'abupdate status'."
-            raise Error(f"the data partition {why}", hint=hint)
+            raise Error(f"the data partition {why}", hint=hint, code=Code.DATA_UNAVAILABLE)
 
     @property
     def _reserve(self) -> Path:
@@ -53,9 +53,10 @@ class Data(NamedTuple):
             return
         if size + _SLACK > free + self._reserved():
             raise Error(
-                f"too little space on the data partition: {amount(size + _SLACK)} needed for the download, "
-                f"{amount(free + self._reserved())} free",
+                f"too little space on the data partition: {format_size(size + _SLACK)} needed "
+                f"for the download, {format_size(free + self._reserved())} free",
                 hint="Free some under /var, or apply the bundle from a file.",
+                code=Code.NO_SPACE,
             )
         if not dry_run:
             self.give_up_reserve()

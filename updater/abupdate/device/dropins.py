@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from abupdate.errors import Error, explain
+from abupdate.errors import Code, Error, explain
 
 
 def folders(root: Path, name: str) -> tuple[Path, Path]:
@@ -30,17 +30,21 @@ def execute(what: str, path: Path, *arguments: str, timeout: int | None = None) 
     """Returns its exit status. What it prints goes to standard error."""
     # One that has lost its execute bit must not count as passed.
     if not path.is_file() or not os.access(path, os.X_OK):
-        raise Error(f"the {what} {path} is not executable", hint="Run chmod +x on it.")
+        raise Error(
+            f"the {what} {path} is not executable", hint="Run chmod +x on it.", code=Code.PROGRAM_FAILED
+        )
     try:
         child = subprocess.Popen(
             [path, *arguments], stdin=subprocess.DEVNULL, stdout=sys.__stderr__, process_group=0
         )
     except OSError as error:
-        raise Error(f"cannot run the {what} {explain(error)}", hint="Check its #! line.") from None
+        raise Error(
+            f"cannot run the {what} {explain(error)}", hint="Check its #! line.", code=Code.PROGRAM_FAILED
+        ) from None
     try:
         return child.wait(timeout)
     except subprocess.TimeoutExpired:
-        raise Error(f"the {what} {path.name} did not finish within {timeout} s") from None
+        raise Error(f"the {what} {path.name} did not finish within {timeout} s", code=Code.TIMEOUT) from None
     finally:
         if child.returncode is None:
             with suppress(ProcessLookupError):

@@ -5,7 +5,7 @@ from pathlib import Path
 from abupdate import progress
 from abupdate.device import dropins
 from abupdate.device.model import Device
-from abupdate.errors import Error
+from abupdate.errors import Code, Error
 
 TIMEOUT = 300
 _MOST_WAITING = 8
@@ -14,6 +14,8 @@ _MOST_WAITING = 8
 class Veto(Error):
     """A hook says "not now"."""
 
+    code = Code.VETOED
+
 
 def _hooks(device: Device) -> list[Path]:
     return dropins.find(dropins.folders(device.root, "hooks.d")) if device.root else []
@@ -21,7 +23,7 @@ def _hooks(device: Device) -> list[Path]:
 
 def _call(hook: Path, event: str, version: str) -> None:
     if status := dropins.execute("hook", hook, event, version, timeout=TIMEOUT):
-        raise Error(f"the hook {hook.name} ended with exit status {status}")
+        raise Error(f"the hook {hook.name} ended with exit status {status}", code=Code.PROGRAM_FAILED)
 
 
 def ask(device: Device, version: str) -> None:

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from abupdate.boot.entries import BootEntry
+from abupdate.boot.esp import Esp
+from abupdate.boot.oneshot import OneShot
 from abupdate.device import config, state
 from abupdate.device.config import Config
 from abupdate.device.data import Data
-from abupdate.device.esp import Esp
-from abupdate.device.oneshot import OneShot
 from abupdate.device.state import State
-from abupdate.device.strategy import Strategy
+from abupdate.device.storage.strategy import Strategy
 from abupdate.device.thisboot import RUNTIME, ThisBoot
-from abupdate.disk.entries import BootEntry
 from abupdate.disk.layout import TREE
-from abupdate.errors import Error
+from abupdate.errors import Code, Error
 
 
 @dataclass
@@ -87,7 +87,9 @@ class Device:
             return self.default
         if not (entry := self.entry(self.boot.install)):
             raise Error(
-                "the running release has lost its boot entry", hint="Reboot, to start one that has it."
+                "the running release has lost its boot entry",
+                hint="Reboot, to start one that has it.",
+                code=Code.REBOOT_FIRST,
             )
         return entry
 

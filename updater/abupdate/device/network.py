@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
-from abupdate import typed
+from abupdate import parsing
 from abupdate.device.model import Device
-from abupdate.errors import Error
-from abupdate.release.link import Link
+from abupdate.errors import Code, Error
+from abupdate.net.settings import HttpSettings
 
 
 def device_id(device: Device) -> str:
@@ -15,13 +15,13 @@ def device_id(device: Device) -> str:
     return device.config.device_id or (machine_id.read_text().strip() if machine_id.exists() else "")
 
 
-def link(device: Device) -> Link:
+def link(device: Device) -> HttpSettings:
     config = device.config
 
     def path(name: str) -> Path | None:
         return device.path(name) if name else None
 
-    return Link(
+    return HttpSettings(
         home=config.server,
         authorization=_authorization(device),
         ca_file=path(config.ca_file),
@@ -38,11 +38,17 @@ def _authorization(device: Device) -> str:
     if not config.token_file:
         return ""
     try:
-        words = " ".join(typed.all_lines(device.path(config.token_file).read_bytes())).split()
+        words = " ".join(parsing.all_lines(device.path(config.token_file).read_bytes())).split()
     except OSError as error:
         raise Error(
-            f"cannot read the token: {error.strerror}", hint="Check the path in TokenFile=."
+            f"cannot read the token: {error.strerror}",
+            hint="Check the path in TokenFile=.",
+            code=Code.BAD_SETTING,
         ) from None
-    if len(words) != 1 or not re.fullmatch(r"[!-~]{1,16384}", token := typed.unquoted(words[0])):
-        raise Error(f"{config.token_file} does not hold a token", hint="Put the token alone in it.")
+    if len(words) != 1 or not re.fullmatch(r"[!-~]{1,16384}", token := parsing.unquoted(words[0])):
+        raise Error(
+            f"{config.token_file} does not hold a token",
+            hint="Put the token alone in it.",
+            code=Code.BAD_SETTING,
+        )
     return f"{config.token_kind or ('TargetToken' if config.hawkbit else 'Bearer')} {token}"

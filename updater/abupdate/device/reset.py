@@ -4,7 +4,7 @@ from abupdate import durable
 from abupdate.device.model import Device
 from abupdate.device.outcome import Outcome, Result
 from abupdate.disk.layout import RESET_REQUEST
-from abupdate.errors import Error
+from abupdate.errors import Code, Error
 
 
 def is_pending(device: Device) -> bool:
@@ -16,6 +16,7 @@ def request(device: Device) -> Outcome:
         raise Error(
             "the state partition cannot be mounted, so it cannot hold the request",
             hint="Flash the card anew.",
+            code=Code.STATE_UNAVAILABLE,
         )
     durable.write(device.state_folder / RESET_REQUEST, b"")
     durable.sync_filesystem(device.state_folder)

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from abupdate import durable
-from abupdate.device import btrfs, rot
 from abupdate.device.model import Device
+from abupdate.device.storage import btrfs, error_counters
 from abupdate.errors import Error
 
 FORMAT = 1
@@ -68,7 +68,7 @@ def counters(device: Device) -> dict[str, dict[str, int]]:
     found = {}
     for name, mount in ((running.partition, device.strategy.folder(running)), *other_mounts(device)):
         with suppress(OSError):
-            found[name] = rot.error_counters(mount)
+            found[name] = error_counters.error_counters(mount)
     return found
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from abupdate import durable, progress
-from abupdate.errors import Error
+from abupdate.errors import Code, Error
 
 FORMAT = 1
 _FILE = "state.json"
@@ -82,7 +82,11 @@ def _decode(data: bytes) -> State:
     values = json.loads(data)
     if (found := values.pop("format")) != FORMAT:
         hint = "It needs a newer abupdate."
-        raise Error(f"the device's state has format {found}, and this abupdate reads {FORMAT}", hint=hint)
+        raise Error(
+            f"the device's state has format {found}, and this abupdate reads {FORMAT}",
+            hint=hint,
+            code=Code.UNSUPPORTED_FORMAT,
+        )
     state = State(rejected=[_record(Failure, failure) for failure in values.pop("rejected")])
     if trial := values.pop("trial"):
         state.trial = _record(Trial, trial)
@@ -132,4 +136,6 @@ def check_writable(folder: Path) -> None:
         (folder / "probe").unlink()
     except OSError as error:
         hint = "Remove what does not belong there, or see the kernel's log."
-        raise Error(f"the state partition cannot be written: {error.strerror}", hint=hint) from None
+        raise Error(
+            f"the state partition cannot be written: {error.strerror}", hint=hint, code=Code.STATE_UNAVAILABLE
+        ) from None

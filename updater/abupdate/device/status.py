@@ -2,16 +2,16 @@
 
 from typing import Any
 
+from abupdate.boot.entries import BootEntry, EntryState
 from abupdate.device import reset, scrub
 from abupdate.device.model import Device
 from abupdate.device.outcome import Result
 from abupdate.device.state import Failure
-from abupdate.device.userdata import shelf
-from abupdate.disk.entries import BootEntry, Standing
+from abupdate.device.userdata import saved
 
 
 def _state_of(device: Device, entry: BootEntry) -> str:
-    if entry.standing is Standing.DEMOTED or (device.state.rejection(entry.id) and entry != device.default):
+    if entry.standing is EntryState.DEMOTED or (device.state.rejection(entry.id) and entry != device.default):
         return "rejected"
     if entry.committed:
         return "committed"
@@ -58,7 +58,7 @@ def status(device: Device) -> dict[str, Any]:
         ],
         "rejected": [_failure(failure) for failure in state.rejected],
         "fallback": state.fallback and {**_failure(state.fallback), "log": state.fallback.log},
-        "set_aside": [item.describe(device.data.records) for item in shelf.set_aside(device.data.records)],
+        "set_aside": [item.describe(device.data.records) for item in saved.set_aside(device.data.records)],
         "restores_data": device.restores_data,
         "factory_reset": reset.is_pending(device),
         "scrub": scrub.last(device),

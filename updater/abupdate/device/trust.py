@@ -3,8 +3,8 @@
 from contextlib import suppress
 
 from abupdate.device.model import Device
-from abupdate.errors import Error
-from abupdate.release import keys
+from abupdate.errors import Code, Error
+from abupdate.signing import keys
 
 
 def current(device: Device) -> set[bytes]:
@@ -38,5 +38,7 @@ def adopt(device: Device) -> None:
 def explained(device: Device, refusal: keys.Untrusted) -> Error:
     retired = [keys.fingerprint(key) for key in refusal.signers if key.hex() in device.state.retired_keys]
     return (
-        Error(f"{refusal}; this device has retired {retired[0]}", hint=refusal.hint) if retired else refusal
+        Error(f"{refusal}; this device has retired {retired[0]}", hint=refusal.hint, code=Code.UNTRUSTED)
+        if retired
+        else refusal
     )

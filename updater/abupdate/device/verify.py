@@ -2,13 +2,14 @@
 
 from typing import NamedTuple
 
-from abupdate.device import rot, upkeep
+from abupdate.boot.entries import BootEntry
+from abupdate.device.lifecycle import upkeep
 from abupdate.device.model import Device
-from abupdate.disk.entries import BootEntry
-from abupdate.errors import Error
-from abupdate.release import inspection, listing
-from abupdate.release.inspection import Damage
+from abupdate.device.storage import error_counters
+from abupdate.errors import Code, Error
 from abupdate.release.manifest import Manifest
+from abupdate.tree import inspection, listing
+from abupdate.tree.inspection import Damage
 
 
 class Finding(NamedTuple):
@@ -18,7 +19,7 @@ class Finding(NamedTuple):
 
 
 def damage_of(device: Device, entry: BootEntry, entries: list[listing.Entry]) -> list[Damage]:
-    return inspection.inspect(device.tree(entry), entries, rot.probe)
+    return inspection.inspect(device.tree(entry), entries, error_counters.probe)
 
 
 def intact_manifest(device: Device, entry: BootEntry) -> Manifest | None:
@@ -33,7 +34,11 @@ def named(device: Device, version: str | None) -> BootEntry:
     if found := [entry for entry in installed if version in (None, entry.version)]:
         return found[0]
     versions = ", ".join(dict.fromkeys(entry.version for entry in installed))
-    raise Error(f"no installed release has the version {version!r}", hint=f"There is: {versions}.")
+    raise Error(
+        f"no installed release has the version {version!r}",
+        hint=f"There is: {versions}.",
+        code=Code.NOT_FOUND,
+    )
 
 
 def verify(device: Device, entry: BootEntry) -> list[Finding]:

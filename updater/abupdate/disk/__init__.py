@@ -1,1 +1,1 @@
-"""What lies on a card: the formats that `build` writes and `device` reads, and access to them."""
+"""The partition table, FAT and mounts."""

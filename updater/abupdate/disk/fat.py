@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from abupdate.disk.table import SECTOR
-from abupdate.errors import Error
+from abupdate.errors import Code, Error
 from abupdate.process import BASE_ENVIRONMENT, Argument, run
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class Fat:
         try:
             return run(name, "-i", self.device, *arguments, stdin=stdin, environment=_ENVIRONMENT).stdout
         except Error as error:
-            raise Error(f"{self._name}: {error}", hint=error.hint or _FAILING) from None
+            raise Error(f"{self._name}: {error}", hint=error.hint or _FAILING, code=error.code) from None
 
     def names(self, folder: str) -> list[str]:
         lines = self._tool("mdir", "-a", "-b", f"::/{folder}").decode(errors="replace").splitlines()
@@ -119,13 +119,17 @@ class Fat:
         except OSError as error:
             if error.errno != errno.EBUSY:
                 raise
-            raise Error(f"{self._name} is mounted", hint="Unmount it first.") from None
+            raise Error(f"{self._name} is mounted", hint="Unmount it first.", code=Code.BUSY) from None
         if not run("fsck.fat", "-n", self.device, check=False).returncode:
             return False
         run("fsck.fat", "-a", self.device, check=False)
         self._flush()
         if run("fsck.fat", "-n", self.device, check=False).returncode:
-            raise Error(f"{self._name} is damaged, and fsck.fat cannot repair it", hint=_FAILING)
+            raise Error(
+                f"{self._name} is damaged, and fsck.fat cannot repair it",
+                hint=_FAILING,
+                code=Code.DAMAGED_DISK,
+            )
         for name in self.names(""):
             if re.fullmatch(r"FSCK\d+\.REC", name, re.IGNORECASE):
                 self.delete(name)  # clusters that belonged to no file
@@ -142,7 +146,9 @@ class Fat:
     def _read_back(self, name: str, sha256: bytes) -> None:
         self._flush()
         if self.sha256(name) != sha256:
-            raise Error(f"{self._name} did not keep what was written to {name}", hint=_FAILING)
+            raise Error(
+                f"{self._name} did not keep what was written to {name}", hint=_FAILING, code=Code.DAMAGED_DISK
+            )
 
 
 def _hasher(data: bytes = b"") -> "HASH":

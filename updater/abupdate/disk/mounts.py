@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from abupdate.disk.table import Partition
-from abupdate.errors import Error
+from abupdate.errors import Code, Error
 from abupdate.process import run
 
 _CLONE_NEWNS = 0x20000
@@ -25,7 +25,11 @@ _LOOP_CONFIG = struct.Struct("=I56xI240x")
 def make_private() -> None:
     """Gives this process a mount namespace of its own."""
     if ctypes.CDLL(None, use_errno=True).unshare(_CLONE_NEWNS):
-        raise Error(f"cannot mount here: {os.strerror(ctypes.get_errno())}", hint="Run the command as root.")
+        raise Error(
+            f"cannot mount here: {os.strerror(ctypes.get_errno())}",
+            hint="Run the command as root.",
+            code=Code.PERMISSION_DENIED,
+        )
     run("mount", "--make-rslave", "/")
 
 
@@ -34,7 +38,11 @@ def claim(disk: Path, *, writable: bool) -> Iterator[int]:
     """Opens an image or a card, and keeps everyone else off it."""
     mode = disk.stat().st_mode
     if not stat.S_ISREG(mode) and not stat.S_ISBLK(mode):
-        raise Error(f"{disk} is neither a disk nor an image", hint="Name a card or an image file.")
+        raise Error(
+            f"{disk} is neither a disk nor an image",
+            hint="Name a card or an image file.",
+            code=Code.NOT_A_DEVICE,
+        )
     flags = os.O_RDWR if writable else os.O_RDONLY
     with ExitStack() as stack:
         try:
@@ -50,7 +58,7 @@ def claim(disk: Path, *, writable: bool) -> Iterator[int]:
             if error.errno not in (errno.EBUSY, errno.EAGAIN):
                 raise
             hint = "Unmount it, and wait for any QEMU or other abupdate that has it open."
-            raise Error(f"{disk} is in use", hint=hint) from None
+            raise Error(f"{disk} is in use", hint=hint, code=Code.BUSY) from None
         # Loop devices may outlive this block by a moment, so they do not get the holder's descriptor.
         backing = os.open(disk, flags)
         stack.callback(os.close, backing)
@@ -107,7 +115,9 @@ def mounted(device: Path, folder: Path, options: str) -> Iterator[Path]:
         # Before Linux 6.7, Btrfs may hand out a mounted clone in place of the device asked for.
         source = run("findmnt", "-nvo", "SOURCE", "--mountpoint", folder).stdout.decode().strip()
         if not os.path.samefile(source, device):
-            raise Error("a copy of this disk is mounted already", hint="Unmount that one first.")
+            raise Error(
+                "a copy of this disk is mounted already", hint="Unmount that one first.", code=Code.BUSY
+            )
         yield folder
     finally:
         run("umount", "--no-mtab", "--recursive", folder)

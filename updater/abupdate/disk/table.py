@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from abupdate.errors import Error
+from abupdate.errors import Code, Error
 from abupdate.process import Argument, run
 
 SECTOR = 512
@@ -35,7 +35,11 @@ def read(disk: Path, sfdisk: Sequence[Argument] = ("sfdisk",)) -> dict[str, Part
     }
     if not {"esp", "state", "data"} <= found.keys():
         hint = "Name a whole card, or an image that 'abupdate build' made, uncompressed and complete."
-        raise Error(f"{disk} is not an abupdate disk", hint=hint)
+        raise Error(f"{disk} is not an abupdate disk", hint=hint, code=Code.NOT_A_DEVICE)
     if len(found) != len(rows):
-        raise Error(f"{disk} has two partitions of one name", hint="Rename the one that was added.")
+        raise Error(
+            f"{disk} has two partitions of one name",
+            hint="Rename the one that was added.",
+            code=Code.NOT_A_DEVICE,
+        )
     return found

@@ -6,16 +6,19 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from abupdate.device import apply, network, trial, trust
+from abupdate.device import network, trust
+from abupdate.device.install import apply
+from abupdate.device.lifecycle import trial
 from abupdate.device.model import Device
 from abupdate.device.outcome import Outcome, Result
-from abupdate.errors import Error
+from abupdate.errors import Code, Error
 from abupdate.fleet.step import Request, Step
-from abupdate.progress import amount
-from abupdate.release import channel, web
+from abupdate.net import web
+from abupdate.net.client import Client
+from abupdate.net.settings import HttpSettings
+from abupdate.progress import format_size
+from abupdate.release import channel
 from abupdate.release.channel import Index, Release
-from abupdate.release.client import Client
-from abupdate.release.link import Link
 from abupdate.release.version import compare
 
 # Seconds. Where files have a fixed date, a server gives two indexes of one size the same ETag.
@@ -27,7 +30,7 @@ def _url(device: Device) -> str:
     return parts._replace(path=parts.path.rstrip("/").removesuffix(channel.SUFFIX) + channel.SUFFIX).geturl()
 
 
-def fetch(device: Device, link: Link, *, keep: bool = False) -> Index:
+def fetch(device: Device, link: HttpSettings, *, keep: bool = False) -> Index:
     """The last index is kept, so that asking for an unchanged one costs only headers."""
     client, trusted = Client(url := _url(device), link), trust.current(device)
     name = unquote(urlsplit(url).path.rpartition("/")[2]).removesuffix(channel.SUFFIX)
@@ -59,11 +62,13 @@ def _accept(device: Device, index: Index) -> None:
         raise Error(
             f"the channel is for {index.compatible!r}, and this device is {device.running.compatible!r}",
             hint="Check Channel=.",
+            code=Code.INCOMPATIBLE,
         )
     if index.serial < (seen := device.state.channels.get(index.channel, 0)):
         raise Error(
             f"the index of {index.channel} is older than one seen before: serial {index.serial}, not {seen}",
             hint="A cache may be stale. If the folder was restored from a backup, publish a change.",
+            code=Code.STALE_INDEX,
         )
     if index.serial > seen:
         device.state.channels[index.channel] = index.serial
@@ -114,13 +119,15 @@ def _take(device: Device, release: Release, request: Request) -> Outcome:
     # A delta is published only if it is smaller than the blocks that it stands for.
     delta = next((delta for delta in release.deltas if delta.base == device.running.id), None)
     if delta and request.look:
-        message = f"Release {release.version} is available, as a delta of {amount(delta.size)}."
+        message = f"Release {release.version} is available, as a delta of {format_size(delta.size)}."
         return Outcome(Result.UPDATE_AVAILABLE, release.version, message, {"bytes_to_fetch": delta.size})
     stored = delta or release
     with apply.authenticated(device, web.beside(_url(device), stored.file), size=stored.size) as bundle:
         if bundle.header.id != release.id:
             raise Error(
-                f"{bundle.source.name} is not the release that the index names", hint="Upload it again."
+                f"{bundle.source.name} is not the release that the index names",
+                hint="Upload it again.",
+                code=Code.BAD_ANSWER,
             )
         return apply.take(
             device, bundle, retry=request.retry, dry_run=request.look, download_only=request.download_only

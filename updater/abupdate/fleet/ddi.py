@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlsplit
 
-from abupdate.errors import Error
-from abupdate.release.client import Client, Refused
-from abupdate.release.link import Link
+from abupdate.errors import Code, Error
+from abupdate.net.client import Client, Refused
+from abupdate.net.settings import HttpSettings
 from abupdate.release.source import is_web
 
 # The server refuses more.
@@ -34,7 +34,7 @@ class Deployment(NamedTuple):
 
 
 class Ddi:
-    def __init__(self, tenant_url: str, controller: str, link: Link) -> None:
+    def __init__(self, tenant_url: str, controller: str, link: HttpSettings) -> None:
         self._parts, self._link = urlsplit(tenant_url), link
         self._base = f"{self._parts.path.rstrip('/')}/controller/v1/{quote(controller, safe='')}"
 
@@ -52,7 +52,9 @@ class Ddi:
             hint = (
                 "Check that HawkBit= is the server's URL and the tenant. A captive portal may be in the way."
             )
-            raise Error(f"{client.name} does not answer as hawkBit does", hint=hint) from None
+            raise Error(
+                f"{client.name} does not answer as hawkBit does", hint=hint, code=Code.BAD_ANSWER
+            ) from None
 
     def poll(self) -> Poll:
         """The first one registers the device."""

@@ -5,25 +5,30 @@ from contextlib import suppress
 from dataclasses import replace
 
 from abupdate import __version__, progress
-from abupdate.device import apply, hooks, network, trial, upkeep
+from abupdate.device import hooks, network
+from abupdate.device.install import apply
+from abupdate.device.lifecycle import trial, upkeep
 from abupdate.device.model import Device
 from abupdate.device.outcome import Outcome, Result
 from abupdate.device.state import Action
-from abupdate.errors import Error, explain, printable
+from abupdate.errors import Code, Error, Outage, explain, printable
 from abupdate.fleet import offers
 from abupdate.fleet.ddi import Ddi, Deployment
 from abupdate.fleet.step import Request, Step
-from abupdate.release.client import Refused
-from abupdate.release.link import Link
-from abupdate.release.source import Outage
+from abupdate.net.client import Refused
+from abupdate.net.settings import HttpSettings
 
 # The server keeps a limited number of messages for each action.
 _PROGRESS_STEPS = 4
 
 
-def connect(device: Device, link: Link) -> Ddi:
+def connect(device: Device, link: HttpSettings) -> Ddi:
     if not (name := network.device_id(device)):
-        raise Error("this card has never booted, and so has no identity", hint="Boot it, or set DeviceID=.")
+        raise Error(
+            "this card has never booted, and so has no identity",
+            hint="Boot it, or set DeviceID=.",
+            code=Code.BAD_SETTING,
+        )
     return Ddi(device.config.hawkbit, name, replace(link, limit=0))
 
 
@@ -149,7 +154,11 @@ class Session:
         found, refusals = offers.fitting(self._device, deployment.bundles.values())
         if not found:
             causes = "; ".join(map(str, refusals)) or "it has no .abu file"
-            raise Error(f"the deployment has no bundle for this device: {causes}", hint="Assign another.")
+            raise Error(
+                f"the deployment has no bundle for this device: {causes}",
+                hint="Assign another.",
+                code=Code.INCOMPATIBLE,
+            )
         return found[0]
 
     def _work(self, number: int, deployment: Deployment) -> Step:
@@ -185,7 +194,10 @@ class Session:
         def watch(done: int, total: int) -> None:
             nonlocal told
             if (step := done * _PROGRESS_STEPS // total) > told:
-                told, line = step, f"Downloading: {progress.amount(done)} of {progress.amount(total)}."
+                told, line = (
+                    step,
+                    f"Downloading: {progress.format_size(done)} of {progress.format_size(total)}.",
+                )
                 with suppress(Error):
                     self._ddi.tell(action.number, "download", [line], progress=(step, _PROGRESS_STEPS))
 
@@ -197,7 +209,11 @@ class Session:
         device.save_state()
         with apply.authenticated(device, location) as bundle:
             if bundle.header.id != action.release:
-                raise Error(f"{bundle.source.name} has changed", hint="Assign the release again.")
+                raise Error(
+                    f"{bundle.source.name} has changed",
+                    hint="Assign the release again.",
+                    code=Code.BAD_ANSWER,
+                )
             bundle.link.watcher = watch
             apply.take(device, bundle, retry=True, download_only=not arm)
         action.downloaded = True

@@ -4,11 +4,10 @@ from collections.abc import Iterable
 from functools import cmp_to_key
 from typing import NamedTuple
 
-from abupdate.device import apply
+from abupdate.device.install import apply
 from abupdate.device.model import Device
-from abupdate.errors import Error, explain
+from abupdate.errors import Code, Error, Outage, explain
 from abupdate.release.header import Header
-from abupdate.release.source import Outage
 from abupdate.release.version import compare
 
 
@@ -25,9 +24,15 @@ def fitting(device: Device, locations: Iterable[str]) -> tuple[list[Offer], list
             with apply.authenticated(device, location) as bundle:
                 header, name = bundle.header, bundle.source.name
             if header.compatible != running.compatible:
-                raise Error(f"{name} is for {header.compatible!r}, and this device is {running.compatible!r}")
+                raise Error(
+                    f"{name} is for {header.compatible!r}, and this device is {running.compatible!r}",
+                    code=Code.INCOMPATIBLE,
+                )
             if header.base and header.base.version != running.version and header.id != running.id:
-                raise Error(f"{name} is a delta from {header.base.version}, and {running.version} is running")
+                raise Error(
+                    f"{name} is a delta from {header.base.version}, and {running.version} is running",
+                    code=Code.NEEDS_FULL_BUNDLE,
+                )
             offers.append(Offer(location, header))
         except Outage:
             raise

@@ -4,10 +4,11 @@ import time
 from dataclasses import replace
 
 from abupdate import progress
-from abupdate.device import attach, health, network, trial
+from abupdate.device import attach, network
+from abupdate.device.lifecycle import health, trial
 from abupdate.device.model import Device
 from abupdate.device.thisboot import ThisBoot
-from abupdate.errors import Error, explain, printable
+from abupdate.errors import Code, Error, explain, printable
 from abupdate.fleet import channel, hawkbit
 from abupdate.fleet.step import Request, Step
 
@@ -18,7 +19,7 @@ class Server:
     def __init__(self, device: Device) -> None:
         if not device.config.server:
             hint = "Set Channel= or HawkBit= in /etc/abupdate/abupdate.conf, or give 'apply' a SOURCE."
-            raise Error("this device has no channel", hint=hint)
+            raise Error("this device has no channel", hint=hint, code=Code.NO_SERVER)
         self._device = device
         self.interval = device.config.check_interval
 
@@ -60,7 +61,7 @@ def require_in_trial(boot: ThisBoot) -> None:
         if not device.config.server:
             boot.check_note.write_text("for a channel")
             hint = "If that is meant, give the release NetworkCheck=no."
-            raise Error("this release has no channel, and the old one had", hint=hint)
+            raise Error("this release has no channel, and the old one had", hint=hint, code=Code.NO_SERVER)
         boot.check_note.write_text(health.NETWORK)
         said = None
         while boot.resets_on_failure and (cause := trouble(device)):

@@ -4,14 +4,14 @@ import json
 import random
 import time
 
-from abupdate import process, progress
-from abupdate.device import attach, window
+from abupdate import parsing, process, progress
+from abupdate.device import attach
 from abupdate.device.config import Config
 from abupdate.device.model import Device
 from abupdate.device.thisboot import ThisBoot
-from abupdate.errors import printable
+from abupdate.errors import Outage, printable
+from abupdate.fleet import window
 from abupdate.fleet.step import Request, Step
-from abupdate.release.source import Outage
 
 # Seconds. After a power cut in a whole town, the devices should not all ask at once.
 _AFTER_BOOT = 600
@@ -64,7 +64,9 @@ def _jittered(seconds: int) -> float:
 
 def _reboot_or_wait(device: Device, step: Step) -> float:
     """Returns in how many seconds it is worth trying again."""
-    opening = (window.ALWAYS if step.window_open else device.config.reboot_window).opens(time.localtime())
+    opening = window.opens(
+        parsing.ALWAYS if step.window_open else device.config.reboot_window, time.localtime()
+    )
     if not opening:
         return _hold(device, "there is no RebootWindow=", float("inf"))
     wait, length = opening

@@ -7,14 +7,14 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from abupdate import progress
-from abupdate.device import apply
+from abupdate.device.install import apply
 from abupdate.device.model import Device
 from abupdate.device.outcome import Outcome, Result
 from abupdate.device.thisboot import ThisBoot
-from abupdate.errors import Error, printable
+from abupdate.errors import Code, Error, printable
 from abupdate.fleet import offers
 from abupdate.process import output, run
-from abupdate.release.contents import Unfit
+from abupdate.release.reader import Unfit
 from abupdate.release.version import compare
 
 # ext4 would replay its journal even on a read-only mount.
@@ -30,7 +30,11 @@ def is_own(boot: ThisBoot, partition: Path) -> bool:
 def mounted(partition: Path) -> Iterator[Path]:
     kind = output("blkid", "--probe", "--match-tag=TYPE", "--output=value", partition)
     if kind not in _OPTIONS:
-        raise Error(f"{partition} holds {kind or 'no filesystem'}", hint="Use FAT, exFAT or ext4.")
+        raise Error(
+            f"{partition} holds {kind or 'no filesystem'}",
+            hint="Use FAT, exFAT or ext4.",
+            code=Code.UNSUPPORTED_FORMAT,
+        )
     with ExitStack() as stack:
         folder = Path(tempfile.mkdtemp(prefix="abupdate-usb-"))
         stack.callback(folder.rmdir)

@@ -11,16 +11,18 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from abupdate import progress
-from abupdate.errors import Error
+from abupdate.errors import Code, Error
 
 
 def folder(*parts: str) -> Path:
     if os.geteuid():
-        raise Error("this command needs root", hint="Run it with sudo.")
+        raise Error("this command needs root", hint="Run it with sudo.", code=Code.PERMISSION_DENIED)
     root = Path(os.environ.get("ABUPDATE_CACHE") or "/var/cache/abupdate").resolve()
     if root.is_relative_to("/usr") or root.is_relative_to("/etc"):
         raise Error(
-            f"the cache cannot lie in {root}", hint="Set ABUPDATE_CACHE to a folder outside /usr and /etc."
+            f"the cache cannot lie in {root}",
+            hint="Set ABUPDATE_CACHE to a folder outside /usr and /etc.",
+            code=Code.INVALID_ARGUMENT,
         )
     # Private, since it holds trees with set-UID programs that get no security updates.
     root.mkdir(0o700, parents=True, exist_ok=True)

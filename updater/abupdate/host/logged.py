@@ -4,7 +4,7 @@ import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from abupdate.errors import Error
+from abupdate.errors import Code, Error
 from abupdate.process import Argument
 
 
@@ -42,4 +42,4 @@ def run_logged(
         lines = log.read_text().strip().splitlines()
         causes = [line for line in lines if line.startswith(("E: ", "abupdate: ")) or "No space left" in line]
         cause = causes[0].removeprefix("abupdate: ") if causes else "; ".join(lines[-3:]) or "no output"
-        raise Error(f"{what} failed: {cause}", hint=f"The whole log is in {log}.")
+        raise Error(f"{what} failed: {cause}", hint=f"The whole log is in {log}.", code=Code.BUILD_FAILED)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from abupdate import progress, typed
-from abupdate.errors import Error
+from abupdate import parsing, progress
+from abupdate.errors import Code, Error
 from abupdate.host import cache
 from abupdate.host.logged import run_logged
 from abupdate.process import BASE_ENVIRONMENT, Argument
@@ -53,13 +53,17 @@ class Tools:
 
 
 def read_sources(path: Path) -> list[str]:
-    lines = [(number, line.split()) for number, line in typed.lines(path.read_bytes())]
+    lines = [(number, line.split()) for number, line in parsing.lines(path.read_bytes())]
     hint = f"Write one archive on each line: deb URL {SUITE} {' '.join(COMPONENTS)}"
     for number, words in lines:
         if words[0] not in ("deb", "deb-src") or len(words) < 4:
-            raise Error(f"{path}, line {number}: this is not a line of a sources.list", hint=hint)
+            raise Error(
+                f"{path}, line {number}: this is not a line of a sources.list",
+                hint=hint,
+                code=Code.INVALID_ARGUMENT,
+            )
     if not (sources := [" ".join(words) for _, words in lines if words[0] == "deb"]):
-        raise Error(f"{path} names no archive", hint=hint)
+        raise Error(f"{path} names no archive", hint=hint, code=Code.INVALID_ARGUMENT)
     return sources
 
 
@@ -84,7 +88,9 @@ def _bootstrap(tree: Path, packages: list[str], sources: list[str]) -> None:
     if not shutil.which("mmdebstrap") or not Path(KEYRING).exists():
         if not shutil.which("apt-get"):
             raise Error(
-                "mmdebstrap is missing", hint="Install it and Debian's archive keyring, or use Debian."
+                "mmdebstrap is missing",
+                hint="Install it and Debian's archive keyring, or use Debian.",
+                code=Code.MISSING_DEPENDENCY,
             )
         progress.say("Installing mmdebstrap and Debian's archive keyring on this machine")
         # A host may list an archive that it cannot reach, so only the installation has to succeed.

@@ -2,7 +2,7 @@
 
 import re
 
-from abupdate.errors import Error
+from abupdate.errors import Code, Error
 
 
 def unattended(binary: bytes) -> bytes:
@@ -14,7 +14,9 @@ def unattended(binary: bytes) -> bytes:
     found = list(re.finditer(rb"bootcmd=bootflow scan[^\0]*\0(?:[^\0]+\0)+(?=\0)", binary))
     if len(found) != 1:
         raise Error(
-            "this U-Boot has no default environment of the known form", hint="Use Debian 13's U-Boot."
+            "this U-Boot has no default environment of the known form",
+            hint="Use Debian 13's U-Boot.",
+            code=Code.BUILD_FAILED,
         )
     old = found[0]
     values = dict(item.split(b"=", 1) for item in old[0].split(b"\0")[:-1])

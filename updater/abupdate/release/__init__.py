@@ -1,1 +1,1 @@
-"""Formats: manifests, signatures and bundles, and writing the tree that they describe."""
+"""The formats: manifest, bundle and channel index."""

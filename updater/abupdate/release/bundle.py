@@ -5,18 +5,18 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from abupdate import progress
+from abupdate.net.settings import HttpSettings
 from abupdate.release import envelope, header
 from abupdate.release.header import Piece
-from abupdate.release.link import Link
-from abupdate.release.listing import digest
 from abupdate.release.source import Source, open_source
+from abupdate.tree.listing import digest
 
 # Bytes that are fetched and dropped to save a request, whose TLS handshake and round trips cost too.
 _BRIDGE = 32 * 1024
 
 
 class Bundle:
-    def __init__(self, source: Source, trusted: Collection[bytes] | None, link: Link) -> None:
+    def __init__(self, source: Source, trusted: Collection[bytes] | None, link: HttpSettings) -> None:
         self.source, self.trusted, self.link = source, trusted, link
         front = envelope.read(source, trusted)
         self.signers = list(front.signatures)
@@ -74,15 +74,15 @@ class Bundle:
             return self._start + _end(pieces)
         return self._taken + sum(_end(run) - run[0].offset for run in self._runs(pieces))
 
-    def afford(self, pieces: list[Piece]) -> None:
+    def check_quota(self, pieces: list[Piece]) -> None:
         """Raises if the download limit would stop these pieces, so that none is fetched in vain."""
         if self.source.remote:
-            self.link.afford(self.cost(pieces) - self._taken)
+            self.link.check_quota(self.cost(pieces) - self._taken)
 
     def fetch(self, pieces: list[Piece]) -> None:
         """Verifies the pieces, which are in order, and spools a server's."""
         label = "Downloading" if self.source.remote else "Verifying"
-        self.afford(pieces)
+        self.check_quota(pieces)
         done, total = 0, sum(piece.size for piece in pieces)
         with progress.step(label, total) as advance:
             for run in self._runs(pieces):
@@ -100,13 +100,13 @@ def _end(pieces: list[Piece]) -> int:
 
 @contextmanager
 def open_bundle(
-    location: str, trusted: Collection[bytes] | None, link: Link | None = None, *, size: int = 0
+    location: str, trusted: Collection[bytes] | None, link: HttpSettings | None = None, *, size: int = 0
 ) -> Iterator[Bundle]:
     """With `trusted` None, nothing vouches for the bundle: that is for a workstation's own files only.
 
     A small bundle whose `size` is known takes one request.
     """
-    link = link or Link()
+    link = link or HttpSettings()
     with closing(open_source(location, link)) as source:
         if 0 < size <= _BRIDGE:
             source.read(0, size)

@@ -3,18 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from abupdate.release import listing
-from abupdate.release.listing import Entry
 from abupdate.release.manifest import Manifest
-
-_ASPECTS = {
-    "content": ("sha256", "device"),
-    "target": ("target",),
-    "mode": ("mode",),
-    "owner": ("uid", "gid"),
-    "attributes": ("xattrs",),
-    "time": ("mtime",),
-}
+from abupdate.tree import listing
+from abupdate.tree.compare import differences
+from abupdate.tree.listing import Entry
 
 
 class PackageChange(NamedTuple):
@@ -41,15 +33,6 @@ def _by_path(release: Manifest) -> dict[bytes, Entry]:
     for entry in release.entries:
         entries[entry.path] = entries[entry.target] if entry.type == "hardlink" else entry
     return entries
-
-
-def differences(old: Entry, new: Entry) -> list[str]:
-    if old.type != new.type:
-        return ["type"]
-    found = [
-        aspect for aspect, names in _ASPECTS.items() if any(getattr(old, n) != getattr(new, n) for n in names)
-    ]
-    return found + ["links"] * (old.path != new.path)
 
 
 def files(old: Manifest, new: Manifest) -> Iterator[FileChange]:

@@ -7,10 +7,12 @@ from collections.abc import Collection, Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from abupdate.errors import Error
-from abupdate.release import keys, listing, manifest
+from abupdate.errors import Code, Error
+from abupdate.release import manifest
 from abupdate.release.header import file_name
 from abupdate.release.version import check_name
+from abupdate.signing import keys
+from abupdate.tree import listing
 
 FORMAT = 1
 SUFFIX = ".index"
@@ -65,14 +67,16 @@ def decode(name: str, data: bytes, trusted: Collection[bytes], channel: str) -> 
     """`data` is the file `name`, which has to be the index of `channel`."""
     if not (first := _FIRST_LINE.match(data)):
         hint = "Check Channel=. A captive portal, or a tool that changes line ends, may be in the way."
-        raise Error(f"{name} is not a channel's index", hint=hint)
+        raise Error(f"{name} is not a channel's index", hint=hint, code=Code.BAD_INDEX)
     manifest.check_format(name, int(first[1]), FORMAT)
     lines = _SIGNATURES.match(data, first.end())
     assert lines
     words = [bytes.fromhex(word) for word in lines[0].decode().split()]
     signatures, body = dict(zip(words[::2], words[1::2], strict=True)), data[lines.end() :]
     if not keys.all_valid(body, signatures, _CONTEXT):
-        raise Error(f"{name} is damaged: a signature does not match", hint="Upload it again.")
+        raise Error(
+            f"{name} is damaged: a signature does not match", hint="Upload it again.", code=Code.BAD_INDEX
+        )
     keys.check_trusted(name, signatures, trusted, hint="Publish it again, with a trusted key as well.")
     with manifest.decoding(name):
         values = json.loads(body)
@@ -84,7 +88,11 @@ def decode(name: str, data: bytes, trusted: Collection[bytes], channel: str) -> 
         )
     if index.channel != channel:
         hint = "An index cannot be copied or renamed; promote the release with 'abupdate publish'."
-        raise Error(f"{name} is the index of the channel {index.channel}, not of {channel}", hint=hint)
+        raise Error(
+            f"{name} is the index of the channel {index.channel}, not of {channel}",
+            hint=hint,
+            code=Code.BAD_INDEX,
+        )
     return index
 
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from abupdate import durable
-from abupdate.errors import Error
-from abupdate.release import keys
+from abupdate.errors import Code, Error
 from abupdate.release.manifest import check_format
 from abupdate.release.source import FileSource, Source
+from abupdate.signing import keys
 
 FORMAT = 1
 MAGIC = b"ABUPDATE"
@@ -31,13 +31,15 @@ class Envelope:
 
     def encode(self) -> bytes:
         if len(self.signatures) > MAX_SIGNATURES:
-            raise Error(f"a bundle may carry at most {MAX_SIGNATURES} signatures")
+            raise Error(f"a bundle may carry at most {MAX_SIGNATURES} signatures", code=Code.INVALID_ARGUMENT)
         preamble = _PREAMBLE.pack(MAGIC, FORMAT, len(self.header), len(self.signatures))
         return preamble + self.header + b"".join(_SIGNATURE.pack(*pair) for pair in self.signatures.items())
 
 
 def damaged(source: Source, what: str) -> Error:
-    return Error(f"{source.name} is damaged: {what}", hint="Copy or upload the bundle again.")
+    return Error(
+        f"{source.name} is damaged: {what}", hint="Copy or upload the bundle again.", code=Code.BAD_BUNDLE
+    )
 
 
 def _resembles(start: bytes) -> str:
@@ -56,7 +58,11 @@ def read(source: Source, trusted: Collection[bytes] | None) -> Envelope:
     """Checks every signature, and that one is by a trusted key, unless `trusted` is None."""
     data = source.read(0, _FIRST_READ)
     if not data.startswith(MAGIC):
-        raise Error(f"{source.name} is not a bundle: {_resembles(data)}", hint="Give a release's .abu file.")
+        raise Error(
+            f"{source.name} is not a bundle: {_resembles(data)}",
+            hint="Give a release's .abu file.",
+            code=Code.BAD_BUNDLE,
+        )
     if len(data) < _PREAMBLE.size:
         raise damaged(source, "it is cut short")
     _, found, header_size, count = _PREAMBLE.unpack_from(data)

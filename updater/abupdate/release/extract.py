@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from abupdate.errors import Error
-from abupdate.progress import amount
-from abupdate.release import filling, listing, opening, scan
+from abupdate.errors import Code, Error, Outage
+from abupdate.progress import format_size
+from abupdate.release import opening
 from abupdate.release.bundle import Bundle
-from abupdate.release.contents import Base
-from abupdate.release.source import Outage
-from abupdate.release.stock import Stock
-from abupdate.release.writer import set_attributes, write_tree
+from abupdate.release.reader import Base
+from abupdate.tree import filling, listing, scan
+from abupdate.tree.chunk_index import ChunkIndex
+from abupdate.tree.writer import set_attributes, write_tree
 
 _SPOOL = "downloads"
 
@@ -40,11 +40,13 @@ def _workshop(target: Path) -> Iterator[Path]:
     fd = os.open(work, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:
         if (status := os.fstat(fd)).st_uid != os.geteuid() or status.st_mode & 0o077:
-            raise Error(f"{work} is in the way", hint="Remove it.")
+            raise Error(f"{work} is in the way", hint="Remove it.", code=Code.ALREADY_EXISTS)
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise Error(f"another abupdate is writing {target}", hint="Wait for it to finish.") from None
+            raise Error(
+                f"another abupdate is writing {target}", hint="Wait for it to finish.", code=Code.BUSY
+            ) from None
         resumable = False
         try:
             yield work
@@ -67,11 +69,13 @@ def _as_base(tree: Path, entries: list[listing.Entry], manifest: Path) -> Base:
 def extract(bundle: Bundle, target: Path, *, base: Path | None = None) -> None:
     """`target` appears only when it is whole. What `base` holds is not read from the bundle."""
     if os.path.lexists(target):
-        raise Error(f"{target} exists already", hint="Name a new folder.")
+        raise Error(f"{target} exists already", hint="Name a new folder.", code=Code.ALREADY_EXISTS)
     if not target.parent.is_dir():
-        raise Error(f"the folder {target.parent} does not exist", hint="Make it first.")
+        raise Error(f"the folder {target.parent} does not exist", hint="Make it first.", code=Code.NOT_FOUND)
     if base and target.resolve().is_relative_to(base.resolve()):
-        raise Error(f"{target} lies inside the base", hint="Name a folder outside it.")
+        raise Error(
+            f"{target} lies inside the base", hint="Name a folder outside it.", code=Code.INVALID_ARGUMENT
+        )
     entries = scan.scan(base) if base else []
     with _workshop(target) as work:
         old = _as_base(base, entries, work / "base") if base else None
@@ -85,19 +89,20 @@ def extract(bundle: Bundle, target: Path, *, base: Path | None = None) -> None:
 def _write(bundle: Bundle, base: Base | None, work: Path) -> listing.Entry:
     _discard(work / "tree")
     bundle.spool_in(work / _SPOOL)
-    contents, stock = opening.contents_of(bundle, base), Stock()
+    contents, chunk_index = opening.reader_of(bundle, base), ChunkIndex()
     entries = contents.manifest.entries
     if base:
-        stock.add(base.tree, base.entries)
-    pieces = bundle.unspooled(contents.pieces(filling.lacking([], entries, stock)))
+        chunk_index.add(base.tree, base.entries)
+    pieces = bundle.unspooled(contents.pieces(filling.lacking([], entries, chunk_index)))
     # A lower bound, since holes, clones and compression may save the rest.
     if (needed := sum(piece.size for piece in pieces)) > (free := shutil.disk_usage(work).free):
         raise Error(
-            f"too little space in {work.parent}: {amount(needed)} needed, {amount(free)} free",
+            f"too little space in {work.parent}: {format_size(needed)} needed, {format_size(free)} free",
             hint="Free some, or extract elsewhere.",
+            code=Code.NO_SPACE,
         )
     if bundle.source.remote:
         bundle.fetch(pieces)
     (work / "tree").mkdir()
-    write_tree(work / "tree", entries, old=[], stock=stock, fetch=contents.chunk)
+    write_tree(work / "tree", entries, old=[], chunk_index=chunk_index, fetch=contents.chunk)
     return entries[0]

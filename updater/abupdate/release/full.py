@@ -6,12 +6,12 @@ from functools import cached_property, lru_cache
 
 import zstandard
 
-from abupdate.errors import Error
-from abupdate.release import listing
+from abupdate.errors import Code, Error
 from abupdate.release.bundle import Bundle
-from abupdate.release.contents import Base, Contents
 from abupdate.release.header import Piece
-from abupdate.release.listing import Entry
+from abupdate.release.reader import Base, BundleReader
+from abupdate.tree import listing
+from abupdate.tree.listing import Entry
 
 CODEC = "zstd"
 MAX_BLOCK = 8 * 1024**2
@@ -31,7 +31,7 @@ def stored_chunks(entries: Iterable[Entry]) -> Iterator[tuple[Entry, listing.Chu
                 yield entry, chunk
 
 
-class Full(Contents):
+class Full(BundleReader):
     def __init__(self, bundle: Bundle, base: Base | None = None) -> None:
         super().__init__(bundle, base)
         self._block = lru_cache(maxsize=4)(self._decode_block)
@@ -54,7 +54,9 @@ class Full(Contents):
         blocks: list[tuple[Piece, int]] = []
         chunks = stored_chunks(self.manifest.entries)
         index = self.bundle.read(self.bundle.header.index)
-        mismatch = Error("the bundle's index does not fit its manifest", hint=listing.REMAKE)
+        mismatch = Error(
+            "the bundle's index does not fit its manifest", hint=listing.REMAKE, code=Code.BAD_BUNDLE
+        )
         if len(index) % INDEX_RECORD.size:
             raise mismatch
         offset = self.bundle.header.blocks
@@ -67,7 +69,11 @@ class Full(Contents):
                 places[chunk] = _PLACE.pack(len(blocks), decoded, size)
                 decoded += size
                 if max(stored, decoded) > MAX_BLOCK:
-                    raise Error(f"a block may hold at most {MAX_BLOCK >> 20} MiB", hint=listing.REMAKE)
+                    raise Error(
+                        f"a block may hold at most {MAX_BLOCK >> 20} MiB",
+                        hint=listing.REMAKE,
+                        code=Code.BAD_BUNDLE,
+                    )
             blocks.append((Piece(offset, stored, sha256), decoded))
             offset += stored
         if next(chunks, None) or offset > self.bundle.header.size:

@@ -4,8 +4,9 @@ import json
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from abupdate.release import listing, manifest
+from abupdate.release import manifest
 from abupdate.release.version import check_name
+from abupdate.tree import listing
 
 MAX_SECTION = 64 * 1024**2
 

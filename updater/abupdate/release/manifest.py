@@ -9,16 +9,15 @@ from functools import cmp_to_key
 from pathlib import Path
 from typing import BinaryIO
 
-from abupdate.errors import Error
-from abupdate.release import listing
-from abupdate.release.listing import Entry
+from abupdate.errors import Code, Error
 from abupdate.release.version import check_name, compare
+from abupdate.tree import listing
+from abupdate.tree.listing import Entry
 
 FORMAT = 1
 MAX_SIZE = 256 * 1024**2
 MAX_LINE = 8 * 1024**2
 MAX_SUBVOLUMES = 64
-SUBVOLUMES_FILE = "usr/lib/abupdate/subvolumes"
 
 
 @dataclass(frozen=True)
@@ -71,6 +70,7 @@ class Manifest:
                 raise Error(
                     f"release {self.version} has no {what} at /{listing.text(path)}, so it cannot boot",
                     hint="Use a bundle that 'abupdate build' made.",
+                    code=Code.BAD_RELEASE,
                 )
             found.append(entry)
         return found[0], found[1]
@@ -85,16 +85,22 @@ _MODULES = b"usr/lib/modules"
 def _check_subvolumes(subvolumes: tuple[bytes, ...], entries: list[Entry]) -> None:
     if not subvolumes:
         return
-    hint = f"Correct /{SUBVOLUMES_FILE}, or the tree."
+    hint = f"Correct /{listing.SUBVOLUMES_FILE}, or the tree."
     if len(subvolumes) > MAX_SUBVOLUMES:
-        raise Error(f"a release may declare at most {MAX_SUBVOLUMES} subvolumes", hint=hint)
+        raise Error(
+            f"a release may declare at most {MAX_SUBVOLUMES} subvolumes", hint=hint, code=Code.BAD_RELEASE
+        )
     if others := set(subvolumes) - {entry.path for entry in entries[1:] if entry.type == "dir"}:
-        raise Error(f"the subvolume /{listing.text(min(others))} is not a folder of the release", hint=hint)
+        raise Error(
+            f"the subvolume /{listing.text(min(others))} is not a folder of the release",
+            hint=hint,
+            code=Code.BAD_RELEASE,
+        )
     for link in (entry for entry in entries if entry.type == "hardlink"):
         for path in subvolumes:
             if link.path.startswith(path + b"/") != link.target.startswith(path + b"/"):
                 where = f"/{listing.text(link.path)} crosses the edge of the subvolume /{listing.text(path)}"
-                raise Error(f"the hard link {where}", hint=hint)
+                raise Error(f"the hard link {where}", hint=hint, code=Code.BAD_RELEASE)
 
 
 def check_format(what: str, found: object, known: int) -> None:
@@ -102,6 +108,7 @@ def check_format(what: str, found: object, known: int) -> None:
         raise Error(
             f"{what} has format {str(found)[:20]}, and this abupdate reads format {known}",
             hint="It needs a newer abupdate.",
+            code=Code.UNSUPPORTED_FORMAT,
         )
 
 
@@ -112,7 +119,7 @@ def decoding(what: str) -> Iterator[None]:
         yield
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         detail = f"{error} is missing" if isinstance(error, KeyError) else str(error)[:200]
-        raise Error(f"{what} is malformed: {detail}", hint=listing.REMAKE) from None
+        raise Error(f"{what} is malformed: {detail}", hint=listing.REMAKE, code=Code.BAD_BUNDLE) from None
 
 
 def read(
@@ -129,7 +136,10 @@ def read(
         while line := stream.readline(MAX_LINE + 1):
             size += len(line)
             if len(line) > MAX_LINE or size > MAX_SIZE:
-                raise Error(f"a manifest may hold at most {MAX_SIZE >> 20} MiB, {MAX_LINE >> 20} MiB a line")
+                raise Error(
+                    f"a manifest may hold at most {MAX_SIZE >> 20} MiB, {MAX_LINE >> 20} MiB a line",
+                    code=Code.BAD_RELEASE,
+                )
             hasher.update(line)
             yield line
 
@@ -146,7 +156,7 @@ def read(
             head.get("local") is True,
         )
     if hasher.hexdigest() != release_id:
-        raise Error("the manifest does not match its hash", hint=listing.REMAKE)
+        raise Error("the manifest does not match its hash", hint=listing.REMAKE, code=Code.BAD_BUNDLE)
     return manifest
 
 

@@ -5,18 +5,17 @@ from contextlib import ExitStack
 from typing import TypeVar
 
 from abupdate import progress
-from abupdate.errors import Error, explain
+from abupdate.errors import Code, Error, Outage, explain
 from abupdate.release import full
 from abupdate.release.bundle import Bundle, open_bundle
-from abupdate.release.contents import Base, Contents, Unfit
-from abupdate.release.source import Outage
+from abupdate.release.reader import Base, BundleReader, Unfit
 
 PATCHES = "patches-1"
 
 _Result = TypeVar("_Result")
 
 
-def contents_of(bundle: Bundle, base: Base | None = None) -> Contents:
+def reader_of(bundle: Bundle, base: Base | None = None) -> BundleReader:
     lacking = set(bundle.header.needs) - {full.CODEC, PATCHES}
     if not lacking and not bundle.header.base:
         return full.Full(bundle, base)
@@ -46,7 +45,7 @@ def or_full(bundle: Bundle, attempt: Callable[[Bundle], _Result]) -> _Result:
         try:
             whole = stack.enter_context(open_bundle(bundle.source.beside(name), bundle.trusted, bundle.link))
             if whole.header.id != bundle.header.id or whole.header.base:
-                raise Error("it is another bundle")
+                raise Error("it is another bundle", code=Code.BAD_BUNDLE)
         except Outage:
             raise
         except (Error, OSError) as error:

@@ -6,14 +6,8 @@ import stat
 from pathlib import Path
 from typing import Protocol
 
-from abupdate.errors import Error
-from abupdate.release.link import Link
-
-
-class Outage(Error):
-    """The source cannot be read now, and may be later."""
-
-    retry_after = 0  # the seconds that the server asks for
+from abupdate.errors import Code, Error
+from abupdate.net.settings import HttpSettings
 
 
 class Source(Protocol):
@@ -38,7 +32,11 @@ class FileSource:
         self.name = str(path)
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
-            raise Error(f"{path} is not a file", hint="Name a bundle, a file that ends in .abu.")
+            raise Error(
+                f"{path} is not a file",
+                hint="Name a bundle, a file that ends in .abu.",
+                code=Code.INVALID_ARGUMENT,
+            )
         self.size: int | None = status.st_size
         self._file = path.open("rb", buffering=0)
 
@@ -60,7 +58,7 @@ def is_web(location: str) -> bool:
     return location.lower().startswith(("http://", "https://"))
 
 
-def open_source(location: str, link: Link) -> Source:
+def open_source(location: str, link: HttpSettings) -> Source:
     scheme = re.match(r"([A-Za-z][A-Za-z0-9+.-]*)://", location)
     if not scheme:
         return FileSource(Path(location))
@@ -69,7 +67,11 @@ def open_source(location: str, link: Link) -> Source:
 
         return FileSource(Path(unquote(urlsplit(location).path)))
     if is_web(location):
-        from abupdate.release.web import WebSource
+        from abupdate.net.web import WebSource
 
         return WebSource(location, link)
-    raise Error(f"{scheme[1]}:// is not supported", hint="Give a path, or an http or https URL.")
+    raise Error(
+        f"{scheme[1]}:// is not supported",
+        hint="Give a path, or an http or https URL.",
+        code=Code.INVALID_ARGUMENT,
+    )

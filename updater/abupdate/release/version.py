@@ -2,7 +2,7 @@
 
 import re
 
-from abupdate.errors import Error
+from abupdate.errors import Code, Error
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._+~^-]{0,63}")
 
@@ -13,6 +13,7 @@ def check_name(what: str, text: object) -> str:
         raise Error(
             f"the {what} {str(text)[:80]!r} is not valid",
             hint="Use up to 64 letters, digits and . _ + ~ ^ -, starting with a letter or a digit.",
+            code=Code.INVALID_ARGUMENT,
         )
     return text
 

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from abupdate.disk import entries, mounts, table
-from abupdate.errors import Error
+from abupdate.boot import entries
+from abupdate.disk import mounts, table
+from abupdate.errors import Code, Error
 from abupdate.host import tools
 from abupdate.process import output, run
 
@@ -26,7 +27,11 @@ ExecStart=sh /run/credentials/@system/test-agent
 def prepare_disk(image: Path, copy: Path, *, credentials: Mapping[str, str] | None = None) -> Path:
     """The agent goes in as systemd credentials on the state partition, as a maker's own would."""
     if not image.is_file():
-        raise Error(f"there is no image {image}", hint="Name a .img or .img.zst that 'abupdate build' made.")
+        raise Error(
+            f"there is no image {image}",
+            hint="Name a .img or .img.zst that 'abupdate build' made.",
+            code=Code.NOT_FOUND,
+        )
     tree = tools.ensure()
     if image.suffix == ".zst":
         run(*tree.command("zstd", "-dqf", "--sparse", "-o", copy.absolute(), "--", image))
@@ -36,7 +41,7 @@ def prepare_disk(image: Path, copy: Path, *, credentials: Mapping[str, str] | No
         partitions = table.read(copy, tree.command("sfdisk"))
     except Error as error:
         copy.unlink()
-        raise Error(str(error).replace(str(copy), str(image)), hint=error.hint) from None
+        raise Error(str(error).replace(str(copy), str(image)), hint=error.hint, code=error.code) from None
     _leave_out_devicetrees(tree, f"{copy}@@{partitions['esp'].offset}")
     files = {
         "test-agent": Path(__file__).with_name("agent.sh").read_text(),

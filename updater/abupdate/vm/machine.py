@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from abupdate.errors import Error
+from abupdate.errors import Code, Error
 from abupdate.host import tools
 from abupdate.release.bundle import open_bundle
 from abupdate.vm import boards, keyholders
 from abupdate.vm.boards import Board
-from abupdate.vm.link import TIMEOUT, Interrupted, Job, Link, Reply
+from abupdate.vm.guest_agent import TIMEOUT, GuestAgent, Interrupted, Job, Reply
 from abupdate.vm.qemu import Qemu
 from abupdate.vm.server import FileServer
 from abupdate.vm.storage import Io, Storage
@@ -67,7 +67,7 @@ class Machine:
         self._holders.stick = board is not Board.RASPI3B and keyholders.is_encrypted(self._tools, self._disk)
         self.console = console or self._work / "console.log"
         self.console.touch()
-        self.link = Link(self._start_qemu, self._storage.renew_faults, self.console)
+        self.link = GuestAgent(self._start_qemu, self._storage.renew_faults, self.console)
         self.boots = self.link.boots
         self.events = self.link.events  # QEMU's: RESET, WATCHDOG and so on
         self.server = FileServer()
@@ -105,7 +105,7 @@ class Machine:
         self, *, read_only: bool = False, second_disk: Path | None = None, usb_disk: Path | None = None
     ) -> None:
         if self.link.qemu:
-            raise Error("the machine is on already", hint="Call cut_power() first.")
+            raise Error("the machine is on already", hint="Call cut_power() first.", code=Code.VM_FAILED)
         self._storage.read_only, self._storage.second_disk = read_only, second_disk
         self._storage.choose_usb_disk(usb_disk)
         self.link.console = ""
@@ -139,7 +139,9 @@ class Machine:
         """Goes on from where `save` stopped, which takes seconds where a boot takes a minute."""
         if self.link.qemu or self.link.boots or not _memory_of(self._disk).exists():
             raise Error(
-                "this machine cannot resume", hint="That takes a new machine, on an image from save()."
+                "this machine cannot resume",
+                hint="That takes a new machine, on an image from save().",
+                code=Code.VM_FAILED,
             )
         self.link.on(_memory_of(self._disk))
 

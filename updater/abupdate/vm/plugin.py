@@ -15,9 +15,9 @@ from pathlib import Path
 import pytest
 
 from abupdate.errors import Error
-from abupdate.release import keys
 from abupdate.release.bundle import open_bundle
 from abupdate.release.version import compare
+from abupdate.signing import keys
 from abupdate.vm import Board, Machine, prepare_disk
 
 _CONSOLES = pytest.StashKey[list[Path]]()

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from abupdate.errors import Error
+from abupdate.errors import Code, Error
 from abupdate.host.tools import Tools
 
 _ANSWER_TIMEOUT = 120
@@ -103,7 +103,7 @@ class Qemu:
                 self._answers.append(message)
 
     def failure(self, text: str) -> Error:
-        return Error(text, hint=f"The console's log is {self._log}.")
+        return Error(text, hint=f"The console's log is {self._log}.", code=Code.VM_FAILED)
 
     def stop(self) -> None:
         """Stops the guest at once. Every write that QEMU has accepted is kept."""

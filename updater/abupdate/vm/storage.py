@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from abupdate.disk.table import SECTOR
-from abupdate.errors import Error
+from abupdate.errors import Code, Error
 from abupdate.host.tools import Tools
 from abupdate.process import run
 from abupdate.vm.qemu import Qemu, escaped
@@ -102,7 +102,11 @@ class Storage:
 
     def _drive(self, number: int) -> str | None:
         if number not in range(len(self._drives)):
-            raise Error(f"this machine has no path {number}", hint="Board.MULTIPATH has the paths 0 and 1.")
+            raise Error(
+                f"this machine has no path {number}",
+                hint="Board.MULTIPATH has the paths 0 and 1.",
+                code=Code.INVALID_ARGUMENT,
+            )
         return self._drives[number]
 
     def pull_path(self, qemu: Qemu | None, number: int) -> None:

@@ -3,7 +3,7 @@
 import struct
 from pathlib import Path
 
-from abupdate.errors import Error
+from abupdate.errors import Code, Error
 
 Write = tuple[int, bytes]  # offset and data
 
@@ -19,7 +19,11 @@ def read(path: Path) -> list[list[Write]]:
     with path.open("rb") as log:
         magic, _, count, sector = _SUPERBLOCK.unpack(log.read(_SUPERBLOCK.size).ljust(_SUPERBLOCK.size))
         if magic != _MAGIC:
-            raise Error(f"{path} is not a log of writes", hint="Cut the machine's power before reading it.")
+            raise Error(
+                f"{path} is not a log of writes",
+                hint="Cut the machine's power before reading it.",
+                code=Code.INVALID_ARGUMENT,
+            )
         log.seek(sector)
         for _ in range(count):
             first, sectors, flags = _ENTRY.unpack_from(log.read(sector))

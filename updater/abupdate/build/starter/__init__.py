@@ -7,8 +7,8 @@ from importlib import metadata
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from abupdate.build import workspace
-from abupdate.errors import Error
+from abupdate.build.image import workspace
+from abupdate.errors import Code, Error
 from abupdate.release.version import check_name
 
 # Stored under other names, so that no tool takes them for this repository's own.
@@ -44,7 +44,7 @@ def write_project(folder: Path) -> list[Path]:
         path: folder / path.relative_to(example) for path in sorted(example.rglob("*")) if path.is_file()
     }
     if taken := [path for path in files.values() if os.path.lexists(path)]:
-        raise Error(f"{taken[0]} exists already", hint="Name a new folder.")
+        raise Error(f"{taken[0]} exists already", hint="Name a new folder.", code=Code.ALREADY_EXISTS)
     hostname = "-".join("".join(c if c.isalnum() else " " for c in name.lower()).split())
     for source, path in files.items():
         workspace.copy_plainly(source, path)

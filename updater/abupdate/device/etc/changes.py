@@ -15,10 +15,10 @@ from abupdate.device.etc.layers import Cover, fingerprint
 from abupdate.device.model import Device
 from abupdate.device.thisboot import ThisBoot
 from abupdate.disk.layout import TREE
-from abupdate.errors import Error
+from abupdate.errors import Code, Error
 from abupdate.process import run
-from abupdate.release import scan
-from abupdate.release.writer import set_attributes
+from abupdate.tree import scan
+from abupdate.tree.writer import set_attributes
 
 # The initrd knows this name too.
 _UNCHANGED = "unchanged.json"
@@ -98,8 +98,14 @@ def _select(covers: list[Cover], name: str) -> list[Cover]:
             return found
         for cover in covers:
             if not cover.shallow and path.is_relative_to(whole := Path("/etc", cover.path)):
-                raise Error(f"{path} is a part of the change to {whole}", hint="Drop that as a whole.")
-    raise Error(f"{name!r} has no local change", hint="'abupdate etc' lists the changes.")
+                raise Error(
+                    f"{path} is a part of the change to {whole}",
+                    hint="Drop that as a whole.",
+                    code=Code.INVALID_ARGUMENT,
+                )
+    raise Error(
+        f"{name!r} has no local change", hint="'abupdate etc' lists the changes.", code=Code.NOT_FOUND
+    )
 
 
 def _remove(path: Path) -> None:

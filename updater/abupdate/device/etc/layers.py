@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from abupdate.release import scan
+from abupdate.tree import scan
 
 _OPAQUE = (b"trusted.overlay.opaque", b"y")
 # The first is set at each boot from the state partition, and the second is a lock.

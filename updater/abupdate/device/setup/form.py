@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from abupdate import typed
+from abupdate import parsing
 from abupdate.device.setup import wifi
 
 _NAMES = ("Hostname", "SSHKey", "Timezone", "WifiName", "WifiPassword", "WifiCountry", "WifiHidden")
@@ -28,7 +28,7 @@ class Form:
 
 
 def _plain(value: str) -> str:
-    return typed.unquoted(re.sub(r"\s[#;].*", "", value).strip())
+    return parsing.unquoted(re.sub(r"\s[#;].*", "", value).strip())
 
 
 def _hostname(value: str) -> str:
@@ -39,7 +39,7 @@ def _hostname(value: str) -> str:
 
 
 def _ssh_key(value: str) -> str:
-    if match := _SSH_KEY.fullmatch(typed.unquoted(value)):
+    if match := _SSH_KEY.fullmatch(parsing.unquoted(value)):
         try:
             blob = base64.b64decode(match[2])
             parts: list[bytes] = []
@@ -85,9 +85,9 @@ def read(data: bytes, zones: Path) -> Form:
         "WifiName": wifi.check_name,
         "WifiPassword": wifi.check_password,
         "WifiCountry": lambda value: wifi.check_country(_plain(value)),
-        "WifiHidden": lambda value: "yes" * typed.boolean(_plain(value)),
+        "WifiHidden": lambda value: "yes" * parsing.boolean(_plain(value)),
     }
-    form = Form(rest=typed.all_lines(data))
+    form = Form(rest=parsing.all_lines(data))
     taken: dict[int, tuple[str, str]] = {}
     faulty: set[str] = set()
     for number, line in enumerate(map(str.strip, form.rest), 1):

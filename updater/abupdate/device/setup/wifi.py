@@ -8,7 +8,7 @@ import itertools
 import re
 from typing import NamedTuple
 
-from abupdate import typed
+from abupdate import parsing
 
 
 class Network(NamedTuple):
@@ -23,7 +23,7 @@ def _is_key(password: str) -> bool:
 
 
 def _readings(text: str) -> list[str]:
-    bare = typed.unquoted(text)
+    bare = parsing.unquoted(text)
     return list(dict.fromkeys([bare, bare.replace("\N{NO-BREAK SPACE}", " "), text]))
 
 
@@ -32,13 +32,13 @@ def _names(text: str) -> list[bytes]:
 
 
 def _passwords(text: str) -> list[str]:
-    if not typed.unquoted(text):
+    if not parsing.unquoted(text):
         return [""]
     return [word for word in _readings(text) if 8 <= len(word.encode()) <= 63 or _is_key(word)]
 
 
 def check_name(text: str) -> str:
-    if not _names(text) or not typed.unquoted(text):
+    if not _names(text) or not parsing.unquoted(text):
         raise ValueError("the network's name, of 1 to 32 bytes")
     return text
 

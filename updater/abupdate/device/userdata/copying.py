@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from abupdate.device import btrfs
+from abupdate.device.storage import btrfs
 from abupdate.process import run
-from abupdate.release import scan
-from abupdate.release.writer import set_attributes
+from abupdate.tree import scan
+from abupdate.tree.writer import set_attributes
 
 _GET_FLAGS, _SET_FLAGS = 0x80086601, 0x40086602
 _STAND_IN_INODE = 2

@@ -5,8 +5,8 @@ import posixpath
 from collections.abc import Iterator
 from pathlib import Path
 
-from abupdate import typed
-from abupdate.errors import Error
+from abupdate import parsing
+from abupdate.errors import Code, Error
 
 FILE = "usr/lib/abupdate/trial-data"
 _HINT = (
@@ -24,13 +24,15 @@ def _is_allowed(folder: Path) -> bool:
 def read(tree: Path) -> list[Path]:
     """Relative to the data partition."""
     file, folders = tree / FILE, []
-    for number, line in typed.lines(file.read_bytes() if file.exists() else b""):
-        text = typed.unquoted(line)
+    for number, line in parsing.lines(file.read_bytes() if file.exists() else b""):
+        text = parsing.unquoted(line)
         folder = Path(posixpath.normpath(text).lstrip("/"))
         # A pattern or a list would name one folder that is not there, and so protect nothing.
         is_plain = text.isprintable() and not any(mark in text for mark in (*"*?\\", " /", ",/", ":/"))
         if not is_plain or not _is_allowed(folder):
-            raise Error(f"/{FILE}, line {number}: {line[:60]!r} cannot fall back", hint=_HINT)
+            raise Error(
+                f"/{FILE}, line {number}: {line[:60]!r} cannot fall back", hint=_HINT, code=Code.BAD_RELEASE
+            )
         folders.append(folder)
     return folders
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from abupdate import durable
-from abupdate.device import btrfs
-from abupdate.errors import Error
+from abupdate.device.storage import btrfs
+from abupdate.errors import Code, Error
 
 FORMAT = 1
 ABOUT = "about.json"
@@ -29,10 +29,14 @@ def read_about(record: Path) -> About:
     try:
         values = json.loads((record / ABOUT).read_bytes())
         if values["format"] != FORMAT:
-            raise Error(f"{record} has format {values['format']}", hint="It needs a newer abupdate.")
+            raise Error(
+                f"{record} has format {values['format']}",
+                hint="It needs a newer abupdate.",
+                code=Code.UNSUPPORTED_FORMAT,
+            )
         return About(values["version"], list(map(Path, values["folders"])))
     except (ValueError, KeyError, TypeError) as error:
-        raise Error(f"{record / ABOUT} is damaged: {error}") from None
+        raise Error(f"{record / ABOUT} is damaged: {error}", code=Code.DATA_UNAVAILABLE) from None
 
 
 class Kept(NamedTuple):

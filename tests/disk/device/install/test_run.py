@@ -1,0 +1,88 @@
+"""`abupdate run`."""
+
+import os
+import re
+import shutil
+
+import pytest
+
+from abupdate.device.install.run import run_command
+from abupdate.errors import Error
+from cards import make_tree, sh
+from trees import bundle_of, picture, put
+
+
+@pytest.fixture
+def card(cards, tmp_path, key):
+    """Runs release 2, which has a shell and allows the verb."""
+    tree = make_tree(tmp_path / "tree", 3, key)
+    put(tree, "usr/lib/abupdate/abupdate.conf", "AllowRun=yes")
+    busybox = shutil.which("busybox")
+    for path in [busybox, *re.findall(r"/\S+", sh("ldd", busybox).stdout.decode())]:
+        with open(path, "rb") as file:
+            put(tree, path[1:], file.read(), 0o755)
+    for applet in ("cat", "cp", "mv", "rm", "sleep"):
+        (tree / "usr/bin" / applet).symlink_to(busybox)
+    (tree / "run").mkdir()
+    (tree / "proc").mkdir()
+    card = cards()
+    card.boot()
+    card.apply(bundle_of(tree, tmp_path / "2.abu", key, version="2"))
+    card.boot()
+    card.commit()
+    return card
+
+
+def run(card, script):
+    with card.device() as device:
+        return run_command(device, ["busybox", "sh", "-ec", script]).result.value
+
+
+def test_the_result_goes_on_trial_and_a_signed_release_installs_over_it(card, tmp_path, monkeypatch):
+    before = picture(card.run / "system/releases/2/root")
+    monkeypatch.chdir(put(tmp_path, "here/input", "from the caller").parent)
+    script = "cp input /usr/new; echo 9 >/opt/app/version; mv /usr/shared /usr/renamed; rm /usr/large"
+    assert run(card, f"{script}; echo x >/tmp/abupdate-litter; sleep 999 &") == "reboot-needed"
+    assert not os.path.exists("/tmp/abupdate-litter")
+    assert picture(card.run / "system/releases/2/root") == before
+
+    card.boot()
+    assert card.status()["locally_changed"]
+    after = picture(card.run / "system/releases/3/root")
+    differing = {
+        path.decode() for path in before.keys() | after.keys() if before.get(path) != after.get(path)
+    }
+    moved = {"usr/shared", "usr/shared/new3", "usr/renamed", "usr/renamed/new3"}
+    assert differing == {"usr", "usr/new", "usr/large", "opt/app/version", *moved}
+    assert (card.root / "usr/new").read_text() == "from the caller"
+
+    card.fail()
+    card.boot()
+    assert not card.status()["locally_changed"]
+    assert (card.root / "opt/app/version").read_text() == "3"
+
+    run(card, script)
+    card.boot()
+    card.commit()
+    card.update(5)
+    assert not card.status()["locally_changed"]
+    assert picture(card.run / "system/releases/5/root") == picture(card.releases.tree(5))
+
+
+def test_a_command_that_fails_or_changes_nothing_leaves_nothing(card):
+    before = card.digest("esp", *card.systems), card.status(), sorted(os.listdir(card.run / "data"))
+    with pytest.raises(Error, match="busybox failed with exit status 7"):
+        run(card, "rm -r /opt; exit 7")
+    with pytest.raises(Error, match="has no kernel"):
+        run(card, "rm -r /usr/lib/modules")
+    assert run(card, "cat /opt/app/version") == "nothing-to-do"
+    assert (card.digest("esp", *card.systems), card.status(), sorted(os.listdir(card.run / "data"))) == before
+
+
+def test_only_the_maker_can_turn_it_on(cards, cli):
+    card = cards()
+    assert "does not allow" in cli("run", "--disk", card.path, "--", "true", status=1).stderr
+    card.boot()
+    put(card.root, "etc/abupdate/abupdate.conf", "AllowRun=yes")
+    with pytest.raises(Error, match="only a release may set AllowRun"):
+        run(card, "true")

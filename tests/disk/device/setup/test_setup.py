@@ -1,0 +1,72 @@
+"""Carrying out setup.txt, and clearing it from the card."""
+
+from pathlib import Path
+
+import pytest
+
+from abupdate.device.setup.apply import set_up
+from abupdate.disk.fat import Fat
+from abupdate.errors import Error
+from stories import wipe
+
+pytestmark = pytest.mark.strategy("snapshot")
+# Longer than a cluster.
+TEXT = b"Hostname=door\n" + b"#\n" * 400 + b"WifiName=home\nWifiPassword=open sesame\n"
+
+
+@pytest.fixture
+def fat(card):
+    return Fat(card.run / "partitions/firmware")
+
+
+def run(card):
+    with card.device(write=False) as device:
+        set_up(device.boot, card.root)
+
+
+def test_no_secret_stays_on_the_partition(card, fat):
+    fat.create("SETUP.TXT.txt", TEXT)
+    run(card)
+    assert fat.names("") == ["config.txt"]
+    assert b"sesame" not in Path(fat.device).read_bytes()
+    assert (card.run / "state/wifi.conf").stat().st_mode & 0o777 == 0o600
+    card.update(2)
+    assert (card.root / "etc/hostname").read_text() == "door\n"
+
+
+def test_mistakes_are_reported_until_they_are_corrected(card, fat):
+    fat.create("setup.txt", b"Colour=blue\n" + TEXT)
+    fat.create("setup.rtf", b"{\\rtf1}")
+    run(card)
+    report = fat.read("setup-errors.txt").decode()
+    assert "setup.txt: Line 1: write" in report
+    assert "setup.rtf: Save it as plain text" in report
+    assert b"Colour=blue\r\n# Hostname has been set.\r\n" in fat.read("setup.txt")
+    assert b"sesame" not in Path(fat.device).read_bytes()
+    assert "setup-errors.txt" in card.status()["warnings"][0]
+
+    before = card.digest("firmware")
+    run(card)
+    assert card.digest("firmware") == before
+
+    fat.delete("setup.rtf")
+    fat.create("setup.txt", b"Hostname=gate")
+    run(card)
+    assert (fat.names(""), (card.root / "etc/hostname").read_text()) == (["config.txt"], "gate\n")
+
+
+def test_a_file_that_was_half_shredded_is_not_read_again(card, fat):
+    fat.create("setup.txt", bytes(512) + TEXT[512:])
+    run(card)
+    assert (fat.names(""), (card.run / "state/wifi.conf").exists()) == (["config.txt"], False)
+    assert b"sesame" not in Path(fat.device).read_bytes()
+
+
+def test_the_file_waits_while_its_settings_could_not_be_kept(card, fat):
+    fat.create("setup.txt", TEXT)
+    card.power_off()
+    wipe(card.path, "data")
+    card.boot()
+    with pytest.raises(Error, match="the data partition"):
+        run(card)
+    assert fat.read("setup.txt") == TEXT

@@ -1,0 +1,225 @@
+"""A device that follows a channel, which nginx serves."""
+
+import json
+import os
+import shutil
+import time
+
+import pytest
+
+from abupdate.errors import Error
+from abupdate.fleet.server import trouble
+from abupdate.release import channel
+from abupdate.signing import keys
+from trees import put
+
+pytestmark = pytest.mark.strategy("snapshot")
+
+
+@pytest.fixture
+def publish(card, site, releases):
+    card.configure(Channel=f"{site.url}/stable", DeviceID="pole-7")
+    site.publish(releases.bundle(1))
+    with site.serve():
+        yield lambda number, *options: site.publish(releases.bundle(number), *options)
+
+
+def take(card, number):
+    outcome = card.follow()
+    assert (outcome.result.value, outcome.version) == ("reboot-needed", str(number))
+    assert card.boot() == number
+
+
+@pytest.mark.strategy("snapshot", "seed")
+def test_check_says_what_apply_then_fetches(card, site, publish):
+    assert card.follow(look=True).result.value == "nothing-to-do"
+    publish(2)
+    delta, _ = publish(3)["releases"][-1]["deltas"]
+    site.hits()
+    offer = card.follow(look=True)
+    assert (offer.result.value, offer.version) == ("update-available", "3")
+    assert offer.figures["bytes_to_fetch"] == delta["size"]
+    assert ([hit.name for hit in site.hits()], card.states()) == (["stable.index"], {"1": "committed"})
+
+    take(card, 3)
+    index, *fetched = site.hits()
+    assert (index.status, {hit.name for hit in fetched}) == (304, {delta["file"]})
+    assert delta["size"] < sum(hit.sent for hit in fetched) < delta["size"] + 400 * len(fetched)
+    card.commit()
+    card.expect_whole()
+    assert card.follow().result.value == "nothing-to-do"
+    [poll] = site.hits()
+    assert (poll.status, poll.received + poll.sent < 450) == (304, True)
+    assert card.status()["last_check"]["result"] == "nothing-to-do"
+
+
+def test_without_a_delta_only_the_lacking_blocks_are_fetched(card, site, publish, releases):
+    publish(2, "--deltas", 0)
+    cost = card.follow(look=True).figures["bytes_to_fetch"]
+    site.hits()
+    take(card, 2)
+    assert (
+        cost * 0.9 < sum(hit.sent for hit in site.hits()) < cost * 1.1 < releases.bundle(2).stat().st_size / 2
+    )
+
+
+def test_a_rejected_release_is_skipped_and_the_next_is_taken(card, publish):
+    publish(2)
+    take(card, 2)
+    card.fail()
+    assert card.boot() == 1
+    assert "Release 2 was rejected" in card.follow().message
+    assert card.follow(look=True, retry=True).version == "2"
+    publish(3)
+    take(card, 3)
+
+
+def test_a_required_release_cannot_be_skipped(card, publish):
+    publish(2, "--required")
+    publish(3)
+    take(card, 2)
+    card.fail()
+    card.boot()
+    assert "cannot be skipped" in card.follow().message
+    card.follow(retry=True)
+    assert card.boot() == 2
+    card.commit()
+    take(card, 3)
+
+
+def test_a_rollout_reaches_a_device_at_its_own_share(card, site, publish):
+    release = channel.Release(**publish(2, "--rollout", 0)["releases"][-1])
+    while not release.reaches("pole-7"):
+        release.rollout += 1
+    site.publish("2", "--rollout", release.rollout - 1)
+    assert "not yet rolled out" in card.follow().message
+    site.publish("2", "--rollout", release.rollout)
+    take(card, 2)
+
+
+@pytest.mark.strategy("snapshot", "seed")
+def test_a_withdrawn_release_is_called_off_before_its_trial(card, site, publish):
+    publish(2)
+    assert card.follow().result.value == "reboot-needed"
+    site.publish("2", "--withdraw")
+    assert card.follow().result.value == "nothing-to-do"
+    assert (card.boot(), card.states()) == (1, {"1": "committed"})
+    card.expect_tidy()
+
+
+def test_a_newer_release_replaces_the_staged_one(card, publish):
+    publish(2)
+    card.follow()
+    publish(3)
+    take(card, 3)
+
+
+def test_a_release_staged_by_hand_stays(card, publish):
+    publish(2)
+    card.apply(3)
+    assert card.follow().version == "3"
+    assert card.boot() == 3
+
+
+def test_an_old_index_or_another_s_is_refused(card, site, publish, releases, tmp_path):
+    index = site.folder / "stable.index"
+    publish(2)
+    old = index.read_bytes()
+    site.publish("2", "--withdraw")
+    card.follow(look=True)
+    card.boot()
+    site.publish(releases.bundle(3), channel="beta")
+    stranger = keys.generate(tmp_path / "stranger.key")
+    forged = channel.decode("it", old, {keys.public_of(releases.key)}, "stable")
+    forged.serial += 1000
+    cases = [
+        (old, "older than one seen before"),
+        ((site.folder / "beta.index").read_bytes(), "of the channel beta"),
+        (channel.encode(forged, [stranger]), "trust"),
+        (b"<html>Please log in", "not a channel's index"),
+    ]
+    for second, (data, cause) in enumerate(cases):
+        index.write_bytes(data)
+        os.utime(index, (second, second))
+        with pytest.raises(Error, match=cause):
+            card.follow()
+        assert card.status()["last_check"]["result"] == "error"
+    assert card.states() == {"1": "committed"}
+
+
+def test_a_server_that_reuses_an_etag_holds_a_device_back_for_a_week_at_most(card, site, publish):
+    publish(2, "--rollout", 0)
+    os.utime(site.folder / "stable.index", (1, 1))
+    card.follow()
+    site.publish("2", "--rollout", 1)
+    os.utime(site.folder / "stable.index", (1, 1))
+    site.hits()
+    card.follow()
+    os.utime(card.run / "data/channel.json", (time.time() - 7 * 86400,) * 2)
+    card.follow(look=True)
+    card.follow(look=True)
+    assert [hit.status for hit in site.hits()] == [304, 200, 304]
+
+
+def test_a_file_has_to_be_the_one_that_the_index_names(card, site, publish, releases):
+    shutil.copy(releases.bundle(3), site.folder / publish(2, "--deltas", 0)["releases"][-1]["file"])
+    with pytest.raises(Error, match="not the release that the index names"):
+        card.follow()
+
+
+def test_a_half_finished_upload_is_harmless(card, site, publish):
+    index = site.folder / "stable.index"
+    before = index.read_bytes()
+    delta = site.folder / publish(2)["releases"][-1]["deltas"][0]["file"]
+    after, whole = index.read_bytes(), delta.read_bytes()
+    index.write_bytes(before)
+    delta.write_bytes(whole[: len(whole) // 2])
+    assert card.follow().result.value == "nothing-to-do"
+    index.write_bytes(after)  # too early
+    with pytest.raises(Error):
+        card.follow()
+    assert card.status()["rejected"] == []
+    delta.write_bytes(whole)
+    take(card, 2)
+
+
+def test_what_is_downloaded_is_not_fetched_again(card, site, publish, releases):
+    publish(2, "--deltas", 0)
+    assert card.follow(download_only=True).result.value == "update-available"
+    assert (card.boot(), card.states()) == (1, {"1": "committed"})
+    downloaded = sum(hit.sent for hit in site.hits())
+    take(card, 2)
+    assert sum(hit.sent for hit in site.hits()) < downloaded / 20
+
+
+def test_the_download_limit_holds_when_the_delta_does_not_fit(card, site, publish):
+    limit = 2 * publish(2)["releases"][-1]["deltas"][0]["size"]
+    card.configure(Channel=f"{site.url}/stable", DownloadLimit=limit)
+    card.rot((card.root / "usr/share/1/moved").read_bytes())
+    card.boot()
+    for _ in range(2):
+        with pytest.raises(Error, match="download limit"):
+            card.follow()
+    assert sum(hit.sent for hit in site.hits() if hit.name.endswith(".abu")) < limit
+
+
+def test_a_trial_needs_the_channel_that_it_came_from(card, site, publish):
+    publish(2)
+    take(card, 2)
+    with card.device() as device:
+        assert (device.state.trial.needs_server, trouble(device)) == (True, None)
+        put(site.folder, "stable.index", "<html>Please log in")
+        assert "not a channel's index" in trouble(device)
+
+
+def test_a_card_at_a_workstation_follows_its_own_channel(card, publish, cli):
+    card.power_off()
+    publish(2)
+    assert "Release 2 is available, as a delta of" in cli("check", "--disk", card.path).stdout
+    assert json.loads(cli("apply", "--disk", card.path, "--json").stdout)["result"] == "reboot-needed"
+    assert card.boot() == 2
+
+
+def test_without_a_channel_there_is_nothing_to_check(card, cli):
+    card.power_off()
+    assert "Channel=" in cli("check", "--disk", card.path, status=1).stderr

@@ -1,0 +1,147 @@
+"""Keeping a channel."""
+
+import json
+import shutil
+from functools import cache
+
+import pytest
+
+from abupdate.errors import Error
+from abupdate.release import channel
+from abupdate.signing import keys
+from trees import bundle_of, flip, noise, put
+
+
+@pytest.fixture(scope="module")
+def bundle(tmp_path_factory, key):
+    work = tmp_path_factory.mktemp("bundles")
+
+    @cache
+    def make(version, compatible="box", salt=""):
+        tree = work / f"{compatible}{version}{salt}"
+        put(tree, "large", noise("large", 300_000) + f"{version}{salt}".encode())
+        return bundle_of(tree, work / f"{tree.name}.abu", key, version=version, compatible=compatible)
+
+    return make
+
+
+@pytest.fixture
+def site(tmp_path):
+    return tmp_path / "site"
+
+
+@pytest.fixture
+def publish(cli, site, key_file):
+    def run(*arguments, to="stable", key=key_file, status=0):
+        options = ["--to", site, "--channel", to, "--key", key, "--json"]
+        return json.loads(cli("publish", *arguments, *options, status=status).stdout)
+
+    return run
+
+
+def files_in(site):
+    return {path.name: (path.stat().st_mtime_ns, path.read_bytes()) for path in site.iterdir()}
+
+
+def test_a_release_comes_with_deltas_and_changes_no_file_but_the_index(publish, bundle, site, key):
+    for version in "123":
+        publish(bundle(version))
+    before = files_in(site)
+    answer = publish(bundle("4"), "--deltas", 2)
+    after = files_in(site)
+    assert [name for name in before if before[name] != after[name]] == ["stable.index"]
+    assert sorted(answer["files"]) == sorted({*after} - {*before} | {"stable.index"})
+    assert answer["files"][-1] == "stable.index"
+    assert after["stable.index"][0] >= before["stable.index"][0] + 10**9
+
+    index = channel.decode("it", after["stable.index"][1], {keys.public_of(key)}, "stable")
+    _, second, third, fourth = index.releases
+    assert [delta.base for delta in fourth.deltas] == [second.id, third.id]
+    assert all(len(after[delta.file][1]) == delta.size < 3000 for delta in fourth.deltas)
+    assert after[fourth.file][1] == bundle("4").read_bytes()
+
+    assert publish(bundle("4"), "--deltas", 2)["result"] == "nothing-to-do"
+    assert files_in(site) == after
+
+
+def test_promotion_shares_the_files(publish, bundle):
+    publish(bundle("1"))
+    publish(bundle("2"), to="beta")
+    publish(bundle("3"), "--rollout", 50, to="beta")
+    answer = publish("3", "--from", "beta", "--rollout", "5%")
+    assert [name.rpartition("_")[0] for name in answer["files"]] == ["box_3_from_1", ""]
+    assert [(release["version"], release["rollout"]) for release in answer["releases"]] == [
+        ("1", 100),
+        ("3", 5),
+    ]
+    publish("2", "--withdraw", to="beta")
+    assert "withdrawn" in publish("2", "--from", "beta", status=1)["error"]
+
+
+def test_each_change_raises_the_serial_and_keeps_the_others(publish, bundle):
+    answers = [publish(bundle("1"), "--rollout", 0.5), publish("1", "--required"), publish("1", "--withdraw")]
+    assert answers[0]["serial"] < answers[1]["serial"] < answers[2]["serial"]
+    [release] = answers[2]["releases"]
+    assert (release["rollout"], release["required"], release["withdrawn"]) == (0.5, True, True)
+    [release] = publish(bundle("1"), "--no-required")["releases"]
+    assert (release["rollout"], release["required"], release["withdrawn"]) == (0.5, False, False)
+
+
+def test_the_index_stays_small_but_keeps_what_devices_need(publish, bundle):
+    publish(bundle("1"), "--required")
+    publish(bundle("2"))
+    publish(bundle("3"))
+    for number in range(4, 15):
+        answer = publish(bundle(str(number)), "--rollout", 1, "--deltas", 0)
+    assert [int(release["version"]) for release in answer["releases"]] == [1, 3, *range(5, 15)]
+
+
+def test_a_mistake_changes_nothing(publish, bundle, site, tmp_path):
+    publish(bundle("1"))
+    delta = site / publish(bundle("2"))["releases"][1]["deltas"][0]["file"]
+    flip(damaged := shutil.copy(bundle("3"), tmp_path / "damaged.abu"), 200_000)
+    before = files_in(site)
+    for arguments, cause in [
+        ([bundle("2", salt="other")], "another release 2"),
+        ([bundle("3", "kiosk")], "for 'box'"),
+        ([delta], "is a delta"),
+        ([damaged], "damaged"),
+        ([tmp_path / "missing.abu"], "missing.abu"),
+        (["7", "--withdraw"], "no release '7'"),
+        (["2", "--from", "beta"], "no channel beta"),
+        (["--rollout", 5], "no release is named"),
+    ]:
+        assert cause in publish(*arguments, status=1)["error"]
+    assert "channel" in publish(bundle("3"), to="../stable", status=1)["error"]
+    assert files_in(site) == before
+
+
+def test_a_stranger_s_index_is_not_signed_unless_the_key_is_named(publish, bundle, site, key_file, tmp_path):
+    publish(bundle("1"))
+    new = keys.generate(tmp_path / "new.key")
+    assert "--trust" in publish(key=tmp_path / "new.key", status=1)["hint"]
+    old = put(tmp_path, "old.pub", keys.public_pem(keys.load_private(key_file)))
+    assert publish("--trust", old, key=tmp_path / "new.key")["files"] == ["stable.index"]
+    assert channel.decode(
+        "it", (site / "stable.index").read_bytes(), {keys.public_of(new)}, "stable"
+    ).releases
+
+
+def test_no_byte_of_an_index_can_be_changed(publish, bundle, site, key):
+    publish(bundle("1"))
+    data = (site / "stable.index").read_bytes()
+    for at in range(len(data)):
+        for changed in (data[:at], data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]):
+            with pytest.raises(Error):
+                channel.decode("it", changed, {keys.public_of(key)}, "stable")
+
+
+def test_a_wider_rollout_only_adds_devices():
+    def reached(release_id, share):
+        release = channel.Release("1", release_id, "file", 0, rollout=share)
+        return {number for number in range(20_000) if release.reaches(f"device {number}")}
+
+    groups = {share: reached("a", share) for share in (0, 1, 10, 50, 100)}
+    assert set() == groups[0] < groups[1] < groups[10] < groups[50] < groups[100]
+    assert all(abs(len(group) / 200 - share) < 1 for share, group in groups.items())
+    assert len(groups[10] & reached("b", 10)) < len(groups[10]) / 5

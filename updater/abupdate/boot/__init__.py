@@ -1,0 +1,1 @@
+"""The boot loader: its entries, its one-shot and its partition."""

@@ -1,0 +1,69 @@
+"""systemd-boot's one-shot entry, which it clears as it boots it."""
+
+import os
+from pathlib import Path
+from typing import Protocol
+
+from abupdate.boot import variables
+from abupdate.disk.fat import Fat
+from abupdate.errors import Code, Error
+from abupdate.process import run
+
+_ONE_SHOT = "LoaderEntryOneShot-4a67b082-0a4c-41cf-b6c7-440b29bb8c4f"
+# Newer U-Boots accept writes at run time, forget them at reset, and say so with this variable.
+_VOLATILE = "RTStorageVolatile-b2ac5fc9-92b7-4acd-aeac-11e818c3130c"
+
+
+class OneShot(Protocol):
+    def get(self) -> str | None: ...
+
+    def set(self, entry: str | None) -> None: ...
+
+
+class InFile:
+    """In U-Boot's variable file, since Linux cannot set variables under U-Boot."""
+
+    def __init__(self, fat: Fat) -> None:
+        self._fat = fat
+
+    def _read(self) -> bytes:
+        try:
+            return self._fat.read(variables.FILE)
+        except Error:
+            return b""  # a power cut while U-Boot rewrote it
+
+    def get(self) -> str | None:
+        return variables.one_shot(self._read())
+
+    def set(self, entry: str | None) -> None:
+        old = self._read()
+        new = variables.with_one_shot(old, entry)
+        if variables.one_shot(old) != entry and not (old and self._fat.overwrite(variables.FILE, new)):
+            # The file is lost, or has outgrown its cluster. U-Boot makes its own variables anew.
+            self._fat.create(variables.FILE, variables.with_one_shot(b"", entry))
+
+
+class InFirmware:
+    def __init__(self, efivars: Path) -> None:
+        self._path = efivars / _ONE_SHOT
+
+    def get(self) -> str | None:
+        try:
+            return self._path.read_bytes()[4:].decode("utf-16-le", errors="replace").rstrip("\0") or None
+        except FileNotFoundError:
+            return None
+
+    def set(self, entry: str | None) -> None:
+        if self.get() != entry:
+            run("bootctl", "set-oneshot", entry or "")
+        if self.get() != entry:
+            raise Error(
+                "the firmware did not keep the one-shot entry",
+                hint="Its variable store may be full.",
+                code=Code.IO_ERROR,
+            )
+
+
+def choose(efivars: Path, fat: Fat) -> OneShot:
+    writable = efivars.is_mount() and not os.statvfs(efivars).f_flag & os.ST_RDONLY
+    return InFirmware(efivars) if writable and not (efivars / _VOLATILE).exists() else InFile(fat)

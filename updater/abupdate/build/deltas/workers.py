@@ -1,0 +1,87 @@
+"""Making the patches between two bundles, on every core."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+from functools import partial
+from typing import Protocol, TypeVar
+
+from abupdate.build.deltas import jobs, regions, tables
+from abupdate.build.deltas.jobs import Files, Matched
+from abupdate.build.deltas.tables import Votes
+from abupdate.delta.index import Row
+from abupdate.delta.patch import Table
+from abupdate.delta.streams import Writer
+from abupdate.errors import Code, Error
+from abupdate.release.reader import BundleReader
+from abupdate.tree.listing import Entry
+
+_Task = TypeVar("_Task")
+_Result = TypeVar("_Result")
+
+# Workers inherit these by forking, which saves each from reading both manifests.
+_releases: list[BundleReader] = []
+
+
+class Map(Protocol):
+    def __call__(self, work: Callable[[_Task], _Result], tasks: Iterable[_Task], /) -> Iterator[_Result]: ...
+
+
+@contextmanager
+def pool(old: BundleReader, new: BundleReader) -> Iterator[Map]:
+    _releases[:] = old, new
+    cores = len(os.sched_getaffinity(0))
+    executor = ProcessPoolExecutor(cores, multiprocessing.get_context("fork"), _follow_parent)
+    try:
+        yield executor.map
+    except BrokenProcessPool:
+        raise Error(
+            "a worker process was killed", hint="The machine may be out of memory.", code=Code.BUILD_FAILED
+        ) from None
+    finally:
+        executor.shutdown(cancel_futures=True)
+        _releases.clear()
+
+
+def _follow_parent() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+    def wait() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=wait, daemon=True).start()
+
+
+def read(release: BundleReader, file: Entry, first: int, length: int) -> bytes:
+    return b"".join(release.chunk(chunk[0]) for chunk in file.chunks(first, length))
+
+
+def _files(row: Row) -> Files:
+    old, new = _releases
+    was, file = old.manifest.entries[row.old_file], new.manifest.entries[row.file]
+    return Files(
+        partial(read, old, was), partial(read, new, file), len(was.hashes) // 32, len(file.hashes) // 32
+    )
+
+
+def match(rows: list[Row]) -> tuple[list[Matched], list[Votes]]:
+    """With the votes for each shared table."""
+    matches = []
+    votes: list[list[Votes]] = [[] for _ in regions.SHARED_TABLES]
+    for row in rows:
+        matches.append(jobs.match(row, _files(row)))
+        for number, more in matches[-1].patcher(_files(row)).votes():
+            votes[number].append(more)
+    return matches, list(map(tables.tally, votes))
+
+
+def patch(shared: Sequence[Table], matches: list[Matched]) -> list[tuple[Row, Writer]]:
+    return [made for matched in matches for made in jobs.patches(matched, _files(matched.row), shared)]

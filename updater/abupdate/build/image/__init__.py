@@ -1,0 +1,1 @@
+"""Running mkosi, and making the disk image."""

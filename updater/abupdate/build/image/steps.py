@@ -1,0 +1,137 @@
+"""The steps that mkosi's scripts run: python3 -m abupdate.build.image.steps STEP."""
+
+import json
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+from abupdate import parsing, progress
+from abupdate.boot import entries
+from abupdate.build import devkey, lock, pack
+from abupdate.build.image import accounts, devicetree, disk_image, modules, sbom, shipped
+from abupdate.errors import Code, Error, explain
+from abupdate.host import uboot
+from abupdate.process import run
+from abupdate.release.manifest import Manifest
+from abupdate.signing import keys
+
+# Where mkosi.finalize gathers what belongs on the firmware partition, in the output folder.
+_FIRMWARE = "firmware"
+_KIT = Path(os.environ.get("ABUPDATE_KIT") or os.environ["SRCDIR"])
+
+
+@contextmanager
+def _locked() -> Iterator[lock.Lock]:
+    """`abupdate build` lays the lock into the kit, and takes it back. Plain mkosi has none."""
+    yield (pins := lock.load(_KIT, os.environ["IMAGE_ID"]))
+    if (_KIT / lock.FILE).exists():
+        lock.save(_KIT, os.environ["IMAGE_ID"], pins)
+
+
+def finalize() -> None:
+    tree = Path(os.environ["BUILDROOT"])
+    _trim(tree)
+    devicetree.merge(tree)
+    _add_kernel_arguments(tree)
+    with _locked() as pins:
+        accounts.pin(tree, pins)
+    if "ABUPDATE_KIT" not in os.environ and not keys.trusted_by(tree):
+        (tree / keys.TRUSTED_FOLDER).mkdir(parents=True, exist_ok=True)
+        (tree / keys.TRUSTED_FOLDER / "development.pub").write_bytes(keys.public_pem(devkey.ensure(_KIT)))
+
+
+def _trim(tree: Path) -> None:
+    for folder in tree.glob("usr/lib/modules/*"):
+        for path in modules.unwanted(tree, folder):
+            path.unlink()
+        run("find", folder, "-type", "d", "-empty", "-delete")
+        run("depmod", "--basedir", tree, folder.name)
+
+
+def _add_kernel_arguments(tree: Path) -> None:
+    if words := json.loads(Path(os.environ["MKOSI_CONFIG"]).read_text())["KernelCommandLine"]:
+        with (tree / entries.ARGUMENTS_FILE.decode()).open("a") as file:
+            print("", *(f'"{word}"' if " " in word else word for word in words), sep="\n", file=file)
+
+
+def package() -> None:
+    """Makes the bundle, its SBOM and the image from the finished tree."""
+    output = Path(os.environ["OUTPUTDIR"])
+    tree, firmware = output / "tree", output / _FIRMWARE
+    name, version = os.environ["IMAGE_ID"], os.environ["IMAGE_VERSION"]
+    release = disk_image.fit_for_mkfs(tree, pack.describe(tree, version=version, compatible=name))
+    with_image = os.environ.get("ABUPDATE_IMAGE") != "0"
+    with _locked() as pins:
+        shipped.check_room(release, _sizes(), pins)
+        shipped.note_firmware(firmware, pins)
+        if with_image:
+            shipped.note_image(_sizes(), pins)
+
+    signers = [devkey.ensure(_KIT)] if (_KIT / devkey.PATH).exists() else []
+    signers = [key for key in signers if keys.public_of(key) in keys.trusted_by(tree)]
+    blocks = _KIT / "mkosi.cache/blocks"
+    blocks.mkdir(parents=True, exist_ok=True)
+    progress.say("‣  Making the bundle")
+    with _wherever_it_moves(tree) as source, ThreadPoolExecutor() as pool:
+        bundle = output / f"{name}_{version}.abu"
+        release_id = pool.submit(pack.write_bundle, source, release, bundle, signers, cache=blocks)
+        if with_image:
+            progress.say("‣  Making the image")
+            _image(output / f"{name}_{version}.img", tree, release, firmware)
+    (output / f"{name}_{version}.cdx.json").write_bytes(sbom.describe(tree, release, release_id.result()))
+    shutil.rmtree(firmware)
+    if signers:
+        devkey.warn()
+
+
+@contextmanager
+def _wherever_it_moves(folder: Path) -> Iterator[Path]:
+    """Making the image moves the tree, while the bundle is made from it on another core."""
+    descriptor = os.open(folder, os.O_PATH)
+    try:
+        yield Path(f"/proc/self/fd/{descriptor}")
+    finally:
+        os.close(descriptor)
+
+
+def _sizes() -> disk_image.Sizes:
+    sizes = {}
+    for variable, value in os.environ.items():
+        if variable.startswith("ABUPDATE_SIZE_"):
+            try:
+                sizes[variable.removeprefix("ABUPDATE_SIZE_").lower()] = parsing.size(value)
+            except ValueError as error:
+                raise Error(f"{variable} must be {error}", code=Code.BAD_PROJECT) from None
+    return disk_image.Sizes.of(sizes)
+
+
+def _image(path: Path, tree: Path, release: Manifest, firmware: Path) -> None:
+    loader = firmware / "u-boot.bin"
+    loader.write_bytes(uboot.unattended(loader.read_bytes()))
+    systemd_boot = tree / "usr/lib/systemd/boot/efi/systemd-bootaa64.efi"
+    disk_image.make_image(
+        path,
+        tree,
+        release,
+        firmware=firmware,
+        boot_loader=systemd_boot,
+        sizes=_sizes(),
+        strategy=os.environ.get("ABUPDATE_STRATEGY", "snapshot"),
+    )
+    commands = [
+        ["bmaptool", "create", "-o", f"{path}.bmap", str(path)],
+        ["zstd", "--quiet", "--force", "-T0", str(path)],
+    ]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda command: run(*command), commands))
+
+
+if __name__ == "__main__":
+    try:
+        {"finalize": finalize, "package": package}[sys.argv[1]]()
+    except (Error, OSError) as failure:
+        sys.exit(f"abupdate: {explain(failure)}. {explain(failure).hint}")

@@ -1,0 +1,161 @@
+"""The folder in which abupdate's mkosi configuration and a project's meet, and running mkosi there."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from abupdate import progress
+from abupdate.errors import Code, Error
+from abupdate.host import cache, tools
+from abupdate.host.logged import run_logged
+from abupdate.process import Argument, run
+
+Settings = dict[str, Any]  # as 'mkosi summary' gives them
+
+_PACKAGE = Path(__file__).parents[2]
+_CONFIGURATION = ("conf", "extra", "images", "profiles", "postinst", "finalize", "postoutput")
+# mkosi reads this before the project. The base is no image of its own here, and so neither is the initrd.
+_TOP = """\
+[Build]
+BuildSources=project
+BuildSources=kit:../abupdate
+BuildSources=blocks:../abupdate/mkosi.cache/blocks
+Environment=ABUPDATE_KIT=/work/abupdate
+ExtraSearchPaths=kit/updater/abupdate/build/bin
+
+[Content]
+PostInstallationScripts=kit/mkosi.images/initrd/mkosi.postinst
+
+[Include]
+Include=kit
+
+[Content]
+FinalizeScripts=
+"""
+# What a project cannot set, with the value that it must have.
+_DECIDED = {
+    "Distribution": "debian",
+    "Release": tools.SUITE,
+    "Architecture": "arm64",
+    "Format": "directory",
+    "Output": "tree",
+    "Bootable": "disabled",
+    "CleanPackageMetadata": "disabled",
+    "Incremental": "yes",
+    "BaseTrees": [],
+    "Overlay": False,
+    "ToolsTree": None,
+    "Devicetree": None,
+    "Initrds": [],
+    "Mirror": None,
+    "LocalMirror": None,
+}
+
+
+def sources() -> list[Path]:
+    """All that a build is made from: the package, then the mkosi configuration."""
+    # A wheel carries the configuration inside the package; a checkout has it at its top.
+    carried = _PACKAGE / "build/appliance"
+    top = carried if carried.exists() else _PACKAGE.parent.parent
+    return [_PACKAGE, *(top / f"mkosi.{name}" for name in _CONFIGURATION)]
+
+
+def copy_plainly(source: Path, target: Path) -> None:
+    """Neither the umask of a checkout nor the unpacking of a wheel may decide the modes."""
+    for path in sorted(source.rglob("*")) if source.is_dir() else [source]:
+        if path.is_file() and not {"__pycache__", "appliance"} & set(path.relative_to(source).parts):
+            (copy := target / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes(data := path.read_bytes())
+            copy.chmod(0o755 if data.startswith(b"#!") else 0o644)
+
+
+class Workspace:
+    """Needs the build lock. mkosi splits and expands the paths that it is given, so it gets only ours."""
+
+    def __init__(self, project: Path | None, tree: tools.Tools) -> None:
+        self.folder, self.tools = cache.folder("build"), tree
+        self.kit, self.project = self.folder / "kit", self.folder / "project"
+        self.log = cache.folder("logs") / "build.log"
+        cache.discard(self.folder)
+        package, *configuration = sources()
+        copy_plainly(package, self.kit / "updater/abupdate")
+        for path in configuration:
+            copy_plainly(path, self.kit / path.name)
+        run("chmod", "-R", "u+rwX,go=rX", self.kit)
+        (self.folder / "blocks").symlink_to(cache.folder("blocks"))
+        (self.folder / "mkosi.conf").write_text(_TOP)
+        (self.folder / "scratch").mkdir()
+        self.project.symlink_to(project.absolute()) if project else self.project.mkdir()
+
+    def options(self, profiles: Iterable[str]) -> list[str]:
+        """Those that make mkosi read both configurations."""
+        named = [f"--profile={name}" for name in ("", *dict.fromkeys(profiles))]
+        return [f"--directory={self.project}", f"--include={self.folder}", *named]
+
+    def settings(self, profiles: list[str]) -> Settings:
+        """The project's own profiles come after abupdate's configuration, which is therefore read again."""
+        found = self._summary([option for option in self.options([]) if option != "--profile="])
+        if wanted := [*found["Profiles"], *profiles]:
+            self._check_profiles(wanted)
+            found = self._summary(self.options(wanted))
+        for name, value in _DECIDED.items():
+            if found[name] != value:
+                hint = (
+                    "Use --apt-sources." if "Mirror" in name else "Take it out of the project's mkosi.conf."
+                )
+                raise Error(
+                    f"the project sets {name}=, which is abupdate's to decide",
+                    hint=hint,
+                    code=Code.BAD_PROJECT,
+                )
+        return found
+
+    def _summary(self, options: list[str]) -> Settings:
+        result = run(*self.tools.command("mkosi", "--json", *options, "summary"), check=False)
+        said = result.stderr.decode(errors="replace").replace("‣ ", "").splitlines()
+        if result.returncode:
+            cause = said[-1] if "Traceback" in "".join(said) else " ".join(said)
+            raise Error(
+                f"mkosi cannot read the project: {cause}",
+                hint="See mkosi(1) for its settings.",
+                code=Code.BAD_PROJECT,
+            )
+        settings: Settings = json.loads(result.stdout)["Images"][-1]
+        return settings
+
+    def _check_profiles(self, names: list[str]) -> None:
+        """mkosi would ignore an unknown one in silence."""
+        paths = (path for top in (self.kit, self.project) for path in top.glob("mkosi.profiles/*"))
+        known = sorted({path.name.removesuffix(".conf") for path in paths})
+        if unknown := [name for name in names if name not in known]:
+            raise Error(
+                f"there is no profile {unknown[0]!r}",
+                hint=f"There is: {', '.join(known)}.",
+                code=Code.BAD_PROJECT,
+            )
+
+    def mkosi(self, options: Iterable[Argument], more: Mapping[str, object]) -> None:
+        common = {
+            "workspace-directory": self.folder / "scratch",
+            "package-cache-dir": cache.folder("packages"),
+        }
+        named = [f"--{name}={value}" for name, value in {**common, **more}.items()]
+        command = self.tools.command("mkosi", "--force", *options, *named, "build")
+        run_logged("the build", command, self.log, environment=tools.environment(), watch=_Steps().show)
+
+
+class _Steps:
+    def __init__(self) -> None:
+        self._total = self._done = 0
+
+    def show(self, line: str) -> None:
+        if line.startswith(("‣ ", "warning: ", "Need to get ")):
+            progress.say(line)
+        elif match := re.match(r"(\d+) upgraded, (\d+) newly installed", line):
+            self._total, self._done = int(match[1]) + int(match[2]), 0
+        elif line.startswith("Setting up "):
+            self._done += 1
+            if self._done % 20 == 0 and self._done <= self._total:
+                progress.say(f"Set up {self._done} of {self._total} packages")

@@ -1,0 +1,1 @@
+"""Putting releases into channels."""

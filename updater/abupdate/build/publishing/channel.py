@@ -1,0 +1,223 @@
+"""Putting releases into a channel: a folder whose files never change, but for each channel's index."""
+
+import fcntl
+import hashlib
+import os
+import shutil
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from copy import deepcopy
+from dataclasses import replace
+from functools import cmp_to_key
+from pathlib import Path
+
+from abupdate import durable, progress
+from abupdate.errors import Code, Error
+from abupdate.release import channel, opening, version
+from abupdate.release.bundle import open_bundle
+from abupdate.release.channel import Delta, Index, Release
+from abupdate.signing import keys
+
+# Every device fetches the index after each change, so it lists no more than these, and those still needed.
+_LISTED = 10
+
+
+class Channel:
+    """Nothing that devices see changes before `save`."""
+
+    def __init__(
+        self, folder: Path, name: str, signers: Sequence[keys.Signer], trust: Collection[bytes]
+    ) -> None:
+        self._folder, self._signers = folder, signers
+        self._own = {keys.public_of(signer) for signer in signers}
+        self._trusted = self._own | set(trust)
+        self.path = self._path(name)
+        self.index = self._read(name) if self.path.exists() else Index(name, "")
+        self._saved = deepcopy(self.index)
+        self.added: list[str] = []
+
+    def _path(self, name: str) -> Path:
+        return self._folder / (version.check_name("channel", name) + channel.SUFFIX)
+
+    def _read(self, name: str) -> Index:
+        """The folder may have come back from a server, so nothing in it is signed again unchecked."""
+        if not (path := self._path(name)).exists():
+            raise Error(
+                f"{self._folder} has no channel {name}",
+                hint="Check the folder and the name.",
+                code=Code.NOT_FOUND,
+            )
+        try:
+            return channel.decode(str(path), path.read_bytes(), self._trusted, name)
+        except keys.Untrusted as refusal:
+            raise Error(
+                str(refusal), hint="If that key was yours, name it with --trust KEY.pub.", code=Code.UNTRUSTED
+            ) from None
+
+    def named(self, wanted: str, index: Index | None = None) -> Release:
+        index = index or self.index
+        for release in index.releases:
+            if release.version == wanted:
+                return release
+        listed = ", ".join(release.version for release in index.releases) or "nothing"
+        raise Error(
+            f"the channel {index.channel} has no release {wanted!r}",
+            hint=f"It has {listed}.",
+            code=Code.NOT_FOUND,
+        )
+
+    def add(self, bundle: Path) -> Release:
+        with open_bundle(str(bundle.absolute()), None) as opened:
+            header = opened.header
+            if header.base:
+                raise Error(
+                    f"{bundle} is a delta",
+                    hint="Publish the full bundle; its deltas are made here.",
+                    code=Code.INVALID_ARGUMENT,
+                )
+            known = self._admit(header.compatible, header.version, header.id)
+            opened.fetch(opening.reader_of(opened).all_pieces())
+        if self._own.isdisjoint(opened.signers):
+            progress.warn("the index gets another key than the bundle has; devices have to trust both")
+        name = _name(bundle, f"{header.compatible}_{header.version}")
+        if not self._holds(name):
+            with bundle.open("rb") as source, durable.replacing(self._folder / name) as file:
+                shutil.copyfileobj(source, file)
+            self.added.append(name)
+        release = Release(header.version, header.id, name, opened.size)
+        # With a further signature it is another file, to which the old deltas do not lead.
+        return self._list(known, release, keep_deltas=bool(known and known.file == name))
+
+    def promote(self, wanted: str, origin: str) -> Release:
+        other = self._read(origin)
+        release = self.named(wanted, other)
+        if release.withdrawn:
+            raise Error(
+                f"release {wanted} is withdrawn from {origin}",
+                hint="Publish its bundle instead.",
+                code=Code.INVALID_ARGUMENT,
+            )
+        if not self._holds(release.file):
+            hint = "Fetch it from the server, or publish the bundle."
+            raise Error(
+                f"{self._folder / release.file} is missing or damaged", hint=hint, code=Code.NOT_FOUND
+            )
+        known = self._admit(other.compatible, release.version, release.id)
+        return self._list(known, replace(release, rollout=100.0), keep_deltas=False)
+
+    def _admit(self, compatible: str, new: str, release_id: str) -> Release | None:
+        if self.index.compatible not in ("", compatible):
+            raise Error(
+                f"the channel is for {self.index.compatible!r}, and the release for {compatible!r}",
+                hint="Give each kind of device a folder of its own.",
+                code=Code.INCOMPATIBLE,
+            )
+        self.index.compatible = compatible
+        known = next((r for r in self.index.releases if not version.compare(r.version, new)), None)
+        if known and known.id != release_id:
+            raise Error(
+                f"the channel has another release {known.version}",
+                hint="Give this one a new version.",
+                code=Code.ALREADY_EXISTS,
+            )
+        return known
+
+    def _list(self, known: Release | None, release: Release, *, keep_deltas: bool) -> Release:
+        releases = self.index.releases
+        if known:
+            release.rollout, release.required = known.rollout, known.required
+            release.deltas = known.deltas if keep_deltas else release.deltas
+            releases.remove(known)
+        releases.append(release)
+        releases.sort(key=lambda listed: cmp_to_key(version.compare)(listed.version))
+        if release is not releases[-1]:
+            progress.warn(f"release {release.version} is older than the channel's {releases[-1].version}")
+        return release
+
+    def _holds(self, name: str) -> bool:
+        path = self._folder / name
+        return path.is_file() and _name(path, name.rpartition("_")[0]) == name
+
+    def make_deltas(self, release: Release, count: int) -> None:
+        """From the last `count`, and from those on which devices may have stayed."""
+        older = self.index.releases[: self.index.releases.index(release)]
+        # Of the last few, every one may have failed its trials, or have reached few devices.
+        stayed = [r for r in older if r.rollout >= 100 and not r.withdrawn][-1:]
+        stayed += [r for r in older if r.required][-1:]
+        wanted = [r for r in older if count and (r in older[-count:] or r in stayed)]
+        for base in wanted:
+            if any(delta.base == base.id and self._holds(delta.file) for delta in release.deltas):
+                continue
+            release.deltas = [delta for delta in release.deltas if delta.base != base.id]
+            if not self._holds(base.file):
+                progress.warn(f"no delta from {base.version}: {base.file} is missing or damaged")
+            elif delta := self._delta(base, release):
+                release.deltas.append(delta)
+
+    def _delta(self, base: Release, release: Release) -> Delta | None:
+        from abupdate.build.deltas.writer import write_delta
+
+        progress.say(f"Making the delta from {base.version} to {release.version}")
+        old, new, draft = (self._folder / name for name in (base.file, release.file, ".delta"))
+        try:
+            write_delta(old, new, draft, self._signers)
+            # So that a device can take any delta that it is offered for its cheapest route.
+            if (size := draft.stat().st_size) >= _cost_by_blocks(old, new):
+                return None
+            name = _name(draft, f"{self.index.compatible}_{release.version}_from_{base.version}")
+            if not self._holds(name):
+                durable.rename(draft, self._folder / name)
+                self.added.append(name)
+        finally:
+            draft.unlink(missing_ok=True)
+        return Delta(base.id, name, size)
+
+    def save(self) -> bool:
+        """Returns whether the index has changed."""
+        index = self.index
+        if not index.compatible:
+            raise Error(
+                f"{self._folder} has no channel {index.channel}",
+                hint="Publish a bundle first.",
+                code=Code.NOT_FOUND,
+            )
+        for_all = [r for r in index.releases if r.rollout >= 100 and not r.withdrawn][-1:]
+        kept = [*index.releases[-_LISTED:], *for_all]
+        index.releases = [r for r in index.releases if r in kept or (r.required and not r.withdrawn)]
+        with suppress(FileNotFoundError):
+            if index == self._saved and self.path.read_bytes() == channel.encode(index, self._signers):
+                return False
+        # By the clock too, so that a channel whose folder was lost can be started again.
+        index.serial = max(index.serial + 1, int(time.time()))
+        durable.write(self.path, channel.encode(index, self._signers))
+        # nginx makes its ETag from the size and the second, so no two indexes may share a second.
+        os.utime(self.path, (index.serial, index.serial))
+        return True
+
+
+def _name(path: Path, stem: str) -> str:
+    """It ends with the hash of the content, so no cache can hold other bytes under it."""
+    with path.open("rb") as file:
+        return f"{stem}_{hashlib.file_digest(file, 'sha256').hexdigest()[:24]}.abu"
+
+
+def _cost_by_blocks(old: Path, new: Path) -> int:
+    with open_bundle(str(old.absolute()), None) as first, open_bundle(str(new.absolute()), None) as second:
+        contents = opening.reader_of(second)
+        had, needed = (
+            {chunk[0] for entry in release.manifest.entries for chunk in entry.chunks()}
+            for release in (opening.reader_of(first), contents)
+        )
+        pieces = sorted(set(contents.pieces(needed - had)))
+        return second.cost([]) + sum(piece.size for piece in pieces)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(fd)

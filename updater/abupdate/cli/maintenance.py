@@ -1,0 +1,100 @@
+"""The verbs for a device's data, its /etc and the soundness of its card."""
+
+import sys
+from argparse import Namespace
+
+from abupdate import process, progress
+from abupdate.cli import report
+from abupdate.cli.device import attached, finish
+from abupdate.device.outcome import Outcome, Result
+from abupdate.errors import Code, Error
+from abupdate.progress import format_size
+
+
+def data(args: Namespace) -> None:
+    from abupdate.device.userdata import saved
+
+    with attached(args, write=bool(args.delete)) as device:
+        device.data.require()
+        store = device.data.records
+        if args.delete:
+            saved.delete(store, args.delete)
+            values, lines = {"deleted": args.delete}, [f"Deleted {name}." for name in args.delete]
+            report.result({"result": "done", **values}, lines, as_json=args.json)
+        elif args.path is not None:
+            path = saved.named(store, args.path).describe(store)["path"]
+            report.result({"path": path}, [path], as_json=args.json)
+        else:
+            items = [{**item.describe(store), "size": item.size()} for item in saved.items(store)]
+            lines = [f"{i['name']:12} {format_size(i['size']):>9}  {report.saved_folders(i)}" for i in items]
+            report.result({"items": items}, lines or ["Nothing is set aside."], as_json=args.json)
+
+
+def etc(args: Namespace) -> None:
+    from abupdate.device.etc.changes import Etc
+
+    with attached(args, write=bool(args.drop)) as device:
+        if not device.boot:
+            device.data.require()
+        if args.drop:
+            dropped = Etc(device).drop(args.drop)
+            lines = [f"{path} follows the release again." for path in dropped]
+            report.result({"result": "done", "dropped": dropped}, lines, as_json=args.json)
+            return
+        changes = list(Etc(device).changes())
+    lines = [f"{c.change:8} {c.path}" + " (hides a change in the release)" * c.hides for c in changes]
+    values = {"changes": [change._asdict() for change in changes]}
+    report.result(values, lines or ["/etc has no local changes."], as_json=args.json)
+
+
+def factory_reset(args: Namespace) -> None:
+    from abupdate.device import reset
+
+    if not args.yes and not args.cancel:
+        with attached(args, write=False):
+            pass  # a mistake is reported before the question, and no lock is held during it
+        _confirm()
+    with attached(args, write=True) as device:
+        outcome = reset.cancel(device) if args.cancel else reset.request(device)
+    finish(args, outcome)
+
+
+def _confirm() -> None:
+    if not sys.stdin or not sys.stdin.isatty():
+        raise Error(
+            "a factory reset has to be confirmed",
+            hint="Run it on a terminal, or add --yes.",
+            code=Code.NOT_CONFIRMED,
+        )
+    progress.say("This deletes all of /var, /home and /root, and the changes to /etc. Go on? [y/N] ", end="")
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise Error("nothing was changed", code=Code.NOT_CONFIRMED)
+
+
+def verify(args: Namespace) -> None:
+    from abupdate.device import verify
+
+    process.lower_priority()
+    with attached(args, write=args.repair is not None) as device:
+        entry = verify.named(device, args.version)
+        if args.repair is None:
+            found = verify.verify(device, entry)
+            outcome = Outcome(Result.NOTHING_TO_DO, entry.version, f"Release {entry.version} is intact.")
+        else:
+            from abupdate.device.install.repair import repair
+
+            found, outcome = [], repair(device, args.repair)
+        is_running = entry == device.running
+    if found:
+        if not args.json:
+            lines = [
+                f"{f.path}{' on the boot partition' * (f.where == 'boot')}: {', '.join(f.what)}"
+                for f in found
+            ]
+            report.result({}, lines, as_json=False)
+        hint = "Mend it with --repair and its bundle." if is_running else "The next update replaces it."
+        details = {"damaged": [finding._asdict() for finding in found]}
+        raise Error(
+            f"release {entry.version} is damaged", hint=hint, details=details, code=Code.DAMAGED_RELEASE
+        )
+    finish(args, outcome)

@@ -1,0 +1,1 @@
+"""Decoding patches. The encoder is in build.deltas."""

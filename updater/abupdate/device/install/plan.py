@@ -1,0 +1,166 @@
+"""Whether a bundle may be installed, and what that takes. Nothing in here changes a release."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from abupdate import progress
+from abupdate.boot import entries
+from abupdate.boot.esp import BootFiles
+from abupdate.device import scrub, verify
+from abupdate.device.lifecycle import upkeep
+from abupdate.device.model import Device
+from abupdate.disk.layout import MANIFEST
+from abupdate.errors import Code, Error
+from abupdate.progress import format_size
+from abupdate.release import version
+from abupdate.release.header import Header
+from abupdate.release.manifest import Manifest
+from abupdate.release.reader import Base
+from abupdate.tree import filling
+from abupdate.tree.chunk_index import ChunkIndex
+from abupdate.tree.inspection import Damage
+from abupdate.tree.listing import Entry
+
+# Btrfs can run out of metadata space while it shows bytes as free.
+_METADATA_PER_PATH = 2048
+_SLACK = 32 * 1024**2
+
+
+class ChunkSource(Protocol):
+    """A release that is to be installed: a bundle, or what `abupdate run` made."""
+
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def manifest(self) -> Manifest: ...
+
+    def chunk(self, sha256: bytes) -> bytes: ...
+
+    def save_manifest(self, path: Path) -> None: ...
+
+
+def require_default(device: Device) -> None:
+    running = device.running
+    if running != device.default:
+        waiting = not running.committed and not device.state.rejection(running.id)
+        raise Error(
+            f"release {running.version} is running, but {device.default.version} is the default",
+            hint="Wait for the commit, or roll back and reboot." if waiting else "Reboot first.",
+            code=Code.REBOOT_FIRST,
+        )
+    if device.restores_data:
+        raise Error(
+            f"release {running.version} is to have its data back",
+            hint="Reboot first.",
+            code=Code.REBOOT_FIRST,
+        )
+
+
+def admit(device: Device, header: Header, *, retry: bool, allow_downgrade: bool) -> None:
+    running = device.running
+    if header.compatible != running.compatible:
+        raise Error(
+            f"the bundle is for {header.compatible!r}, and this device is {running.compatible!r}",
+            hint="Use a bundle that was built for this device.",
+            code=Code.INCOMPATIBLE,
+        )
+    require_default(device)
+    if (rejection := device.state.rejection(header.id)) and not retry:
+        raise Error(
+            f"release {header.version} was rejected: {rejection.reason}",
+            hint="Use --retry to try it again.",
+            code=Code.REJECTED,
+        )
+    if version.compare(header.version, running.version) < 0 and not allow_downgrade:
+        raise Error(
+            f"release {header.version} is older than the running {running.version}",
+            hint="Use --allow-downgrade to install it anyway.",
+            code=Code.DOWNGRADE,
+        )
+
+
+@dataclass(frozen=True)
+class Plan:
+    sharing: bool  # the tree starts as a snapshot of the running release, and otherwise empty
+    old: list[Entry]  # what it starts with
+    chunk_index: ChunkIndex
+    boot_files: BootFiles
+    space: int  # on the system partition, at most
+
+    def lacking(self, release: Manifest) -> Iterator[bytes]:
+        """The chunks that have to be written, and that the device does not have."""
+        return filling.lacking(self.old, release.entries, self.chunk_index)
+
+
+def base_of(device: Device) -> Base | None:
+    """The running release. Without its manifest, every file is fetched and written anew."""
+    entry = device.running
+    with suppress(Error, OSError):
+        name = f"the running release {entry.version}{', locally changed,' * entry.local}"
+        listed = upkeep.manifest_of(device, entry).entries
+        return Base(name, device.tree(entry), listed, device.strategy.folder(entry) / MANIFEST)
+    return None
+
+
+def make(device: Device, content: ChunkSource, base: Base | None) -> Plan:
+    """Files that stay the same are not read, unless the card has given cause for doubt."""
+    running = base.entries if base else []
+    if running and scrub.doubts_system(device):
+        progress.say("This card has had errors, so the running release is checked first")
+        running = without(running, verify.damage_of(device, device.running, running))
+    return from_files(device, content, running)
+
+
+def without(listed: list[Entry], damage: list[Damage]) -> list[Entry]:
+    """The entries whose content can be relied on. All else about a tree, its writer looks up."""
+    wrong = {"missing", "unreadable", "type", "content"}
+    paths = {found.path for found in damage if wrong.intersection(found.what)}
+    return [entry for entry in listed if entry.path not in paths]
+
+
+def from_files(device: Device, content: ChunkSource, running: list[Entry]) -> Plan:
+    release = content.manifest
+    files = entries.boot_files(release)
+    chunk_index = ChunkIndex()
+    chunk_index.add(device.tree(device.running), running)
+    for entry in device.committed[1:]:
+        # A release that was rolled back from has all that is needed, unless staging destroys it.
+        if entry.id == content.id and not device.strategy.overwrites(entry):
+            chunk_index.add(device.tree(entry), release.entries)
+    afresh = Plan(False, [], chunk_index, files, _space([], release.entries))
+    if not device.strategy.can_share():
+        return afresh
+    shared = Plan(True, running, chunk_index, files, _space(running, release.entries))
+    fitting = (plan for plan in (shared, afresh) if plan.space <= device.strategy.free(sharing=plan.sharing))
+    return next(fitting, shared)
+
+
+def _space(old: list[Entry], new: list[Entry]) -> int:
+    """Compression is not counted on. Content that keeps its place in a file is shared, not written."""
+    written = 0
+    for was, entry in filling.changed_files(old, new):
+        kept = set(was.chunks()) if was else set()
+        written += sum(chunk[2] for chunk in entry.chunks() if chunk not in kept)
+    return written + _METADATA_PER_PATH * len(new) + _SLACK
+
+
+def lack_of_space(device: Device, plan: Plan) -> Error | None:
+    smaller = "lower Keep=, or make the release smaller"
+    if device.pending:
+        smaller = f"drop the staged release with 'abupdate rollback', {smaller}"
+    for where, needed, free in (
+        ("system", plan.space, device.strategy.free(sharing=plan.sharing)),
+        ("boot", device.esp.needed_for(plan.boot_files), device.esp.fat.free()),
+    ):
+        if needed > free:
+            return Error(
+                f"too little space on the {where} partition: {format_size(needed)} needed, "
+                f"{format_size(free)} free",
+                hint=f"Remove what does not belong there, {smaller}.",
+                code=Code.NO_SPACE,
+            )
+    return None

@@ -1,0 +1,1 @@
+"""Trial, commit, fallback, rollback and clean-up."""

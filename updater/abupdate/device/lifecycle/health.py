@@ -1,0 +1,116 @@
+"""Health checks: the units before boot-complete.target, and the executables in the drop-in folders."""
+
+import os
+import subprocess
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from abupdate.device import dropins, journal
+from abupdate.errors import Code, Error
+from abupdate.process import output
+
+TARGET = "boot-complete.target"
+FOLDERS = dropins.folders(Path("/"), "health.d")
+TICK = 5  # seconds
+# The exit status with which a check says that the fault may not be the release's.
+TRY_AGAIN = os.EX_TEMPFAIL
+NETWORK = "/network"  # in the note, while the built-in check waits; no file has that name
+_CHECKS_UNIT = "abupdate-checks.service"
+
+
+@dataclass(frozen=True)
+class Unhealthy:
+    reason: str
+    log: list[str]
+    final: bool = True  # otherwise it only costs a try
+
+
+class TryAgain(Error):
+    code = Code.UNHEALTHY
+
+
+def run_executables(folders: tuple[Path, ...], note: Path) -> None:
+    """Runs the checks in order of name. `note` holds the name of one that is running or has failed."""
+    unsure = None
+    for path in dropins.find(folders):
+        note.write_text(path.name, errors="surrogateescape")
+        if (code := dropins.execute("health check", path)) == TRY_AGAIN:
+            unsure = unsure or path.name  # a later one may yet find a fault that is the release's
+        elif code:
+            raise Error(f"the health check {path.name} failed with exit status {code}", code=Code.UNHEALTHY)
+    if unsure:
+        note.write_text(unsure, errors="surrogateescape")
+        raise TryAgain(f"the health check {unsure} asks for another try")
+    note.unlink(missing_ok=True)
+
+
+def _first_column(*command: str) -> list[str]:
+    return [line.split()[0] for line in output("systemctl", "--plain", "--no-legend", *command).splitlines()]
+
+
+def _queued_or_reached(*targets: str) -> bool:
+    """Also true of a target that was left again, as emergency mode is when the checks start after it."""
+    if "start" in output("systemctl", "--no-legend", "list-jobs", *targets).split():
+        return True
+    times = output("systemctl", "show", "--value", "--property=ActiveEnterTimestampMonotonic", *targets)
+    return any(reached != "0" for reached in times.split())
+
+
+def had_emergency() -> bool:
+    return _queued_or_reached("emergency.target", "rescue.target")
+
+
+def interrupted() -> bool:
+    return _queued_or_reached("emergency.target", "rescue.target", "shutdown.target")
+
+
+def _describe(units: list[str], note: Path) -> str:
+    check = note.read_text(errors="replace") if note.exists() else _CHECKS_UNIT
+    return ", ".join(check if unit == _CHECKS_UNIT else unit for unit in units)
+
+
+def wait(deadline: int, note: Path, *, tick: Callable[[], None]) -> Unhealthy | None:
+    """Waits for the verdict, at most `deadline` seconds. Calls `tick` every TICK seconds meanwhile."""
+    end = time.monotonic() + deadline
+    with subprocess.Popen(
+        ["systemctl", "start", "--job-mode=fail", TARGET], stderr=subprocess.DEVNULL
+    ) as job:
+        while job.returncode is None and time.monotonic() < end:
+            tick()
+            try:
+                job.wait(max(0, min(TICK, end - time.monotonic())))
+            except subprocess.TimeoutExpired:
+                continue
+        timed_out = job.returncode is None
+        job.kill()
+
+    failed = _first_column("list-units", "--failed")
+    # A unit counts by being ordered before the target, whether or not the target requires it.
+    checks = set(output("systemctl", "show", "--value", "--property=After", TARGET).split())
+    failed_checks = [unit for unit in failed if unit in checks]
+    unsure = [unit for unit in failed_checks if _exit_status(unit) == str(TRY_AGAIN)]
+    if timed_out:
+        jobs = [line.split() for line in output("systemctl", "--no-legend", "list-jobs").splitlines()]
+        units = [job[1] for job in jobs if job[-1] == "running"]
+        log = journal.of_this_boot(units)
+        if _describe([unit for unit in units if unit in checks], note) == NETWORK and unsure == failed_checks:
+            return Unhealthy(f"it could not reach its server within {deadline} s", log, final=False)
+        waiting = f"; still waiting for {_describe(units, note)}" if units else ""
+        return Unhealthy(f"the health checks did not pass within {deadline} s{waiting}", log)
+    if not job.returncode and not failed_checks:
+        return None
+    others = [unit for unit in failed if unit not in checks]
+    final = not unsure or unsure != failed_checks
+    reason = f"{TARGET} was not reached"
+    if failed_checks:
+        answer = "failed" if final else "asked for another try"
+        reason = f"the health check {_describe(failed_checks, note)} {answer}"
+    if others:
+        reason += f"; failed units: {', '.join(others)}"
+    return Unhealthy(reason, journal.of_this_boot(failed), final)
+
+
+def _exit_status(unit: str) -> str:
+    return output("systemctl", "show", "--value", "--property=ExecMainStatus", unit)

@@ -1,0 +1,1 @@
+"""Btrfs, and the two strategies of laying releases on it."""

@@ -1,0 +1,78 @@
+"""How this machine may use its network, and what it has used."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from abupdate.errors import Code, Error
+from abupdate.progress import format_size
+
+_LEDGER_STEP = 1024**2
+
+
+@dataclass
+class HttpSettings:
+    home: str = field(default="", repr=False)  # a URL, whose server alone gets the credentials
+    authorization: str = field(default="", repr=False)
+    ca_file: Path | None = None
+    client_certificate: Path | None = None
+    client_key: Path | None = None
+    timeout: float = 60
+    patient: bool = True  # otherwise nothing is tried twice
+    rate: int = 0  # bytes a second
+    limit: int = 0
+    spent: int = 0  # the bytes of every answer, with its HTTP headers
+    watcher: Callable[[int, int], None] | None = None  # hears the bytes done, and the total, of a download
+    _ledger: Path | None = None
+    _noted: int = 0
+    _free_at: float = 0
+
+    def step(self, wanted: int) -> int:
+        """How much to read at once, so as to keep to both limits."""
+        self.check_quota(1)
+        return min(wanted, self.rate // 4 + 1 if self.rate else wanted, self._left if self.limit else wanted)
+
+    @property
+    def _left(self) -> int:
+        return self.limit - self.spent
+
+    def check_quota(self, size: int) -> None:
+        if self.limit and size > self._left:
+            lacking = f"{format_size(size)} more are needed" if size > 1 else "more is needed"
+            raise Error(
+                f"the download limit of {format_size(self.limit)} is too low: "
+                f"{format_size(self.spent)} are spent, and {lacking}",
+                hint="Raise DownloadLimit=, or publish a delta from this device's release.",
+                code=Code.DOWNLOAD_LIMIT,
+            )
+
+    def count(self, size: int) -> None:
+        self.spent += size
+        if self.spent - self._noted >= _LEDGER_STEP:
+            self._note()
+        if self.rate:
+            # A pause earns at most a second's burst.
+            now = time.monotonic()
+            self._free_at = max(self._free_at, now - 1) + size / self.rate if self._free_at else now
+            time.sleep(max(0, self._free_at - now))
+
+    @contextmanager
+    def account(self, ledger: Path, *, add: bool = True) -> Iterator[None]:
+        """Counts in what earlier attempts have spent, so that the limit holds for all of them together."""
+        with suppress(OSError, ValueError):
+            self.spent += int(ledger.read_text())
+        self._ledger = ledger if add and self.limit else None
+        try:
+            yield
+        finally:
+            self._note()
+            self._ledger = None
+
+    def _note(self) -> None:
+        self._noted = self.spent
+        if self._ledger:
+            with suppress(OSError):
+                self._ledger.parent.mkdir(parents=True, exist_ok=True)
+                self._ledger.write_text(str(self.spent))

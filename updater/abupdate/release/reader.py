@@ -1,0 +1,115 @@
+"""The release in a bundle, whether that holds it whole or as a delta."""
+
+import io
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
+
+from abupdate.errors import Code, Error
+from abupdate.release import manifest
+from abupdate.release.bundle import Bundle
+from abupdate.release.header import Piece
+from abupdate.release.manifest import Manifest
+from abupdate.tree import listing
+from abupdate.tree.listing import Entry, digest
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+
+class Unfit(Error):
+    """This machine cannot use the bundle, though the release's full bundle might serve."""
+
+    code = Code.NEEDS_FULL_BUNDLE
+
+
+@dataclass(frozen=True)
+class Base:
+    """A release that is on this machine."""
+
+    name: str  # for messages
+    tree: Path
+    entries: list[Entry]
+    manifest: Path
+
+    def open_listing(self) -> BinaryIO:
+        file = self.manifest.open("rb")
+        file.readline()
+        return file
+
+
+class BundleReader(ABC):
+    def __init__(self, bundle: Bundle, base: Base | None) -> None:
+        self.bundle, self.id, self._base = bundle, bundle.header.id, base
+
+    @abstractmethod
+    def _text(self) -> Iterator[bytes]:
+        """The manifest, in parts."""
+
+    @abstractmethod
+    def _decode(self, sha256: bytes) -> bytes: ...
+
+    @abstractmethod
+    def pieces(self, chunks: Iterable[bytes]) -> Iterable[Piece]:
+        """What has to be fetched for these chunks."""
+
+    @abstractmethod
+    def all_pieces(self) -> list[Piece]: ...
+
+    @cached_property
+    def _stored_manifest(self) -> bytes:
+        return self.bundle.read(self.bundle.header.manifest)
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        known = {}
+        if self._base:
+            # Most lines are the same. Sharing their entries halves the time and the memory.
+            with self._base.open_listing() as lines:
+                known = dict(zip(map(digest, lines), self._base.entries, strict=True))
+        result = manifest.read(io.BufferedReader(_Joined(self._text())), self.id, known)
+        if (result.version, result.compatible) != (self.bundle.header.version, self.bundle.header.compatible):
+            raise Error(
+                "the bundle's header and manifest name different releases",
+                hint=listing.REMAKE,
+                code=Code.BAD_BUNDLE,
+            )
+        return result
+
+    def text(self) -> bytes:
+        """The manifest as it was signed."""
+        _ = self.manifest  # checks its size and its hash
+        return b"".join(self._text())
+
+    def save_manifest(self, path: Path) -> None:
+        """Writes the very bytes that were signed, with any fields that this updater does not know."""
+        with path.open("wb") as file:
+            file.writelines(self._text())
+
+    def chunk(self, sha256: bytes) -> bytes:
+        if digest(data := self._decode(sha256)) != sha256:
+            raise Error(
+                "the bundle's contents do not match its manifest", hint=listing.REMAKE, code=Code.BAD_BUNDLE
+            )
+        return data
+
+    def _malformed(self, cause: object) -> Error:
+        return Error(
+            f"{self.bundle.source.name} is malformed: {cause}", hint=listing.REMAKE, code=Code.BAD_BUNDLE
+        )
+
+
+class _Joined(io.RawIOBase):
+    def __init__(self, parts: Iterator[bytes]) -> None:
+        self._parts, self._part = parts, io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        while not (size := self._part.readinto(buffer)) and (part := next(self._parts, None)) is not None:
+            self._part = io.BytesIO(part)
+        return size

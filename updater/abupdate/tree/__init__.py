@@ -1,0 +1,1 @@
+"""Listing, scanning and writing a file tree."""

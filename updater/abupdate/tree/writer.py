@@ -1,0 +1,196 @@
+"""Making a folder identical to a manifest, while writing as little as possible."""
+
+import errno
+import os
+import shutil
+import stat
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from abupdate import progress
+from abupdate.tree import filling, listing, scan
+from abupdate.tree.chunk_index import ChunkIndex, open_regular
+from abupdate.tree.listing import Chunk, Entry
+
+
+def write_tree(
+    tree: Path,
+    entries: list[Entry],
+    *,
+    old: list[Entry],
+    chunk_index: ChunkIndex,
+    fetch: Callable[[bytes], bytes],
+    special: Mapping[bytes, Callable[[bytes], None]] | None = None,
+) -> None:
+    """Turns `tree`, which nobody else may write to, into what the validated `entries` describe.
+
+    `old` describes what `tree` holds. It is believed only about the content of files
+    whose size and time it has right; everything else is looked up.
+    `special` has, for some folders, a function that makes them anew, given their path.
+    """
+    changed = filling.changed_files(old, entries)
+    total = sum(chunk[2] for files in changed for chunk in filling.chunks_to_write(*files))
+    with progress.step("Writing", total) as advance:
+        writer = _Writer(bytes(tree), entries, old, chunk_index, fetch, advance)
+        for entry in entries:
+            if special and entry.path in special:
+                with suppress(FileNotFoundError):
+                    _remove(os.path.join(bytes(tree), entry.path))
+                special[entry.path](entry.path)
+            writer.place(entry)
+        # Folders come last: making a child changes their time, and their mode may forbid it.
+        for entry in reversed(entries):
+            if entry.type == "dir":
+                set_attributes(os.path.join(bytes(tree), entry.path), entry)
+
+
+class _Writer:
+    def __init__(
+        self,
+        root: bytes,
+        entries: list[Entry],
+        old: list[Entry],
+        chunk_index: ChunkIndex,
+        fetch: Callable[[bytes], bytes],
+        advance: progress.Advance,
+    ) -> None:
+        self._root, self._stock, self._fetch, self._advance = root, chunk_index, fetch, advance
+        self._old = {entry.path: entry for entry in old}
+        self._wanted = {entry.path for entry in entries}
+        self._kept_inodes: set[tuple[int, int]] = set()
+
+    def place(self, entry: Entry) -> None:
+        full = self._root + b"/" + entry.path
+        kept = None
+        try:
+            status = os.lstat(full)
+        except FileNotFoundError:
+            self._create(full, entry)
+        else:
+            if self._can_keep(full, entry, status):
+                kept = status
+            elif not self._edit(full, entry, status):
+                _remove(full)
+                self._create(full, entry)
+        if not kept:
+            self._stock.add(self._root, [entry])  # for its twins
+        if entry.type == "dir":
+            prefix = b"" if entry.path == listing.ROOT else entry.path + b"/"
+            for name in os.listdir(full):
+                if prefix + name not in self._wanted:
+                    _remove(os.path.join(full, name))
+        elif entry.type != "hardlink":
+            set_attributes(full, entry, kept)
+
+    def _can_keep(self, full: bytes, entry: Entry, status: os.stat_result) -> bool:
+        if entry.type == "hardlink":
+            return os.path.samestat(status, os.lstat(os.path.join(self._root, entry.target)))
+        if stat.S_IFMT(status.st_mode) != listing.FORMATS[entry.type]:
+            return False
+        if entry.type == "dir":
+            # A snapshot has a stand-in for each nested subvolume, in which nothing can be made.
+            return entry.path == listing.ROOT or status.st_ino != 2
+        if status.st_nlink > 1:
+            # Two entries must not end up as one inode, whatever shared it before.
+            if (status.st_dev, status.st_ino) in self._kept_inodes:
+                return False
+            self._kept_inodes.add((status.st_dev, status.st_ino))
+        if entry.type == "symlink":
+            return os.readlink(full) == entry.target
+        if entry.type == "file":
+            old = self._is_as_listed(entry.path, status)
+            return old is not None and old.sha256 == entry.sha256
+        return status.st_rdev == os.makedev(*entry.device)
+
+    def _create(self, full: bytes, entry: Entry) -> None:
+        if entry.type == "dir":
+            os.mkdir(full, 0o700)
+        elif entry.type == "hardlink":
+            os.link(os.path.join(self._root, entry.target), full, follow_symlinks=False)
+        elif entry.type == "symlink":
+            os.symlink(entry.target, full)
+        elif entry.type == "file":
+            self._write(full, entry)
+        else:
+            os.mknod(full, listing.FORMATS[entry.type] | 0o600, os.makedev(*entry.device))
+
+    def _get(self, chunk: Chunk) -> bytes:
+        data = self._stock.chunk(chunk[0]) or self._fetch(chunk[0])
+        self._advance(len(data))
+        return data
+
+    def _is_as_listed(self, path: bytes, status: os.stat_result) -> Entry | None:
+        old = self._old.get(path)
+        return (
+            old
+            if old and (old.type, old.size, old.mtime) == ("file", status.st_size, status.st_mtime_ns)
+            else None
+        )
+
+    def _edit(self, full: bytes, entry: Entry, status: os.stat_result) -> bool:
+        """Changes a file in place, unless it shares its inode or can be cloned. Returns whether it did."""
+        is_plain = entry.type == "file" and stat.S_ISREG(status.st_mode) and status.st_nlink == 1
+        if is_plain and not self._stock.twin_of(entry):
+            chunks = filling.chunks_to_write(self._is_as_listed(entry.path, status), entry)
+            with _unless_unreadable(), _opened(open_regular(full, os.O_RDWR)) as fd:
+                filling.fill(fd, entry.size, chunks, self._get, like=fd)
+                return True
+        return False
+
+    def _write(self, full: bytes, entry: Entry) -> None:
+        """Starts from a clone of a related file if it can, and otherwise from one large hole."""
+        with _opened(os.open(full, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)) as fd:
+            if relative := self._stock.twin_of(entry) or self._stock.relative_of(entry):
+                with _unless_unreadable(), _opened(open_regular(relative)) as source:
+                    if filling.clone(source, fd):
+                        return filling.fill(fd, entry.size, entry.chunks(), self._get, like=source)
+                os.ftruncate(fd, 0)
+            return filling.fill(fd, entry.size, entry.chunks(), self._get, like=None)
+
+
+@contextmanager
+def _opened(fd: int) -> Iterator[int]:
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+@contextmanager
+def _unless_unreadable() -> Iterator[None]:
+    """An old file that has rotted or gone is no reason to fail: the new one is then written whole."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.EIO, errno.EACCES, errno.ENOENT, errno.ELOOP, errno.ENOTDIR):
+            raise
+
+
+def _remove(full: bytes) -> None:
+    if stat.S_ISDIR(os.lstat(full).st_mode):
+        shutil.rmtree(os.fsdecode(full))
+    else:
+        os.unlink(full)
+
+
+def set_attributes(full: bytes, entry: Entry, status: os.stat_result | None = None) -> None:
+    status = status or os.lstat(full)
+    if (status.st_uid, status.st_gid) != (entry.uid, entry.gid):
+        os.chown(full, entry.uid, entry.gid, follow_symlinks=False)
+        status = os.lstat(full)  # that has cleared capabilities and set-ID bits
+    mode = stat.S_IMODE(status.st_mode)
+    if (xattrs := scan.read_xattrs(full)) != entry.xattrs:
+        present, wanted = dict(xattrs), dict(entry.xattrs)
+        # Where SELinux runs, a label cannot be removed.
+        for name in present.keys() - wanted.keys() - {b"security.selinux"}:
+            os.removexattr(full, name, follow_symlinks=False)
+        # An ACL may take away the write permission that user attributes need, so those go first.
+        for name, value in reversed(entry.xattrs):
+            if present.get(name) != value:
+                os.setxattr(full, name, value, follow_symlinks=False)
+        mode = -1
+    if mode != entry.mode and entry.type != "symlink":
+        os.chmod(full, entry.mode)
+    if status.st_mtime_ns != entry.mtime:
+        os.utime(full, ns=(entry.mtime, entry.mtime), follow_symlinks=False)
