@@ -23,6 +23,19 @@ class Lock:
     firmware: dict[str, str] = field(default_factory=dict)  # the hashes of that partition's files
     partitions: dict[str, int] = field(default_factory=dict)  # the smallest in any image so far
 
+    def base_pins(self) -> dict[str, str]:
+        """A newer abupdate may put into the base what the project used to add. That keeps its version.
+
+        The base has no backports, so the project's layer goes on raising those.
+        """
+        return {name: version for name, version in self.added.items() if "~bpo" not in version} | self.base
+
+    def outdated(self, built: "Lock") -> list[str]:
+        """The sections that a build contradicts. Which packages the base has is not the project's choice."""
+        sections = [name for name, value in vars(built).items() if value != getattr(self, name)]
+        base_holds = self.base and all(built.base.get(name, held) == held for name, held in self.base.items())
+        return [name for name in sections if not (name == "base" and base_holds)]
+
 
 _NUMBERS = ("users", "groups", "partitions")
 

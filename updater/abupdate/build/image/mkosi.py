@@ -119,7 +119,7 @@ def _make(work: Workspace, settings: Settings, request: Request, old: Lock, trus
     """The steps inside mkosi read the lock from the kit, and add to it there."""
     pinned = replace(old, base={}, added={}) if request.refresh else old
     lock.save(work.kit, request.compatible, pinned)
-    base = layers.base(work, settings, pinned.base, refresh=request.refresh)
+    base = layers.base(work, settings, pinned.base_pins(), refresh=request.refresh)
 
     (folder := work.folder / "keys").mkdir()
     for public in trusted:
@@ -168,10 +168,17 @@ def _copies(trees: list[dict[str, Any]], folder: Path) -> list[str]:
 
 
 def _update_lock(project: Path, request: Request, before: Lock, after: Lock) -> None:
-    changed = ", ".join(name for name, value in vars(after).items() if value != getattr(before, name))
     if request.locked:
-        hint = "Build without --locked, and commit the file."
-        raise Error(f"{lock.FILE} is out of date, in: {changed}", hint=hint, code=Code.LOCK_MISMATCH)
+        if outdated := ", ".join(before.outdated(after)):
+            hint = "Build without --locked, and commit the file."
+            raise Error(f"{lock.FILE} is out of date, in: {outdated}", hint=hint, code=Code.LOCK_MISMATCH)
+        if new := sorted(after.base.keys() - before.base_pins().keys()):
+            progress.warn(
+                f"this abupdate needs packages that {lock.FILE} does not hold: {', '.join(new)}. "
+                "To lock them, build once without --locked"
+            )
+        return
+    changed = ", ".join(name for name, value in vars(after).items() if value != getattr(before, name))
     lock.save(project, request.compatible, after)
     _give_to_caller(project / lock.FILE)
     progress.say(f"Changed {lock.FILE} ({changed}); commit it")

@@ -1,0 +1,48 @@
+"""A lock file that was written before abupdate's base gained a package."""
+
+from dataclasses import replace
+
+import pytest
+
+from abupdate.build import lock
+from abupdate.build.image import mkosi
+from abupdate.build.lock import Lock
+from abupdate.errors import Error
+
+OLD = Lock(base={"libc6": "1", "python3": "1"}, added={"curl": "1", "libpsl5": "1"}, users={"sshd": 990})
+BUILT = replace(OLD, base={**OLD.base, "libpsl5": "1", "python3-pycurl": "7"})
+
+
+def finish(project, before, after, *, locked):
+    lock.save(project, "kiosk", before)
+    request = mkosi.Request(output=project, project=project, compatible="kiosk", locked=locked)
+    mkosi._update_lock(project, request, before, after)
+    return lock.load(project, "kiosk")
+
+
+def test_a_build_adds_the_new_packages(tmp_path):
+    assert finish(tmp_path, OLD, BUILT, locked=False) == BUILT
+
+
+def test_a_locked_build_names_them_and_leaves_the_file_alone(tmp_path, capsys):
+    assert finish(tmp_path, OLD, BUILT, locked=True) == OLD
+    assert "does not hold: python3-pycurl." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "section"),
+    [
+        (OLD, replace(BUILT, base={**BUILT.base, "libc6": "2"}), "base"),
+        (replace(OLD, base={}), BUILT, "base"),
+        (OLD, replace(BUILT, added={**OLD.added, "tree": "1"}), "added"),
+        (OLD, replace(BUILT, users={**OLD.users, "app": 900}), "users"),
+    ],
+)
+def test_any_other_change_fails_a_locked_build(tmp_path, before, after, section):
+    with pytest.raises(Error, match=f"out of date, in: {section}$"):
+        finish(tmp_path, before, after, locked=True)
+
+
+def test_a_package_that_moves_into_the_base_keeps_its_version():
+    pins = Lock(base={"libc6": "1"}, added={"libc6": "2", "libpsl5": "1", "libssh2": "2~bpo13+1"})
+    assert pins.base_pins() == {"libc6": "1", "libpsl5": "1"}
