@@ -15,12 +15,13 @@ from abupdate.build import pack
 from abupdate.build.deltas.writer import write_delta
 from abupdate.build.image import disk_image
 from abupdate.device import attach, reset
-from abupdate.device.install.apply import apply
-from abupdate.device.install.repair import repair
-from abupdate.device.lifecycle import trial, upkeep
+from abupdate.device.lifecycle import supervisor, trial
+from abupdate.device.lifecycle.commit import commit
 from abupdate.device.lifecycle.rollback import rollback
 from abupdate.device.status import status
+from abupdate.device.thisboot import ThisBoot
 from abupdate.disk import mounts, table
+from abupdate.fleet.by_hand import apply, repair
 from abupdate.fleet.server import Server
 from abupdate.fleet.step import Request
 from abupdate.signing import keys
@@ -150,6 +151,7 @@ class Card:
         self.path, self.releases = path, releases
         self.work = work or path.with_suffix(".mounts")
         self.run, self.root = self.work / "run", self.work / "root"
+        self.this_boot = ThisBoot(self.run, self.root)
         self.systems = [name for name in table.read(path) if name.startswith("system")]
         self.loop = None
 
@@ -232,11 +234,12 @@ class Card:
         return self.settle()
 
     def settle(self):
-        with self.device() as device:
-            trial.settle(device)
-            if device.running.committed:
-                upkeep.clean_or_warn(device)
-            return int(device.running.version)
+        """The supervisor's part of a boot. A trial stays in its health checks, and any other passes them."""
+        on_trial = self.this_boot.resets_on_failure
+        _, self.verdict = supervisor.start(self.this_boot)
+        if not on_trial and self.entries()[0]["abupdate.install"] == str(self.this_boot.number):
+            supervisor.conclude(self.this_boot, None)
+        return int(self.this_boot.version)
 
     def fit_disk(self):
         sh(CHECKOUT / "mkosi.extra/usr/lib/abupdate/fit-disk", self.run)
@@ -244,7 +247,7 @@ class Card:
     # The verbs.
 
     def device(self, *, write=True):
-        return attach.running(write=write, runtime=self.run, root=self.root)
+        return attach.running(self.this_boot, write=write)
 
     def apply(self, release, **options):
         source = self.releases.bundle(release) if isinstance(release, int) else release
@@ -263,7 +266,7 @@ class Card:
         """As when the health checks pass."""
         with self.device() as device:
             trial.mark_healthy(device)
-            return trial.commit(device).result.value
+            return commit(device).result.value
 
     def fail(self, log=("the last line",)):
         with self.device() as device:
@@ -284,6 +287,10 @@ class Card:
     def status(self):
         with self.device(write=False) as device:
             return status(device)
+
+    def history(self):
+        with self.device(write=False) as device:
+            return [(item.version, item.event) for item in device.state.history]
 
     def states(self):
         return {release["version"]: release["state"] for release in self.status()["releases"]}

@@ -14,7 +14,7 @@ from abupdate.build.image import disk_image
 from abupdate.device.config import Config
 from abupdate.device.data import Data
 from abupdate.device.thisboot import RUNTIME
-from abupdate.disk import layout, mounts, table
+from abupdate.disk import initrd, mounts, table
 from abupdate.errors import Error
 from abupdate.host import cache
 from abupdate.process import run
@@ -84,7 +84,7 @@ class Updater:
                 }
                 for side in (0, 1)
             )
-            staged = RUNTIME / "system" / layout.RELEASES / "2" / layout.TREE
+            staged = RUNTIME / "system" / initrd.RELEASES / "2" / initrd.TREE
             if expected and scan.scan(staged) != expected.entries:
                 raise Error("the staged release is not the new tree")
         return {

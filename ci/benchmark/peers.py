@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from abupdate.device.storage.btrfs import SYSTEM_OPTIONS
+from abupdate.disk.initrd import SYSTEM_OPTIONS
 from abupdate.process import Argument, output, run
 from benchmark import meter
 from benchmark.meter import Figures

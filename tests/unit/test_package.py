@@ -1,12 +1,17 @@
 """The shape of the package."""
 
 import ast
+import graphlib
+import re
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
+from abupdate.boot import entries
 from abupdate.build.image import workspace
+from abupdate.disk import initrd
+from abupdate.errors import Code
 
 CHECKOUT = Path(__file__).parents[2]
 PACKAGE = CHECKOUT / "updater/abupdate"
@@ -28,22 +33,90 @@ LAYERS = [
 ]
 MAY_IMPORT = {name: set(LAYERS[at + 1 :]) for at, name in enumerate(LAYERS)}
 
+NOT_SHIPPED = {"build", "host", "vm"}
+MODULES = {
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
+        path.read_text()
+    )
+    for path in PACKAGE.rglob("*.py")
+    if "files" not in path.parts and path.stem != "__main__"
+}
 
-def imported_packages(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            assert not getattr(node, "level", 0), f"{path} has a relative import"
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            for parts in ((prefix + alias.name).split(".") for alias in node.names):
-                if parts[0] == "abupdate" and parts[1:] and parts[1] in MAY_IMPORT:
-                    yield parts[1]
+
+def package_of(module):
+    return [*module.split("."), ""][1]
+
+
+def imports(module):
+    """Those inside functions too."""
+    for node in ast.walk(MODULES[module]):
+        if isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{module} has a relative import"
+            for alias in node.names:
+                inner = f"{node.module}.{alias.name}"
+                yield from {inner if inner in MODULES else node.module} & MODULES.keys()
+        elif isinstance(node, ast.Import):
+            yield from {alias.name for alias in node.names} & MODULES.keys()
 
 
 def test_imports_run_one_way():
     assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(MAY_IMPORT)
-    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__main__.py"}:
-        own = path.relative_to(PACKAGE).parts[0]
-        assert set(imported_packages(path)) - {own} <= MAY_IMPORT.get(own, set()), path
+    for module in MODULES:
+        own = package_of(module)
+        used = set(map(package_of, imports(module))) & set(LAYERS) - {own}
+        assert used <= MAY_IMPORT.get(own, set()), module
+
+
+def test_no_modules_import_each_other():
+    order = graphlib.TopologicalSorter({module: set(imports(module)) for module in MODULES}).static_order()
+    assert set(order) == set(MODULES)
+
+
+def test_a_device_knows_its_boot_loader_only_by_the_interface():
+    users = [module for module in MODULES if package_of(module) in ("device", "fleet", "cli")]
+    used = {name for module in users for name in imports(module) if package_of(name) == "boot"}
+    assert used == {"abupdate.boot.loader", "abupdate.boot.deployment"}
+
+
+def test_only_the_state_machine_changes_a_trial():
+    fields = {"trial", "rejected", "fallback", "tries_used", "tries", "healthy", "failure"}
+    writers = {
+        module
+        for module, tree in MODULES.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute) and package_of(module) not in ("boot", *NOT_SHIPPED)
+        if node.attr in ("set_default", "set_one_shot")
+        or (node.attr in fields and isinstance(node.ctx, ast.Store))
+    }
+    assert writers == {"abupdate.device.lifecycle.trial", "abupdate.device.state"}  # which decodes them
+
+
+def test_every_error_has_a_code_and_the_docs_explain_each():
+    raised = [
+        (module, node)
+        for module, tree in MODULES.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "Error"
+    ]
+    assert len(raised) > 100
+    lacking = [(module, n.lineno) for module, n in raised if "code" not in [word.arg for word in n.keywords]]
+    assert not lacking
+    listed = re.findall(r"^\| `([a-z-]+)` \|", (CHECKOUT / "docs/errors.md").read_text(), re.M)
+    assert sorted(listed) == sorted(Code)
+
+
+def test_the_initrd_uses_the_names_that_the_updater_does():
+    folder = CHECKOUT / "mkosi.images/initrd"
+    scripts = "".join(path.read_text() for path in [folder / "init", *folder.glob("scripts/*")])
+    code = re.sub(r"(?m)^\s*#.*", "", scripts)
+    for name, value in vars(initrd).items():
+        if name.isupper():
+            assert re.search(rf"[/=,]{re.escape(value)}(?![a-z-])", code), name
+    demoted, committed = (
+        entries.SORT_KEYS[entries.DeploymentState[name]] for name in ("DEMOTED", "COMMITTED")
+    )
+    assert f"printf 'sort-key {demoted}'" in code
+    assert f"grep -qx 'sort-key {committed}'" in code
 
 
 def test_status_loads_no_heavy_library():

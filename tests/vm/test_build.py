@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from abupdate.boot import entries
 from abupdate.device import attach
+from abupdate.disk.fat import Fat
 from abupdate.host import cache
 from abupdate.signing import keys
 from abupdate.vm import prepare_disk
@@ -46,9 +48,9 @@ def test_a_release_with_the_makers_keys_and_hat(built, build_with, scratch, imag
     }
     assert {"abupdate", "systemd", "linux-image-arm64"} <= listed
     with attach.disk(scratch / files["raw_image"], write=False) as disk:
-        assert b"revision" in disk.esp.fat.read(disk.default.devicetree)
+        assert b"revision" in devicetree_of(disk)
     with attach.disk(prepare_disk(scratch / files["raw_image"], scratch / "card.img"), write=False) as disk:
-        assert not disk.default.devicetree
+        assert not devicetree_of(disk)
 
 
 @pytest.mark.strategy("snapshot")
@@ -65,3 +67,9 @@ def test_a_release_that_could_not_take_the_next_is_refused(built, build_with, sc
     answer, _ = build_with("--no-image", status=1)
     assert f"could not take the next update: {cause}" in answer["error"]
     assert not list(scratch.glob("mkosi.output/*"))
+
+
+def devicetree_of(disk):
+    esp, name = Fat(disk.data.mount.with_name("partitions") / "esp"), entries.name_of(disk.default)
+    entry = entries.decode(name, esp.read(f"{entries.FOLDER}/{name}"))
+    return entry.devicetree and esp.read(entry.devicetree)

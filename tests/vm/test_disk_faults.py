@@ -54,7 +54,8 @@ def test_full_partitions(machines, card, release):
         fill(disk.data.mount / "var/filler", spare=2 * MIB)
         with btrfs.writable(system := disk.data.mount.with_name("system")):
             fill(system / "filler", spare=8 * MIB)
-        disk.esp.fat.create("filler", bytes(disk.esp.fat.free() - MIB))
+        esp = Fat(disk.data.mount.with_name("partitions") / "esp")
+        esp.create("filler", bytes(esp.free() - MIB))
     device = machines(card)
     device.boot()
     apply = ["abupdate", "apply", device.url(release("2", {**NEW_INITRD, **payload()})), "--reboot"]

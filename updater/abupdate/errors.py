@@ -4,6 +4,7 @@ import errno
 import os
 from collections.abc import Mapping
 from enum import StrEnum
+from typing import Any
 
 
 class Code(StrEnum):
@@ -72,7 +73,7 @@ class Error(Exception):
         message: str,
         *,
         hint: str = "",
-        details: Mapping[str, object] | None = None,
+        details: Mapping[str, Any] | None = None,
         code: Code | None = None,
     ) -> None:
         super().__init__(message)

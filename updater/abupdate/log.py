@@ -3,9 +3,10 @@
 Python's logging module is not used, since loading it would slow every command down.
 """
 
+import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -35,6 +36,22 @@ def debug(text: str) -> None:
         with suppress(OSError):
             for line in without_secrets(text).splitlines():
                 print(f"debug: {printable(line)}", file=sys.stderr, flush=True)
+
+
+def program(command: Sequence[str | os.PathLike[str]]) -> None:
+    if debugging:
+        import shlex
+
+        debug(f"running {shlex.join(map(str, command))}")
+
+
+def program_output(status: int, *streams: bytes | None) -> None:
+    if debugging:
+        for data in filter(None, streams):
+            text = f"({len(data)} bytes)" if b"\0" in data else data.decode(errors="replace")
+            for line in without_secrets(text).splitlines():
+                debug(f"  {line}")
+        debug(f"  exit status {status}")
 
 
 def to_journal(message: str, priority: int, **fields: str) -> None:

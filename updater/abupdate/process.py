@@ -2,8 +2,10 @@
 
 import os
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
+from abupdate import log
 from abupdate.errors import Code, Error
 
 Argument = str | os.PathLike[str]
@@ -29,8 +31,13 @@ def run(
     check: bool = True,
     environment: Mapping[str, str] | None = None,
     timeout: float | None = None,
+    secret: bool = False,
 ) -> subprocess.CompletedProcess[bytes]:
-    """Runs a program in a fixed environment and captures what it prints."""
+    """Runs a program in a fixed environment and captures what it prints.
+
+    With `secret`, `--debug` does not show its standard output.
+    """
+    log.program(command)
     name = os.fspath(command[0])
     try:
         result = subprocess.run(
@@ -45,6 +52,7 @@ def run(
         raise Error(f"the program {name} is missing", hint=hint, code=Code.MISSING_DEPENDENCY) from None
     except subprocess.TimeoutExpired:
         raise Error(f"{name} did not finish within {timeout:g} s", code=Code.TIMEOUT) from None
+    log.program_output(result.returncode, None if secret else result.stdout, result.stderr)
     if check and result.returncode:
         said = (result.stderr or result.stdout).decode(errors="replace").strip().splitlines()
         raise Error(
@@ -52,6 +60,20 @@ def run(
             code=Code.PROGRAM_FAILED,
         )
     return result
+
+
+@contextmanager
+def background(*command: Argument) -> Iterator[subprocess.Popen[bytes]]:
+    """Runs a program beside the block, and no longer. `communicate` gives all that it has printed."""
+    log.program(command)
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=BASE_ENVIRONMENT
+    ) as program:
+        try:
+            yield program
+        finally:
+            program.kill()
+            log.program_output(program.wait(), program.communicate()[0] if log.debugging else None)
 
 
 def lower_priority() -> None:

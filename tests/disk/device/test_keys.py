@@ -87,6 +87,6 @@ def test_the_commit_point_retires_a_key(card, release, key, new):
     card.apply(release(2, signed=key, trusts=[new]))
     card.boot()
     with card.device() as device:
-        device.esp.make_default(device.running)  # and then the power fails
+        device.loader.set_default(device.running)  # and then the power fails
     assert card.boot() == 2
     expect_retired(card, key)

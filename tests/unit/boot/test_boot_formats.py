@@ -9,20 +9,19 @@ import zlib
 import pytest
 
 from abupdate.boot import entries, variables
-from abupdate.boot.entries import BootEntry, EntryState
+from abupdate.boot.deployment import Deployment
+from abupdate.boot.entries import BootEntry
 from abupdate.device import state
 from abupdate.device.state import Failure, State, Trial
 from abupdate.errors import Error
 from abupdate.host import uboot
 from abupdate.release.version import compare
 
-ENTRY = BootEntry(
-    7, EntryState.UNCOMMITTED, 0, "box", "1.0+a", "ab" * 32, "system", "k", "i", "x " * 700 + "y"
-)
+ENTRY = BootEntry(Deployment(7, "box", "1.0+a", "ab" * 32, "system"), 0, "k", "i", "x " * 700 + "y")
 
 
 def test_a_commit_changes_only_the_first_sector_and_not_the_length():
-    before, after = ENTRY.encode(), ENTRY._replace(standing=EntryState.COMMITTED, rank=12345).encode()
+    before, after = ENTRY.encode(), ENTRY.committed(rank=12345).encode()
     assert before[:512] != after[:512]
     assert before[512:] == after[512:]
     assert len(before) == len(after)
@@ -100,6 +99,8 @@ def test_state_survives_with_the_fields_of_a_newer_updater(tmp_path):
         {"stable": 7},
         state.Action(3, ["ef"], "ab", "2", started=True),
         [["after-commit", "1"]],
+        last_deployment=9,
+        history=[state.Transition("2026-01-01T00:00:00Z", "2", "ab", 2, "failed", "why")],
         unknown={"later": [1]},
     )
     state.save(tmp_path, saved)

@@ -1,1 +1,1 @@
-"""The boot loader: its entries, its one-shot and its partition."""
+"""All that knows systemd-boot or U-Boot. A device uses it through `loader.BootLoader` alone."""

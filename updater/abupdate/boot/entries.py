@@ -1,12 +1,12 @@
-"""systemd-boot entries. They alone say which releases are installed, and which one is the default."""
+"""systemd-boot entries: how each deployment is started, and in which order they are preferred."""
 
 import re
 import struct
 from collections.abc import Callable
-from enum import Enum
 from typing import TYPE_CHECKING, NamedTuple
 
 from abupdate import parsing, progress
+from abupdate.boot.deployment import Deployment, DeploymentState
 from abupdate.errors import Code, Error
 
 if TYPE_CHECKING:
@@ -23,53 +23,48 @@ LOADER_CONF = b"timeout menu-disabled\neditor no\nauto-entries no\nauto-firmware
 ARGUMENTS_FILE = b"usr/lib/kernel/cmdline"
 MAX_ARGUMENTS = 1500  # the kernel takes 2048 bytes in all
 
+# systemd-boot takes the lowest sort key, and among those the highest rank.
+SORT_KEYS = {DeploymentState.COMMITTED: "a", DeploymentState.DEMOTED: "y", DeploymentState.UNCOMMITTED: "z"}
+_STATES = {key: state for state, key in SORT_KEYS.items()}
 
-class EntryState(Enum):
-    """The entry's sort key. systemd-boot takes the lowest, and among those the highest rank."""
 
-    COMMITTED = "a"
-    DEMOTED = "y"  # by the initrd, which could not mount the release
-    UNCOMMITTED = "z"
+def name_of(deployment: Deployment) -> str:
+    return f"abupdate-{deployment.number}.conf"
 
 
 class BootEntry(NamedTuple):
-    install: int
-    standing: EntryState
+    deployment: Deployment
     rank: int
-    compatible: str
-    version: str
-    id: str
-    partition: str
     kernel: str
     initrd: str
     arguments: str
-    local: bool = False  # made by `abupdate run`
     devicetree: str = ""  # without one, the firmware's serves
 
     @property
     def name(self) -> str:
-        return f"abupdate-{self.install}.conf"
-
-    @property
-    def committed(self) -> bool:
-        return self.standing is EntryState.COMMITTED
+        return name_of(self.deployment)
 
     @property
     def files(self) -> set[str]:
         return {self.kernel, self.initrd, self.devicetree} - {""}
 
+    def committed(self, rank: int) -> "BootEntry":
+        return self._replace(deployment=self.deployment._replace(state=DeploymentState.COMMITTED), rank=rank)
+
     def encode(self) -> bytes:
+        deployment = self.deployment
         devicetree = self.devicetree and f"devicetree /{self.devicetree}\n"
         # All that ever changes is in the first three lines, whose length is fixed: one sector rewrites them.
         return (
-            f"sort-key {self.standing.value}\n"
+            f"sort-key {SORT_KEYS[deployment.state]}\n"
             f"version {self.rank:010}\n"
-            f"options abupdate.trial={int(self.standing is EntryState.UNCOMMITTED)}\n"
-            f"title {self.compatible} {self.version}\n"
+            f"options abupdate.trial={int(deployment.uncommitted)}\n"
+            f"title {deployment.compatible} {deployment.version}\n"
             f"linux /{self.kernel}\n"
             f"initrd /{self.initrd}\n{devicetree}"
-            f"options abupdate.format={FORMAT} abupdate.install={self.install} abupdate.id={self.id} "
-            f"abupdate.partition={self.partition} abupdate.local={int(self.local)}\n"
+            f"options abupdate.format={FORMAT} abupdate.install={deployment.number} "
+            f"abupdate.id={deployment.id} abupdate.partition={deployment.partition} "
+            f"abupdate.local={int(deployment.local)}\n"
             f"options {self.arguments}\n"
         ).encode()
 
@@ -99,26 +94,14 @@ def decode(name: str, data: bytes) -> BootEntry | None:
             )
         return None
     key, rank, compatible, version, kernel, initrd, devicetree, *options = match.groups("")
-    install, release, partition, local, arguments = options
-    entry = BootEntry(
-        int(install),
-        EntryState(key),
-        int(rank),
-        compatible,
-        version,
-        release,
-        partition,
-        kernel,
-        initrd,
-        arguments,
-        local == "1",
-        devicetree,
-    )
+    number, release, partition, local, arguments = options
+    deployment = Deployment(int(number), compatible, version, release, partition, local == "1", _STATES[key])
+    entry = BootEntry(deployment, int(rank), kernel, initrd, arguments, devicetree)
     return entry if entry.name == name else None
 
 
 def boot_order(entry: BootEntry) -> tuple[str, int]:
-    return entry.standing.value, -entry.rank
+    return SORT_KEYS[entry.deployment.state], -entry.rank
 
 
 def boot_file(kind: str, sha256: bytes) -> str:
@@ -175,16 +158,14 @@ def _declared_size(program: bytes) -> int:
         return 0
 
 
-def for_release(
+def make(
+    deployment: Deployment,
     release: "Manifest",
-    release_id: str,
     read: Callable[["Entry"], bytes],
     *,
-    install: int,
-    partition: str,
     board: bytes | None = None,
 ) -> BootEntry:
-    """An uncommitted entry. `read` gives the start of one of the release's files.
+    """`read` gives the start of one of the release's files.
 
     `board` is the machine's name in its device tree: empty if it has none, None if it is not known.
     """
@@ -198,16 +179,10 @@ def for_release(
         )
     file = release.file(ARGUMENTS_FILE)
     return BootEntry(
-        install=install,
-        standing=EntryState.UNCOMMITTED,
+        deployment=deployment,
         rank=0,
-        compatible=release.compatible,
-        version=release.version,
-        id=release_id,
-        partition=partition,
         kernel=boot_file("linux", kernel.sha256),
         initrd=boot_file("initrd", initrd.sha256),
         arguments=kernel_arguments(read(file) if file and file.size else b""),
-        local=release.local,
         devicetree=_devicetree(release, read, board),
     )

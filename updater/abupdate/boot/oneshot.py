@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Protocol
 
+from abupdate import log
 from abupdate.boot import variables
 from abupdate.disk.fat import Fat
 from abupdate.errors import Code, Error
@@ -29,8 +30,9 @@ class InFile:
     def _read(self) -> bytes:
         try:
             return self._fat.read(variables.FILE)
-        except Error:
-            return b""  # a power cut while U-Boot rewrote it
+        except Error as error:  # a power cut while U-Boot rewrote it
+            log.ignored("reading U-Boot's variables", error)
+            return b""
 
     def get(self) -> str | None:
         return variables.one_shot(self._read())
@@ -64,6 +66,9 @@ class InFirmware:
             )
 
 
-def choose(efivars: Path, fat: Fat) -> OneShot:
+def choose(root: Path | None, fat: Fat) -> OneShot:
+    if not root:
+        return InFile(fat)
+    efivars = root / "sys/firmware/efi/efivars"
     writable = efivars.is_mount() and not os.statvfs(efivars).f_flag & os.ST_RDONLY
     return InFirmware(efivars) if writable and not (efivars / _VOLATILE).exists() else InFile(fat)

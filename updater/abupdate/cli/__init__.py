@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from types import FrameType
 
+from abupdate import log
 from abupdate.cli import report
 from abupdate.cli.parser import make_parser
 from abupdate.errors import Code, Error, explain
@@ -23,6 +24,7 @@ def _stop(number: int, frame: FrameType | None) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = make_parser().parse_args(argv)
+    log.debugging = args.debug
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _stop)
@@ -50,9 +52,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (Error, OSError) as error:
+        log.causes(error)
         report.failure(explain(error), as_json=as_json)
         return 1
     except _Stopped as stopped:
+        log.causes(stopped)
         report.failure(
             Error("interrupted", hint="Run the command again to finish the job.", code=Code.INTERRUPTED),
             as_json=as_json,

@@ -2,85 +2,81 @@
 
 from argparse import Namespace
 
-from abupdate import process, progress
+from abupdate import progress
 from abupdate.device.thisboot import ThisBoot
 
 
 def boot(args: Namespace) -> None:
-    globals()["_" + args.step.replace("-", "_")](ThisBoot(args.runtime))
+    _STEPS[args.step](ThisBoot(args.runtime))
 
 
-def _supervise(this: ThisBoot) -> None:
-    from abupdate.cli import fleet
+def _supervise(boot: ThisBoot) -> None:
     from abupdate.device.lifecycle import supervisor
+    from abupdate.fleet import unattended
 
     try:
-        supervisor.supervise()
+        supervisor.supervise(boot)
     finally:
-        if not this.resets_on_failure:
-            fleet.after_verdict(this)
+        if not boot.resets_on_failure:
+            unattended.after_verdict(boot)
 
 
-def _run_checks(this: ThisBoot) -> None:
-    from abupdate.device import state
+def _run_checks(boot: ThisBoot) -> None:
     from abupdate.device.lifecycle import health
+    from abupdate.fleet import checks
 
     try:
-        health.run_executables(health.FOLDERS, this.check_note)
+        checks.run(boot)
     except health.TryAgain as unsure:
         progress.say(str(unsure))
         raise SystemExit(health.TRY_AGAIN) from None
-    if this.resets_on_failure and (trial := state.load(this.folder / "state").trial) and trial.needs_server:
-        from abupdate.fleet import server
-
-        server.require_in_trial(this)
 
 
-def _explain_reset(_: ThisBoot) -> None:
+def _explain_reset(boot: ThisBoot) -> None:
     from abupdate.device.lifecycle import supervisor
 
-    supervisor.explain_reset()
+    supervisor.explain_reset(boot)
 
 
 def _check_release(_: ThisBoot) -> None:
-    from abupdate.device.lifecycle import selfcheck
+    from abupdate.fleet import selfcheck
 
     selfcheck.check_built_tree()
 
 
-def _set_up(this: ThisBoot) -> None:
-    from abupdate.device import attach
-    from abupdate.device.setup.apply import set_up
+def _set_up(boot: ThisBoot) -> None:
+    from abupdate.device.setup.apply import set_up_if_allowed
 
-    with attach.running(write=False) as device:
-        assert device.root
-        if device.config.setup_file:
-            try:
-                set_up(this, device.root)
-            finally:
-                process.run("hostname", "--file", "/etc/hostname")
+    set_up_if_allowed(boot)
 
 
-def _settle_data(this: ThisBoot) -> None:
+def _settle_data(boot: ThisBoot) -> None:
     from abupdate.device.userdata import restore
 
-    restore.settle(this)
+    restore.restore_and_save(boot)
 
 
-def _settle_etc(this: ThisBoot) -> None:
-    from abupdate.device.data import Data
+def _settle_etc(boot: ThisBoot) -> None:
     from abupdate.device.etc import changes
 
-    changes.settle(this, Data(this.folder / "data", persistent=True).etc_changes(this.install))
+    changes.follow_release(boot)
 
 
-def _scrub(this: ThisBoot) -> None:
-    from abupdate.cli import fleet
-    from abupdate.device import attach, scrub
+def _scrub(boot: ThisBoot) -> None:
+    from abupdate.device.storage.scrub import scrub_all
+    from abupdate.fleet import metrics
 
-    # An update waits for the system partitions, since it may add and remove devices, but not for the data.
-    with attach.running(write=True, wait=True, runtime=this.folder) as device:
-        results = scrub.scrub_systems(device)
-    results |= {name: scrub.scrub(mount, repair=True) for name, mount in scrub.other_mounts(device)}
-    scrub.save(device.state_folder, results)
-    fleet.renew_metrics(this)
+    scrub_all(boot)
+    metrics.renew(boot)
+
+
+_STEPS = {
+    "supervise": _supervise,
+    "run-checks": _run_checks,
+    "explain-reset": _explain_reset,
+    "check-release": _check_release,
+    "set-up": _set_up,
+    "settle-data": _settle_data,
+    "settle-etc": _settle_etc,
+    "scrub": _scrub,
+}

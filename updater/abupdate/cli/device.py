@@ -5,6 +5,7 @@ import time
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from typing import Any
 
 from abupdate import process
@@ -12,34 +13,25 @@ from abupdate.cli import report
 from abupdate.device import attach
 from abupdate.device.model import Device
 from abupdate.device.outcome import Outcome, Result
+from abupdate.device.thisboot import ThisBoot
 from abupdate.errors import Code, Error
 from abupdate.fleet.step import Request
 
 
 @contextmanager
 def attached(args: Namespace, *, write: bool) -> Iterator[Device]:
-    with attach.disk(args.disk, write=write) if args.disk else attach.running(write=write) as device:
+    with (
+        attach.disk(args.disk, write=write)
+        if args.disk
+        else attach.running(ThisBoot(), write=write) as device
+    ):
         try:
-            yield probing(device)
+            yield device
         finally:
             if write and device.boot:
                 from abupdate.fleet import metrics
 
                 metrics.write(device)
-
-
-def probing(device: Device) -> Device:
-    """A trial has to reach the server only if the old release does, so a stick works without a network."""
-
-    def reaches() -> bool:
-        if not device.boot or not device.config.server:
-            return False
-        from abupdate.fleet import server
-
-        return not server.trouble(device)
-
-    device.reaches_server = reaches
-    return device
 
 
 def finish(args: Namespace, outcome: Outcome) -> None:
@@ -51,7 +43,7 @@ def finish(args: Namespace, outcome: Outcome) -> None:
 
 
 def apply(args: Namespace) -> None:
-    from abupdate.device.install.apply import apply
+    from abupdate.fleet import by_hand
 
     if args.source is None:
         if args.allow_downgrade:
@@ -65,7 +57,7 @@ def apply(args: Namespace) -> None:
     process.lower_priority()
     options = {name: getattr(args, name) for name in ("retry", "allow_downgrade", "dry_run", "download_only")}
     with attached(args, write=not args.dry_run) as device:
-        outcome = apply(device, args.source, **options)
+        outcome = by_hand.apply(device, args.source, **options)
     finish(args, outcome)
 
 
@@ -84,13 +76,14 @@ def _follow(args: Namespace, request: Request) -> None:
 
 
 def commit(args: Namespace) -> None:
-    from abupdate.device.lifecycle import supervisor, trial
+    from abupdate.device.lifecycle import supervisor
+    from abupdate.device.lifecycle.commit import commit
 
     with attached(args, write=False) as device:
         if device.boot and not args.force:
             supervisor.await_verdict(device.boot)
     with attached(args, write=True) as device:
-        outcome = trial.commit(device, force=args.force)
+        outcome = commit(device, force=args.force)
     finish(args, outcome)
 
 
@@ -103,8 +96,8 @@ def rollback(args: Namespace) -> None:
 
 
 def run(args: Namespace) -> None:
-    from abupdate.device.install.run import run_command
     from abupdate.disk import mounts
+    from abupdate.fleet.by_hand import run_command
 
     with attached(args, write=True) as device:
         if device.boot:
@@ -121,8 +114,17 @@ def status(args: Namespace) -> None:
     report.result(data, report.table(_status_rows(data)), as_json=args.json)
 
 
+def history(args: Namespace) -> None:
+    with attached(args, write=False) as device:
+        transitions = device.state.history
+    lines = [f"{t.time}  {t.version:12} {t.event:11} {t.reason or ''}".rstrip() for t in transitions]
+    data = {"history": list(map(asdict, transitions))}
+    report.result(data, lines or ["Nothing has happened to a release yet."], as_json=args.json)
+
+
 def _release_text(release: dict[str, Any]) -> str:
-    return f"{release['version']} ({release['state']}{', locally changed' * release['local']})"
+    changed = ", locally changed" if release["local"] else ""
+    return f"{release['version']} ({release['state']}{changed})"
 
 
 def _scrub_text(result: dict[str, Any]) -> str:
@@ -137,10 +139,8 @@ def _status_rows(data: dict[str, Any]) -> Iterator[tuple[str, object]]:
     yield "Releases", ", ".join(map(_release_text, data["releases"]))
     yield "Next boot", data["next_boot"] + (", reboot needed" if data["result"] == "reboot-needed" else "")
     if trial := data["trial"]:
-        yield (
-            "Trial",
-            f"{trial['version']}, try {trial['try']} of {trial['tries']}" + ", armed" * trial["armed"],
-        )
+        armed = ", armed" if trial["armed"] else ""
+        yield "Trial", f"{trial['version']}, try {trial['try']} of {trial['tries']}{armed}"
     yield "Rollback", f"to {data['rollback_to']}" if data["rollback_to"] else "nothing to roll back to"
     if fallback := data["fallback"]:
         yield "Fallback", f"from {fallback['version']}: {fallback['reason']}"

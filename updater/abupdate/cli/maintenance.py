@@ -2,11 +2,11 @@
 
 import sys
 from argparse import Namespace
+from typing import Any
 
 from abupdate import process, progress
 from abupdate.cli import report
 from abupdate.cli.device import attached, finish
-from abupdate.device.outcome import Outcome, Result
 from abupdate.errors import Code, Error
 from abupdate.progress import format_size
 
@@ -42,7 +42,8 @@ def etc(args: Namespace) -> None:
             report.result({"result": "done", "dropped": dropped}, lines, as_json=args.json)
             return
         changes = list(Etc(device).changes())
-    lines = [f"{c.change:8} {c.path}" + " (hides a change in the release)" * c.hides for c in changes]
+    hiding = " (hides a change in the release)"
+    lines = [f"{change:8} {path}{hiding if hides else ''}" for path, change, hides in changes]
     values = {"changes": [change._asdict() for change in changes]}
     report.result(values, lines or ["/etc has no local changes."], as_json=args.json)
 
@@ -76,25 +77,20 @@ def verify(args: Namespace) -> None:
 
     process.lower_priority()
     with attached(args, write=args.repair is not None) as device:
-        entry = verify.named(device, args.version)
-        if args.repair is None:
-            found = verify.verify(device, entry)
-            outcome = Outcome(Result.NOTHING_TO_DO, entry.version, f"Release {entry.version} is intact.")
-        else:
-            from abupdate.device.install.repair import repair
+        if args.repair is not None:
+            from abupdate.fleet import by_hand
 
-            found, outcome = [], repair(device, args.repair)
-        is_running = entry == device.running
-    if found:
-        if not args.json:
-            lines = [
-                f"{f.path}{' on the boot partition' * (f.where == 'boot')}: {', '.join(f.what)}"
-                for f in found
-            ]
-            report.result({}, lines, as_json=False)
-        hint = "Mend it with --repair and its bundle." if is_running else "The next update replaces it."
-        details = {"damaged": [finding._asdict() for finding in found]}
-        raise Error(
-            f"release {entry.version} is damaged", hint=hint, details=details, code=Code.DAMAGED_RELEASE
-        )
+            outcome = by_hand.repair(device, args.repair)
+        else:
+            try:
+                outcome = verify.require_intact(device, verify.named(device, args.version))
+            except Error as error:
+                if not args.json:
+                    report.result({}, map(_finding_text, error.details.get("damaged", ())), as_json=False)
+                raise
     finish(args, outcome)
+
+
+def _finding_text(finding: dict[str, Any]) -> str:
+    where = " on the boot partition" if finding["where"] == "boot" else ""
+    return f"{finding['path']}{where}: {', '.join(finding['what'])}"

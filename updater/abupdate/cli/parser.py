@@ -5,8 +5,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from abupdate import __version__, parsing
+from abupdate.disk import initrd
 from abupdate.disk.layout import SYSTEM_PARTITIONS
 
+_DEBUG = "show each program and request, and the causes of a failure"
 _SOURCE = "a bundle's path or URL"
 _KEY = "a private key: its file, env:NAME or exec:COMMAND"
 
@@ -43,12 +45,14 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"abupdate {__version__}")
     parser.add_argument("--man", action=_Manual, nargs=0, help="print the man page")
     parser.add_argument("--completion", action=_Manual, choices=["bash"], help="print the shell's completion")
+    parser.add_argument("--debug", action="store_true", help=_DEBUG)
     verbs = parser.add_subparsers(dest="verb", required=True, metavar="VERB")
 
     def verb(module: str, name: str, summary: str) -> argparse.ArgumentParser:
         sub = verbs.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         sub.set_defaults(handler=f"{module}:{name.replace('-', '_')}")
         sub.add_argument("--json", action="store_true", help="report in JSON")
+        sub.add_argument("--debug", action="store_true", default=argparse.SUPPRESS, help=_DEBUG)
         return sub
 
     def device_verb(
@@ -71,6 +75,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     device_verb("check", "say what the channel offers, and what it costs")
     device_verb("status", "show what is installed, and why the last trial failed")
+    device_verb("history", "list what last happened to the releases, and why")
 
     sub = device_verb("commit", "accept the release that is on trial")
     sub.add_argument("--force", action="store_true", help="even if it has not passed its health checks")
@@ -211,6 +216,7 @@ def make_parser() -> argparse.ArgumentParser:
     summary = "boot a copy of an image in QEMU, with a root shell on this terminal"
     sub = verbs.add_parser("vm", help=summary, description=summary, allow_abbrev=False)
     sub.set_defaults(handler="vm:vm")
+    sub.add_argument("--debug", action="store_true", default=argparse.SUPPRESS, help=_DEBUG)
     sub.add_argument("image", metavar="IMAGE", type=Path, help="a .img or .img.zst")
     boards = ["virt", "edk2", "raspi3b", "multipath"]
     sub.add_argument("--board", choices=boards, default="virt", help="default: %(default)s")
@@ -223,7 +229,7 @@ def make_parser() -> argparse.ArgumentParser:
     sub.set_defaults(handler="boot:boot")
     steps = "supervise run-checks explain-reset set-up check-release settle-data settle-etc scrub"
     sub.add_argument("step", choices=steps.split())
-    sub.add_argument("runtime", type=Path, nargs="?", default=Path("/run/abupdate"))
+    sub.add_argument("runtime", type=Path, nargs="?", default=Path(initrd.RUNTIME))
     steps_of_fleet = verbs.add_parser("fleet").add_subparsers(required=True)
     for name in ("auto", "run-hooks", "from-usb"):
         sub = steps_of_fleet.add_parser(name)

@@ -30,11 +30,11 @@ def sign(args: Namespace) -> None:
 def info(args: Namespace) -> None:
     trusted = set(map(keys.load_public, args.trust)) if args.trust else None
     with open_bundle(args.source, trusted) as bundle:
-        header, contents = bundle.header, opening.reader_of(bundle)
+        header, reader = bundle.header, opening.reader_of(bundle)
         # A delta's manifest cannot be read without its base.
-        release = None if header.base else contents.manifest
+        release = None if header.base else reader.manifest
         if trusted or not bundle.source.remote:
-            bundle.fetch(contents.all_pieces())
+            bundle.fetch(reader.all_pieces())
     signed_by = [keys.fingerprint(signer) for signer in bundle.signers]
     tree_size = sum(entry.size for entry in release.entries) if release else 0
     data = {
@@ -91,7 +91,8 @@ def diff(args: Namespace) -> None:
         change = "changed" if was and now else "added" if now else "removed"
         lines.append(f"  {change:8}{name} {' -> '.join(filter(None, (was, now)))}")
     lines.append(f"Paths that differ: {len(files)}")
-    lines += [f"  {change:8}{path}" + f" ({', '.join(what)})" * bool(what) for path, change, what in files]
+    for path, change, what in files:
+        lines.append(f"  {change:8}{path}" + (f" ({', '.join(what)})" if what else ""))
     report.result(data, lines, as_json=args.json)
 
 

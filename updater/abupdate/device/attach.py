@@ -6,23 +6,21 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from abupdate import progress
-from abupdate.boot import oneshot
-from abupdate.boot.esp import Esp
+from abupdate import log, progress
+from abupdate.boot.loader import BootLoader
 from abupdate.device.data import Data
 from abupdate.device.model import Device
-from abupdate.device.storage import btrfs, strategies
+from abupdate.device.storage import strategies
 from abupdate.device.storage.strategy import System
-from abupdate.device.thisboot import RUNTIME, ThisBoot
-from abupdate.disk.fat import Fat
+from abupdate.device.thisboot import ThisBoot
+from abupdate.disk import initrd
 from abupdate.errors import Code, Error
 
 
 @contextmanager
-def running(
-    *, write: bool, wait: bool = False, runtime: Path = RUNTIME, root: Path = Path("/")
-) -> Iterator[Device]:
-    """The device that this runs on, through the partitions that its initrd found."""
+def running(boot: ThisBoot, *, write: bool, wait: bool = False) -> Iterator[Device]:
+    """The device that this runs on, through the partitions that its initrd found. `write` locks it."""
+    runtime = boot.folder
     if not runtime.is_dir():
         raise Error(
             "this system was not booted by abupdate",
@@ -42,14 +40,10 @@ def running(
                 ) from None
         if write:
             fcntl.flock(lock, fcntl.LOCK_EX)
-        boot = ThisBoot(runtime)
-        fat = Fat(runtime / "partitions/esp")
-        one_shot = oneshot.choose(root / "sys/firmware/efi/efivars", fat)
-        data = Data(runtime / "data", persistent="data" not in boot.warnings())
-        with closing(
-            strategies.of(System(runtime / "system", boot.partition, runtime / "partitions"))
-        ) as strategy:
-            yield Device(Esp(fat), one_shot, strategy, data, runtime / "state", boot, root)
+        log.use_journal(boot.root)
+        data = Data(boot.data, persistent="data" not in boot.warnings())
+        with closing(strategies.of(System(boot.system, boot.partition, boot.partitions))) as strategy:
+            yield Device(BootLoader(boot.partitions, boot.root), strategy, data, boot.state, boot, write)
 
 
 @contextmanager
@@ -88,10 +82,8 @@ def disk(path: Path, *, write: bool) -> Iterator[Device]:
             if not locked:
                 progress.warn(f"the data partition is unusable: {error}")
             data = Data(work / "data", persistent=False, locked=locked)
-        esp = Esp(Fat(devices / "esp"))
-        partition = esp.default().partition
-        system = System(mount(partition, "system", f"ro,{btrfs.SYSTEM_OPTIONS}"), partition, devices)
+        loader = BootLoader(devices, None)
+        partition = loader.default().partition
+        system = System(mount(partition, "system", f"ro,{initrd.SYSTEM_OPTIONS}"), partition, devices)
         strategy = stack.enter_context(closing(strategies.of(system)))
-        yield Device(
-            esp, oneshot.InFile(esp.fat), strategy, data, mount("state", "state", "noatime"), None, None
-        )
+        yield Device(loader, strategy, data, mount("state", "state", "noatime"), None, write)

@@ -110,7 +110,7 @@ _SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
 def _start_of(text: str) -> str:
     """Enough to recognise a line by, and too little of a token or a URL."""
     word = re.split(r"[^A-Za-z\[\]]", text)[0][:20]
-    return repr(word + "..." * (word != text))
+    return repr(word if word == text else f"{word}...")
 
 
 def parse(name: str, data: bytes, config: Config) -> Config:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from abupdate import durable
 from abupdate.device.userdata.records import Records
+from abupdate.disk import initrd
 from abupdate.errors import Code, Error
 from abupdate.progress import format_size
 
@@ -92,13 +93,21 @@ class Data(NamedTuple):
         if (self.mount / "scratch").exists():
             shutil.rmtree(self.mount / "scratch")
 
-    def adopt_etc(self, install: int) -> None:
-        """Makes the /etc changes of a committed trial the device's own. The initrd knows these names too."""
-        trial = self.mount / "etc" / f"trial-{install}"
-        if trial.exists():
-            durable.rename(trial, trial.with_name("next"))
+    def _trial_etc(self, number: int) -> Path:
+        return self.mount / initrd.ETC / f"{initrd.ETC_TRIAL}{number}"
 
-    def etc_changes(self, install: int) -> Path:
-        """The folder whose `upper` is, or will be, on top of this release's /etc."""
-        folders = [self.mount / "etc" / name for name in (f"trial-{install}", "next", "current")]
+    def label_etc(self, number: int, version: str) -> None:
+        """Notes whose changes a trial's are, for the case that they are set aside."""
+        if (trial := self._trial_etc(number)).exists():
+            (trial / initrd.ETC_VERSION).write_text(f"{version}\n")
+
+    def adopt_etc(self, number: int) -> None:
+        """Makes the /etc changes of a committed trial the device's own."""
+        if (trial := self._trial_etc(number)).exists():
+            durable.rename(trial, trial.with_name(initrd.ETC_NEXT))
+
+    def etc_changes(self, number: int) -> Path:
+        """The folder whose `upper` is, or will be, on top of this deployment's /etc."""
+        trial = self._trial_etc(number)
+        folders = [trial, trial.with_name(initrd.ETC_NEXT), trial.with_name(initrd.ETC_CURRENT)]
         return next(filter(Path.exists, folders), folders[-1])

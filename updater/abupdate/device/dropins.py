@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from abupdate import log
 from abupdate.errors import Code, Error, explain
 
 
@@ -33,6 +34,7 @@ def execute(what: str, path: Path, *arguments: str, timeout: int | None = None) 
         raise Error(
             f"the {what} {path} is not executable", hint="Run chmod +x on it.", code=Code.PROGRAM_FAILED
         )
+    log.program([path, *arguments])
     try:
         child = subprocess.Popen(
             [path, *arguments], stdin=subprocess.DEVNULL, stdout=sys.__stderr__, process_group=0

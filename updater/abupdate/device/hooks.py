@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from abupdate import progress
-from abupdate.device import dropins
+from abupdate.device import attach, dropins
 from abupdate.device.model import Device
+from abupdate.device.thisboot import ThisBoot
 from abupdate.errors import Code, Error
 
 TIMEOUT = 300
@@ -26,7 +27,7 @@ def _call(hook: Path, event: str, version: str) -> None:
         raise Error(f"the hook {hook.name} ended with exit status {status}", code=Code.PROGRAM_FAILED)
 
 
-def ask(device: Device, version: str) -> None:
+def run_before(device: Device, version: str) -> None:
     for hook in _hooks(device):
         try:
             _call(hook, "before-stage", version)
@@ -35,7 +36,7 @@ def ask(device: Device, version: str) -> None:
             raise Veto(f"release {version} is held back: {error}", hint=hint) from None
 
 
-def tell(device: Device, event: str, version: str) -> None:
+def run_after(device: Device, event: str, version: str) -> None:
     for hook in _hooks(device):
         try:
             _call(hook, event, version)
@@ -43,7 +44,17 @@ def tell(device: Device, event: str, version: str) -> None:
             progress.warn(f"{event}: {error}")
 
 
-def note(device: Device, event: str, version: str) -> None:
+def queue(device: Device, event: str, version: str) -> None:
     """For later in this boot. It is saved with the state, so that no power cut loses it."""
     if _hooks(device):
         device.state.events = [*device.state.events, [event, version]][-_MOST_WAITING:]
+
+
+def run_queued(boot: ThisBoot) -> None:
+    """Without the lock, so that a hook may run any verb."""
+    with attach.running(boot, write=False) as device:
+        for event, version in (told := device.state.events):
+            run_after(device, event, version)
+    with attach.running(boot, write=True, wait=True) as device:
+        device.state.events = device.state.events[len(told) :]
+        device.save_state()

@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 
+from abupdate import log
 from abupdate.errors import Error
 from abupdate.process import run
 
@@ -23,15 +23,14 @@ def tail(lines: Iterable[str]) -> list[str]:
 
 def _read(*selection: str) -> list[str]:
     command = ["journalctl", "--quiet", "--no-hostname", "--output=short-monotonic", f"--lines={_LINES}"]
-    try:
+    with log.ignoring("reading the journal", Error):
         return tail(run(*command, *selection, timeout=_TIMEOUT).stdout.decode(errors="replace").splitlines())
-    except Error:
-        return []
+    return []
 
 
 def of_this_boot(units: list[str]) -> list[str]:
     """What these units logged; without units, the warnings."""
-    with suppress(Error):
+    with log.ignoring("syncing the journal", Error):
         run("journalctl", "--sync", timeout=_TIMEOUT)
     return _read("--boot", *([f"--unit={unit}" for unit in units] or ["--priority=warning"]))
 
@@ -42,7 +41,7 @@ def of_boot(root: Path, boot: str) -> list[str]:
 
 def save() -> None:
     """Puts what has been logged on the card. Left alone, journald takes minutes to."""
-    with suppress(OSError):
+    with log.ignoring("saving the journal", OSError):
         for path in Path("/", _FOLDER).glob("*/system.journal"):
             with path.open("rb") as file:
                 os.fsync(file.fileno())

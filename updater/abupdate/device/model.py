@@ -1,36 +1,39 @@
 """A device, as the life cycle sees it."""
 
 import posixpath
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from abupdate.boot.entries import BootEntry
-from abupdate.boot.esp import Esp
-from abupdate.boot.oneshot import OneShot
+from abupdate.boot.deployment import Deployment
+from abupdate.boot.loader import BootLoader
 from abupdate.device import config, state
 from abupdate.device.config import Config
 from abupdate.device.data import Data
 from abupdate.device.state import State
 from abupdate.device.storage.strategy import Strategy
 from abupdate.device.thisboot import RUNTIME, ThisBoot
-from abupdate.disk.layout import TREE
+from abupdate.disk.initrd import TREE
+from abupdate.disk.layout import MANIFEST
 from abupdate.errors import Code, Error
 
+if TYPE_CHECKING:
+    from abupdate.release.manifest import Manifest
 
-@dataclass
+
+@dataclass(frozen=True)
 class Device:
-    esp: Esp
-    one_shot: OneShot
+    loader: BootLoader
     strategy: Strategy
     data: Data
     state_folder: Path
-    # Both are None for a disk on a workstation.
-    boot: ThisBoot | None
-    root: Path | None
-    # Asked before a trial, which then has to reach the server too.
-    reaches_server: Callable[[], bool] | None = None
+    boot: ThisBoot | None  # None for a disk on a workstation
+    locked: bool  # nobody else can change it meanwhile
+
+    @property
+    def root(self) -> Path | None:
+        return self.boot.root if self.boot else None
 
     @cached_property
     def state(self) -> State:
@@ -43,6 +46,10 @@ class Device:
     def config(self) -> Config:
         return config.load((name, self.path(f"/{name}")) for name in (config.RELEASE_FILE, config.LOCAL_FILE))
 
+    def validate_config(self) -> Config:
+        """Has a bad file reported now, and not in the middle of the work."""
+        return self.config
+
     def path(self, name: str) -> Path:
         """Where a file of the device's can be reached, also from a workstation."""
         path = Path(posixpath.normpath(name).lstrip("/"))
@@ -54,68 +61,76 @@ class Device:
             return self.state_folder / path.relative_to(runtime / "state")
         changed = self.data.mount / path if path.parts[:1] in (("var",), ("home",), ("root",)) else None
         if path.is_relative_to("etc"):
-            changed = self.data.etc_changes(self.running.install) / "upper" / path.relative_to("etc")
+            changed = self.data.etc_changes(self.running.number) / "upper" / path.relative_to("etc")
         return changed if changed and changed.exists() else self.tree(self.running) / path
 
-    @property
-    def board(self) -> bytes | None:
-        """The machine's most exact name in its device tree. None for a disk on a workstation."""
-        if not self.root:
-            return None
-        names = self.root / "sys/firmware/devicetree/base/compatible"
-        return names.read_bytes().partition(b"\0")[0] if names.exists() else b""
+    def tree(self, deployment: Deployment) -> Path:
+        return self.strategy.folder(deployment) / TREE
 
-    def tree(self, entry: BootEntry) -> Path:
-        return self.strategy.folder(entry) / TREE
+    def manifest(self, deployment: Deployment) -> "Manifest":
+        from abupdate.release import manifest  # not for `status`
 
-    def entry(self, install: int) -> BootEntry | None:
-        return next((entry for entry in self.esp.entries() if entry.install == install), None)
+        return manifest.load(self.strategy.folder(deployment) / MANIFEST, deployment.id)
+
+    def restore_boot_files(self, deployment: Deployment) -> None:
+        self.loader.restore_files(deployment, self.manifest(deployment), self.tree(deployment))
 
     @property
-    def committed(self) -> list[BootEntry]:
+    def deployments(self) -> list[Deployment]:
+        return self.loader.deployments()
+
+    def deployment(self, number: int) -> Deployment | None:
+        return next((deployment for deployment in self.deployments if deployment.number == number), None)
+
+    def next_number(self) -> int:
+        """The data partition's records count too, since the first release noted no removed deployment."""
+        numbers = (deployment.number for deployment in self.deployments)
+        return max(self.state.last_deployment, self.data.records.highest_number(), *numbers) + 1
+
+    @property
+    def committed(self) -> list[Deployment]:
         """The default, then its fallback, then older ones."""
-        return [entry for entry in self.esp.entries() if entry.committed]
+        return [deployment for deployment in self.deployments if deployment.committed]
 
     @property
-    def default(self) -> BootEntry:
-        return self.esp.default()
+    def default(self) -> Deployment:
+        return self.loader.default()
 
     @property
-    def running(self) -> BootEntry:
+    def running(self) -> Deployment:
         """On a workstation, the default stands for it."""
         if not self.boot:
             return self.default
-        if not (entry := self.entry(self.boot.install)):
+        if not (deployment := self.deployment(self.boot.number)):
             raise Error(
                 "the running release has lost its boot entry",
                 hint="Reboot, to start one that has it.",
                 code=Code.REBOOT_FIRST,
             )
-        return entry
+        return deployment
 
     @property
-    def pending(self) -> BootEntry | None:
-        """The release that is staged or on trial."""
-        return self.entry(self.state.trial.install) if self.state.trial else None
+    def pending(self) -> Deployment | None:
+        """The deployment that is staged or on trial."""
+        return self.deployment(self.state.trial.install) if self.state.trial else None
 
     @property
-    def staged(self) -> BootEntry | None:
-        """The release that waits for its trial."""
-        entry = self.pending
-        return entry if entry and not entry.committed and entry != self.running else None
+    def staged(self) -> Deployment | None:
+        """The deployment that waits for its trial."""
+        pending = self.pending
+        return pending if pending and not pending.committed and pending != self.running else None
 
     @property
-    def armed(self) -> BootEntry | None:
-        name = self.one_shot.get()
-        return next((entry for entry in self.esp.entries() if entry.name == name), None)
+    def armed(self) -> Deployment | None:
+        return self.loader.one_shot()
 
     @property
     def restores_data(self) -> bool:
         """Whether the default has its data back at its next boot."""
-        return self.data.records.request == self.default.install
+        return self.data.records.request == self.default.number
 
     @property
-    def rollback_target(self) -> BootEntry | None:
+    def rollback_target(self) -> Deployment | None:
         """Where a rollback from the default leads."""
-        others = (entry for entry in self.committed[1:] if entry.id != self.default.id)
-        return next((entry for entry in others if not self.state.rejection(entry.id)), None)
+        others = (other for other in self.committed[1:] if other.id != self.default.id)
+        return next((other for other in others if not self.state.rejection(other.id)), None)

@@ -3,7 +3,7 @@
 from abupdate import durable
 from abupdate.device.model import Device
 from abupdate.device.outcome import Outcome, Result
-from abupdate.disk.layout import RESET_REQUEST
+from abupdate.disk.initrd import RESET_REQUEST
 from abupdate.errors import Code, Error
 
 

@@ -23,7 +23,7 @@ class Failure:
 
 @dataclass
 class Trial:
-    install: int
+    install: int  # the deployment's number
     id: str
     tries: int = 0  # counted when armed
     needs_data: bool = False  # the release that armed it could mount the data partition
@@ -47,6 +47,16 @@ class Action:
 
 
 @dataclass
+class Transition:
+    time: str
+    version: str
+    id: str
+    deployment: int
+    event: str
+    reason: str | None
+
+
+@dataclass
 class State:
     trial: Trial | None = None
     rejected: list[Failure] = field(default_factory=list)
@@ -57,21 +67,15 @@ class State:
     channels: dict[str, int] = field(default_factory=dict)  # the highest serial seen of each
     action: Action | None = None
     events: list[list[str]] = field(default_factory=list)  # those that the hooks have yet to hear of
+    last_deployment: int = 0  # no number up to this one is given out again
+    history: list[Transition] = field(default_factory=list)
     unknown: dict[str, Any] = field(default_factory=dict)  # a newer updater's fields, kept for it
 
     def rejection(self, release_id: str) -> Failure | None:
         return next((failure for failure in self.rejected if failure.id == release_id), None)
 
-    def reject(self, failure: Failure) -> None:
-        self.forgive(failure.id)
-        self.rejected.append(Failure(failure.version, failure.id, failure.reason))
-        self.fallback, self.trial = failure, None
 
-    def forgive(self, release_id: str) -> None:
-        self.rejected = [failure for failure in self.rejected if failure.id != release_id]
-
-
-_Record = TypeVar("_Record", Action, Failure, Trial)
+_Record = TypeVar("_Record", Action, Failure, Transition, Trial)
 
 
 def _record(kind: type[_Record], values: dict[str, Any]) -> _Record:
@@ -103,6 +107,8 @@ def _decode(data: bytes) -> State:
     if action := values.pop("action", None):
         state.action = _record(Action, action)
     state.events = [[str(event), str(version)] for event, version in values.pop("events", [])]
+    state.last_deployment = int(values.pop("last_deployment", 0))
+    state.history = [_record(Transition, transition) for transition in values.pop("history", [])]
     state.unknown = values
     return state
 
@@ -132,7 +138,7 @@ def save(folder: Path, state: State) -> None:
 def check_writable(folder: Path) -> None:
     """By trying, since a full Btrfs may still show free space."""
     try:
-        durable.write(folder / "probe", bytes(16384))
+        durable.write(folder / "probe", bytes(65536))
         (folder / "probe").unlink()
     except OSError as error:
         hint = "Remove what does not belong there, or see the kernel's log."

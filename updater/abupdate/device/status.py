@@ -2,20 +2,23 @@
 
 from typing import Any
 
-from abupdate.boot.entries import BootEntry, EntryState
-from abupdate.device import reset, scrub
+from abupdate.boot.deployment import Deployment, DeploymentState
+from abupdate.device import reset
 from abupdate.device.model import Device
 from abupdate.device.outcome import Result
 from abupdate.device.state import Failure
+from abupdate.device.storage import scrub
 from abupdate.device.userdata import saved
 
 
-def _state_of(device: Device, entry: BootEntry) -> str:
-    if entry.standing is EntryState.DEMOTED or (device.state.rejection(entry.id) and entry != device.default):
+def _state_of(device: Device, deployment: Deployment) -> str:
+    if deployment.state is DeploymentState.DEMOTED or (
+        device.state.rejection(deployment.id) and deployment != device.default
+    ):
         return "rejected"
-    if entry.committed:
+    if deployment.committed:
         return "committed"
-    return "trial" if entry == device.running else "staged"
+    return "trial" if deployment == device.running else "staged"
 
 
 def _failure(failure: Failure) -> dict[str, Any]:
@@ -28,12 +31,12 @@ def status(device: Device) -> dict[str, Any]:
     # A trial is followed by the default too, but a reboot would end it, not finish it.
     reboot = upcoming != running and (bool(armed) or _state_of(device, running) != "trial")
     reboot = reboot or device.restores_data
-    entry = device.pending
+    deployment = device.pending
     trial = None
-    if state.trial and entry and not entry.committed:
-        trial = {"version": entry.version, "try": state.trial.tries, "tries": device.config.tries}
-        trial["armed"] = armed == entry
-    _ = device.config  # a bad file is reported whether or not a setting is shown
+    if state.trial and deployment and not deployment.committed:
+        trial = {"version": deployment.version, "try": state.trial.tries, "tries": device.config.tries}
+        trial["armed"] = armed == deployment
+    device.validate_config()
     target = device.default if running != device.default else device.rollback_target
     return {
         "result": (Result.REBOOT_NEEDED if reboot else Result.NOTHING_TO_DO).value,
@@ -48,13 +51,13 @@ def status(device: Device) -> dict[str, Any]:
         "trial": trial,
         "releases": [
             {
-                "version": entry.version,
-                "id": entry.id,
-                "install": entry.install,
-                "local": entry.local,
-                "state": _state_of(device, entry),
+                "version": deployment.version,
+                "id": deployment.id,
+                "install": deployment.number,
+                "local": deployment.local,
+                "state": _state_of(device, deployment),
             }
-            for entry in device.esp.entries()
+            for deployment in device.deployments
         ],
         "rejected": [_failure(failure) for failure in state.rejected],
         "fallback": state.fallback and {**_failure(state.fallback), "log": state.fallback.log},

@@ -2,37 +2,62 @@
 
 import json
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from abupdate.disk.layout import RELEASES
+from abupdate import log
+from abupdate.disk import initrd
+from abupdate.disk.layout import MANIFEST
 
-RUNTIME = Path("/run/abupdate")
+RUNTIME = Path(initrd.RUNTIME)
 
 
 class ThisBoot(NamedTuple):
-    folder: Path
+    folder: Path = RUNTIME
+    root: Path = Path("/")
 
     @property
-    def install(self) -> int:
-        return int((self.folder / "install").read_text())
+    def number(self) -> int:
+        """Of the running deployment."""
+        return int((self.folder / initrd.DEPLOYMENT_FILE).read_text())
 
     @property
     def partition(self) -> str:
-        return (self.folder / "partition").read_text().strip()
+        return (self.folder / initrd.PARTITION_FILE).read_text().strip()
 
     @property
     def release(self) -> Path:
         """The running release's folder on its partition."""
-        return self.folder / "system" / RELEASES / str(self.install)
+        return self.system / initrd.RELEASES / str(self.number)
+
+    @property
+    def version(self) -> str:
+        with (self.release / MANIFEST).open("rb") as manifest:
+            return str(json.loads(manifest.readline())["version"])
+
+    @property
+    def partitions(self) -> Path:
+        return self.folder / initrd.PARTITIONS
+
+    @property
+    def system(self) -> Path:
+        return self.folder / initrd.SYSTEM_MOUNT
+
+    @property
+    def state(self) -> Path:
+        return self.folder / initrd.STATE_MOUNT
+
+    @property
+    def data(self) -> Path:
+        return self.folder / initrd.DATA_MOUNT
 
     def warnings(self) -> dict[str, str]:
-        return {path.name: path.read_text().strip() for path in sorted(self.folder.glob("warnings/*"))}
+        paths = sorted(self.folder.glob(f"{initrd.WARNINGS}/*"))
+        return {path.name: path.read_text().strip() for path in paths}
 
     def warn(self, topic: str, text: str | None) -> None:
         """Has `status` show `text` until the next boot. None takes it back."""
-        path = self.folder / "warnings" / topic
+        path = self.folder / initrd.WARNINGS / topic
         path.write_text(text + "\n") if text else path.unlink(missing_ok=True)
 
     @property
@@ -53,8 +78,9 @@ class ThisBoot(NamedTuple):
 
     @property
     def last_check(self) -> Any:
-        with suppress(OSError, ValueError):
-            return json.loads((self.folder / "last-check").read_bytes())
+        if (path := self.folder / "last-check").exists():
+            with log.ignoring("reading the last check", OSError, ValueError):
+                return json.loads(path.read_bytes())
         return None
 
     def mark_healthy(self) -> None:
@@ -63,7 +89,7 @@ class ThisBoot(NamedTuple):
     @property
     def resets_on_failure(self) -> bool:
         """The initrd makes this file in a trial, and abupdate-fallback.service runs only if it exists."""
-        return (self.folder / "trial").exists()
+        return (self.folder / initrd.TRIAL_FILE).exists()
 
     def stay_up(self) -> None:
-        (self.folder / "trial").unlink(missing_ok=True)
+        (self.folder / initrd.TRIAL_FILE).unlink(missing_ok=True)

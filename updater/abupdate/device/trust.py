@@ -1,7 +1,6 @@
 """The keys that a device trusts: those of the last release that it committed, whatever runs now."""
 
-from contextlib import suppress
-
+from abupdate import log
 from abupdate.device.model import Device
 from abupdate.errors import Code, Error
 from abupdate.signing import keys
@@ -15,9 +14,11 @@ def current(device: Device) -> set[bytes]:
 
 def _newly_committed(device: Device) -> set[str]:
     """Empty unless a trial is past its commit point, and brings a key that was never retired."""
-    if (entry := device.pending) and entry.committed:
-        with suppress(Error, OSError):
-            return {key.hex() for key in keys.trusted_by(device.tree(entry))} - set(device.state.retired_keys)
+    if (deployment := device.pending) and deployment.committed:
+        with log.ignoring("reading the committed release's keys"):
+            return {key.hex() for key in keys.trusted_by(device.tree(deployment))} - set(
+                device.state.retired_keys
+            )
     return set()
 
 

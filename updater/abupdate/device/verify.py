@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
-from abupdate.boot.entries import BootEntry
-from abupdate.device.lifecycle import upkeep
+from abupdate import log
+from abupdate.boot.deployment import Deployment
 from abupdate.device.model import Device
+from abupdate.device.outcome import Outcome, Result
 from abupdate.device.storage import error_counters
 from abupdate.errors import Code, Error
 from abupdate.release.manifest import Manifest
@@ -18,22 +19,21 @@ class Finding(NamedTuple):
     what: list[str]
 
 
-def damage_of(device: Device, entry: BootEntry, entries: list[listing.Entry]) -> list[Damage]:
-    return inspection.inspect(device.tree(entry), entries, error_counters.probe)
+def damage_of(device: Device, deployment: Deployment, entries: list[listing.Entry]) -> list[Damage]:
+    return inspection.inspect(device.tree(deployment), entries, error_counters.probe)
 
 
-def intact_manifest(device: Device, entry: BootEntry) -> Manifest | None:
-    try:
-        return upkeep.manifest_of(device, entry)
-    except (Error, OSError):
-        return None
+def intact_manifest(device: Device, deployment: Deployment) -> Manifest | None:
+    with log.ignoring("reading a manifest"):
+        return device.manifest(deployment)
+    return None
 
 
-def named(device: Device, version: str | None) -> BootEntry:
-    installed = [device.running, *device.esp.entries()]
-    if found := [entry for entry in installed if version in (None, entry.version)]:
+def named(device: Device, version: str | None) -> Deployment:
+    installed = [device.running, *device.deployments]
+    if found := [deployment for deployment in installed if version in (None, deployment.version)]:
         return found[0]
-    versions = ", ".join(dict.fromkeys(entry.version for entry in installed))
+    versions = ", ".join(dict.fromkeys(deployment.version for deployment in installed))
     raise Error(
         f"no installed release has the version {version!r}",
         hint=f"There is: {versions}.",
@@ -41,12 +41,25 @@ def named(device: Device, version: str | None) -> BootEntry:
     )
 
 
-def verify(device: Device, entry: BootEntry) -> list[Finding]:
-    if not (release := intact_manifest(device, entry)):
+def verify(device: Device, deployment: Deployment) -> list[Finding]:
+    if not (release := intact_manifest(device, deployment)):
         return [Finding("manifest", "manifest", ["content"])]
     found = [
         Finding("release", listing.shown(damage.path), damage.what)
-        for damage in damage_of(device, entry, release.entries)
+        for damage in damage_of(device, deployment, release.entries)
     ]
-    lacking = device.esp.lacking(upkeep.boot_files(entry, release))
+    lacking = device.loader.damaged_files(deployment, release)
     return found + [Finding("boot", f"/{name}", ["content"]) for name in lacking]
+
+
+def require_intact(device: Device, deployment: Deployment) -> Outcome:
+    version = deployment.version
+    if found := verify(device, deployment):
+        is_running = deployment == device.running
+        raise Error(
+            f"release {version} is damaged",
+            hint="Mend it with --repair and its bundle." if is_running else "The next update replaces it.",
+            details={"damaged": [finding._asdict() for finding in found]},
+            code=Code.DAMAGED_RELEASE,
+        )
+    return Outcome(Result.NOTHING_TO_DO, version, f"Release {version} is intact.")

@@ -13,6 +13,7 @@ import subprocess
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from abupdate import log
 from abupdate.disk.table import SECTOR
 from abupdate.errors import Code, Error
 from abupdate.process import BASE_ENVIRONMENT, Argument, run
@@ -28,9 +29,10 @@ class Fat:
     def __init__(self, device: Path, role: str = "boot") -> None:
         self.device, self._name = device, f"the {role} partition"
 
-    def _tool(self, name: str, *arguments: Argument, stdin: bytes = b"") -> bytes:
+    def _tool(self, name: str, *arguments: Argument, stdin: bytes = b"", secret: bool = False) -> bytes:
         try:
-            return run(name, "-i", self.device, *arguments, stdin=stdin, environment=_ENVIRONMENT).stdout
+            command = [name, "-i", str(self.device), *arguments]
+            return run(*command, stdin=stdin, environment=_ENVIRONMENT, secret=secret).stdout
         except Error as error:
             raise Error(f"{self._name}: {error}", hint=error.hint or _FAILING, code=error.code) from None
 
@@ -38,13 +40,14 @@ class Fat:
         lines = self._tool("mdir", "-a", "-b", f"::/{folder}").decode(errors="replace").splitlines()
         return [line.rpartition("/")[2] for line in lines if not line.endswith("/")]
 
-    def read(self, name: str) -> bytes:
-        return self._tool("mtype", f"::/{name}")
+    def read(self, name: str, *, secret: bool = False) -> bytes:
+        return self._tool("mtype", f"::/{name}", secret=secret)
 
     def sha256(self, name: str) -> bytes | None:
         """The hash of a file, or None if it cannot be read."""
         command = ["mtype", "-i", str(self.device), f"::/{name}"]
         environment = {**BASE_ENVIRONMENT, **_ENVIRONMENT}
+        log.program(command)
         with subprocess.Popen(
             command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment
         ) as tool:

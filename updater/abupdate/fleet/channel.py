@@ -2,17 +2,20 @@
 
 import json
 import time
-from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from abupdate.device import network, trust
+from abupdate import log
+from abupdate.device import trust
 from abupdate.device.install import apply
-from abupdate.device.lifecycle import trial
+from abupdate.device.lifecycle import rollback
+from abupdate.device.lifecycle.change import changing
 from abupdate.device.model import Device
 from abupdate.device.outcome import Outcome, Result
 from abupdate.errors import Code, Error
-from abupdate.fleet.step import Request, Step
+from abupdate.fleet import network
+from abupdate.fleet.sources import authenticated
+from abupdate.fleet.step import Request, Step, server_answered
 from abupdate.net import web
 from abupdate.net.client import Client
 from abupdate.net.settings import HttpSettings
@@ -30,12 +33,12 @@ def _url(device: Device) -> str:
     return parts._replace(path=parts.path.rstrip("/").removesuffix(channel.SUFFIX) + channel.SUFFIX).geturl()
 
 
-def fetch(device: Device, link: HttpSettings, *, keep: bool = False) -> Index:
+def fetch(device: Device, http: HttpSettings, *, keep: bool = False) -> Index:
     """The last index is kept, so that asking for an unchanged one costs only headers."""
-    client, trusted = Client(url := _url(device), link), trust.current(device)
+    client, trusted = Client(url := _url(device), http), trust.current(device)
     name = unquote(urlsplit(url).path.rpartition("/")[2]).removesuffix(channel.SUFFIX)
     kept, known, headers = device.data.mount / "channel.json", None, {}
-    with suppress(Error, OSError, ValueError, KeyError, TypeError):
+    with log.ignoring("reading the last index", Error, OSError, ValueError, KeyError, TypeError):
         last = json.loads(kept.read_bytes())
         is_recent = abs(time.time() - kept.stat().st_mtime) < _ETAG_LIFE
         if is_recent and last["url"] == client.name and last["etag"].isprintable() and last["etag"]:
@@ -52,7 +55,7 @@ def fetch(device: Device, link: HttpSettings, *, keep: bool = False) -> Index:
 
 def _keep(path: Path, values: dict[str, str]) -> None:
     # It is verified when it is read, and only saves bytes.
-    with suppress(OSError):
+    with log.ignoring("keeping the index", OSError):
         if values["etag"]:
             path.write_text(json.dumps(values))
 
@@ -88,22 +91,23 @@ def choose(device: Device, index: Index, *, retry: bool = False) -> tuple[Releas
         else:
             choice = release
         if release.required:
-            return choice, f"{why}, and cannot be skipped." * (choice is not release)
+            return choice, "" if choice is release else f"{why}, and cannot be skipped."
     return choice, why and f"{why}."
 
 
 def follow(device: Device, request: Request) -> Step:
-    index = fetch(device, network.link(device), keep=True)
+    index = fetch(device, network.http_settings(device), keep=True)
     _accept(device, index)
     choice, why = choose(device, index, retry=request.retry)
     running, staged = device.running, device.staged
     if staged and choice and staged.id == choice.id:
         if not request.look and not request.download_only and device.armed != staged:
-            return Step(apply.arm(device, staged, f"Release {staged.version}"), ready=True)
+            with changing(device):
+                return Step(apply.arm(device, staged, server_answered), ready=True)
         return Step(apply.waiting(staged), ready=True)
     if staged and any(release.id == staged.id for release in index.releases):
         if not request.look:
-            trial.unstage(device)
+            rollback.unstage(device, "the channel no longer offers it to this device")
     elif staged and not (choice and compare(choice.version, staged.version) > 0):
         return Step(apply.waiting(staged))  # someone has staged it by hand
     if not choice:
@@ -111,24 +115,23 @@ def follow(device: Device, request: Request) -> Step:
             why += " The running release is withdrawn."
         message = f"The channel {index.channel} has nothing for release {running.version}. {why.strip()}"
         return Step(Outcome(Result.NOTHING_TO_DO, running.version, message.strip()))
-    outcome = _take(device, choice, request)
+    outcome = _apply(device, choice, request)
     return Step(outcome, ready=outcome.result is Result.REBOOT_NEEDED)
 
 
-def _take(device: Device, release: Release, request: Request) -> Outcome:
+def _apply(device: Device, release: Release, request: Request) -> Outcome:
     # A delta is published only if it is smaller than the blocks that it stands for.
     delta = next((delta for delta in release.deltas if delta.base == device.running.id), None)
     if delta and request.look:
         message = f"Release {release.version} is available, as a delta of {format_size(delta.size)}."
         return Outcome(Result.UPDATE_AVAILABLE, release.version, message, {"bytes_to_fetch": delta.size})
     stored = delta or release
-    with apply.authenticated(device, web.beside(_url(device), stored.file), size=stored.size) as bundle:
+    with authenticated(device, web.beside(_url(device), stored.file), size=stored.size) as bundle:
         if bundle.header.id != release.id:
             raise Error(
                 f"{bundle.source.name} is not the release that the index names",
                 hint="Upload it again.",
                 code=Code.BAD_ANSWER,
             )
-        return apply.take(
-            device, bundle, retry=request.retry, dry_run=request.look, download_only=request.download_only
-        )
+        options = apply.Options(request.retry, dry_run=request.look, download_only=request.download_only)
+        return apply.apply_bundle(device, bundle, options, server_answered)

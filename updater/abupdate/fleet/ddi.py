@@ -34,14 +34,14 @@ class Deployment(NamedTuple):
 
 
 class Ddi:
-    def __init__(self, tenant_url: str, controller: str, link: HttpSettings) -> None:
-        self._parts, self._link = urlsplit(tenant_url), link
+    def __init__(self, tenant_url: str, controller: str, http: HttpSettings) -> None:
+        self._parts, self._http = urlsplit(tenant_url), http
         self._base = f"{self._parts.path.rstrip('/')}/controller/v1/{quote(controller, safe='')}"
 
     @contextmanager
     def _exchange(self, path: str, method: str = "GET", values: object = None) -> Iterator[Any]:
         # Not by the links in its answers: behind a proxy they may name another server, or plain HTTP.
-        client = Client(self._parts._replace(path=self._base + path).geturl(), self._link)
+        client = Client(self._parts._replace(path=self._base + path).geturl(), self._http)
         headers = {"Accept": "application/hal+json, application/json"}
         body = None if values is None else json.dumps(values).encode()
         headers |= {"Content-Type": "application/json"} if body else {}

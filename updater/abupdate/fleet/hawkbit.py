@@ -1,20 +1,21 @@
 """Carrying out what a hawkBit server asks. Each poll takes the open action as far as it can go."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 
-from abupdate import __version__, progress
-from abupdate.device import hooks, network
+from abupdate import __version__, log, progress
+from abupdate.device import hooks
 from abupdate.device.install import apply
-from abupdate.device.lifecycle import trial, upkeep
+from abupdate.device.lifecycle import rollback, trial
+from abupdate.device.lifecycle.change import recover
 from abupdate.device.model import Device
 from abupdate.device.outcome import Outcome, Result
 from abupdate.device.state import Action
 from abupdate.errors import Code, Error, Outage, explain, printable
-from abupdate.fleet import offers
+from abupdate.fleet import network, offers
 from abupdate.fleet.ddi import Ddi, Deployment
-from abupdate.fleet.step import Request, Step
+from abupdate.fleet.sources import authenticated
+from abupdate.fleet.step import Request, Step, server_answered
 from abupdate.net.client import Refused
 from abupdate.net.settings import HttpSettings
 
@@ -22,14 +23,14 @@ from abupdate.net.settings import HttpSettings
 _PROGRESS_STEPS = 4
 
 
-def connect(device: Device, link: HttpSettings) -> Ddi:
+def connect(device: Device, http: HttpSettings) -> Ddi:
     if not (name := network.device_id(device)):
         raise Error(
             "this card has never booted, and so has no identity",
             hint="Boot it, or set DeviceID=.",
             code=Code.BAD_SETTING,
         )
-    return Ddi(device.config.hawkbit, name, replace(link, limit=0))
+    return Ddi(device.config.hawkbit, name, replace(http, limit=0))
 
 
 class Session:
@@ -37,7 +38,7 @@ class Session:
 
     def __init__(self, device: Device, request: Request) -> None:
         self._device, self._request = device, request
-        self._ddi = connect(device, network.link(device))
+        self._ddi = connect(device, network.http_settings(device))
 
     def follow(self) -> Step:
         device, poll = self._device, self._ddi.poll()
@@ -51,7 +52,7 @@ class Session:
             return self._deploy(poll.deployment, self._ddi.deployment(poll.deployment))
         if not self._request.look:
             self._forget()  # the server has closed it without asking
-        why = " An action waits for a confirmation." * (poll.confirmation is not None)
+        why = "" if poll.confirmation is None else " An action waits for a confirmation."
         return self._rest(f"hawkBit has nothing for release {device.running.version}.{why}")
 
     def _rest(self, message: str, result: Result = Result.NOTHING_TO_DO) -> Step:
@@ -66,17 +67,17 @@ class Session:
             "strategy": device.strategy.name,
             "abupdate": __version__,
         }
-        if device.board:
-            attributes["board"] = device.board.decode(errors="replace")
+        if board := device.loader.board:
+            attributes["board"] = board.decode(errors="replace")
         self._ddi.send_attributes(attributes)
 
-    def _unstage(self, *, keep: bool = False) -> None:
+    def _unstage(self, reason: str, *, keep: bool = False) -> None:
         action, staged = self._device.state.action, self._device.staged
         if action and action.started and staged and staged.id == action.release:
-            trial.unstage(self._device, keep=keep)
+            rollback.unstage(self._device, reason, keep=keep)
 
     def _forget(self) -> None:
-        self._unstage()
+        self._unstage("hawkBit's action has ended")
         self._device.state.action = None
         self._device.save_state()
 
@@ -110,10 +111,12 @@ class Session:
         device = self._device
         if self._request.look:
             offer = self._choose(deployment)
-            outcome = apply.apply(device, offer.location, retry=True, dry_run=True)
+            with authenticated(device, offer.location) as bundle:
+                options = apply.Options(retry=True, dry_run=True)
+                outcome = apply.apply_bundle(device, bundle, options, server_answered)
             is_staged = device.staged and device.staged.id == offer.header.id
             return Step(apply.waiting(device.staged) if device.staged and is_staged else outcome)
-        upkeep.prepare(device)
+        recover(device)
         action = device.state.action
         if not action or (action.number, action.artifacts) != (number, sorted(deployment.bundles)):
             self._forget()
@@ -140,7 +143,7 @@ class Session:
             return self._rest(f"{name} was rejected, and hawkBit knows.", Result.DONE)
         if not deployment.update:
             # The window has closed, and a power cut must not start the trial.
-            self._unstage(keep=True)
+            self._unstage("hawkBit says to wait", keep=True)
             if action.downloaded:
                 self._say(action, "downloaded", f"{name} is downloaded.")
                 return self._rest(f"{name} is downloaded; hawkBit says to wait.", Result.UPDATE_AVAILABLE)
@@ -198,16 +201,15 @@ class Session:
                     step,
                     f"Downloading: {progress.format_size(done)} of {progress.format_size(total)}.",
                 )
-                with suppress(Error):
+                with log.ignoring("reporting progress", Error):
                     self._ddi.tell(action.number, "download", [line], progress=(step, _PROGRESS_STEPS))
 
         if arm and not action.started:
             # A new assignment asks for a rejected release again. From here on, a rejection is this action's.
-            device.state.forgive(action.release)
-            device.state.fallback = None
+            trial.pardon(device, action.release)
             action.started = True
         device.save_state()
-        with apply.authenticated(device, location) as bundle:
+        with authenticated(device, location) as bundle:
             if bundle.header.id != action.release:
                 raise Error(
                     f"{bundle.source.name} has changed",
@@ -215,6 +217,8 @@ class Session:
                     code=Code.BAD_ANSWER,
                 )
             bundle.link.watcher = watch
-            apply.take(device, bundle, retry=True, download_only=not arm)
+            apply.apply_bundle(
+                device, bundle, apply.Options(retry=True, download_only=not arm), server_answered
+            )
         action.downloaded = True
         device.save_state()

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from abupdate import progress
+from abupdate import log, progress
+from abupdate.device import attach
 from abupdate.device.model import Device
 from abupdate.device.status import status
+from abupdate.device.thisboot import ThisBoot
 from abupdate.errors import Error, explain
 
 _Samples = list[tuple[dict[str, str], int]]
@@ -72,3 +74,8 @@ def write(device: Device) -> None:
         draft.rename(path)
     except (Error, OSError) as error:
         progress.warn(f"the metrics are not written: {explain(error)}")
+
+
+def renew(boot: ThisBoot) -> None:
+    with log.ignoring("renewing the metrics"), attach.running(boot, write=False) as device:
+        write(device)

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from functools import cmp_to_key
 from typing import NamedTuple
 
-from abupdate.device.install import apply
 from abupdate.device.model import Device
 from abupdate.errors import Code, Error, Outage, explain
+from abupdate.fleet.sources import authenticated
 from abupdate.release.header import Header
 from abupdate.release.version import compare
 
@@ -21,7 +21,7 @@ def fitting(device: Device, locations: Iterable[str]) -> tuple[list[Offer], list
     running, offers, refusals = device.running, [], []
     for location in locations:
         try:
-            with apply.authenticated(device, location) as bundle:
+            with authenticated(device, location) as bundle:
                 header, name = bundle.header, bundle.source.name
             if header.compatible != running.compatible:
                 raise Error(

@@ -4,12 +4,12 @@ import time
 from dataclasses import replace
 
 from abupdate import progress
-from abupdate.device import attach, network
+from abupdate.device import attach
 from abupdate.device.lifecycle import health, trial
 from abupdate.device.model import Device
 from abupdate.device.thisboot import ThisBoot
 from abupdate.errors import Code, Error, explain, printable
-from abupdate.fleet import channel, hawkbit
+from abupdate.fleet import channel, hawkbit, network
 from abupdate.fleet.step import Request, Step
 
 _PROBE_TIMEOUT = 20
@@ -25,7 +25,6 @@ class Server:
 
     def follow(self, request: Request) -> Step:
         device, session = self._device, None
-        device.reaches_server = lambda: True
         try:
             if device.config.hawkbit:
                 session = hawkbit.Session(device, request)
@@ -44,9 +43,12 @@ class Server:
 def trouble(device: Device) -> str | None:
     """Why the device cannot reach its server just now. A captive portal's page does not pass for it."""
     try:
-        link = network.link(device)
-        link = replace(link, patient=False, timeout=min(link.timeout, _PROBE_TIMEOUT), limit=0)
-        _ = hawkbit.connect(device, link).poll() if device.config.hawkbit else channel.fetch(device, link)
+        http = network.http_settings(device)
+        http = replace(http, patient=False, timeout=min(http.timeout, _PROBE_TIMEOUT), limit=0)
+        if device.config.hawkbit:
+            hawkbit.connect(device, http).poll()
+        else:
+            channel.fetch(device, http)
     except (Error, OSError) as error:
         return printable(str(explain(error)))
     return None
@@ -54,8 +56,8 @@ def trouble(device: Device) -> str | None:
 
 def require_in_trial(boot: ThisBoot) -> None:
     """The built-in health check. It keeps trying, until the deadline ends the trial."""
-    with attach.running(write=False, runtime=boot.folder) as device:
-        current = trial.open_trial(device)
+    with attach.running(boot, write=False) as device:
+        current = trial.undecided(device)
         if not current or not current.needs_server or not device.config.network_check:
             return
         if not device.config.server:

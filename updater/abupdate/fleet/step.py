@@ -11,6 +11,11 @@ class Request(NamedTuple):
     download_only: bool = False
 
 
+def server_answered() -> bool:
+    """The probe for a release that the server itself has offered."""
+    return True
+
+
 class Step(NamedTuple):
     outcome: Outcome
     ready: bool = False  # a release of this server's waits for the reboot

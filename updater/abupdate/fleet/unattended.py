@@ -9,8 +9,8 @@ from abupdate.device import attach
 from abupdate.device.config import Config
 from abupdate.device.model import Device
 from abupdate.device.thisboot import ThisBoot
-from abupdate.errors import Outage, printable
-from abupdate.fleet import window
+from abupdate.errors import Error, Outage, explain, printable
+from abupdate.fleet import metrics, window
 from abupdate.fleet.step import Request, Step
 
 # Seconds. After a power cut in a whole town, the devices should not all ask at once.
@@ -28,14 +28,26 @@ def _schedule(seconds: float, since: str) -> None:
     process.run("systemd-run", "--no-block", *timer, "--timer-property=AccuracySec=1s")
 
 
-def start(config: Config) -> None:
+def after_verdict(boot: ThisBoot) -> None:
+    """Starts what had to wait until this boot was sure to stay up."""
+    try:
+        with attach.running(boot, write=False) as device:
+            metrics.write(device)
+            if device.state.events:
+                process.run("systemctl", "start", "--no-block", "abupdate-hooks.service")
+            _start(device.config)
+    except (Error, OSError) as error:
+        progress.warn(str(explain(error)))
+
+
+def _start(config: Config) -> None:
     if config.server:
         spread = _AFTER_BOOT_FOR_HAWKBIT if config.hawkbit else _AFTER_BOOT
         _schedule(random.uniform(0, min(spread, config.check_interval)), "active")
 
 
 def run(boot: ThisBoot) -> None:
-    with attach.running(write=False, runtime=boot.folder) as device:
+    with attach.running(boot, write=False) as device:
         config = device.config
     # The supervisor needs the device until its verdict, and then starts the timer.
     if not config.server or boot.health == "pending" or boot.resets_on_failure:
@@ -44,7 +56,7 @@ def run(boot: ThisBoot) -> None:
 
     server, soon, later = None, float("inf"), 0
     try:
-        with attach.running(write=True, runtime=boot.folder) as device:
+        with attach.running(boot, write=True) as device:
             server = Server(device)
             step = server.follow(Request())
             progress.say(step.outcome.message)
@@ -101,6 +113,6 @@ def inhibitors() -> list[str]:
     if answer.returncode:
         # Without logind, nobody can hold a lock.
         has_logind = not process.run("systemctl", "is-active", "systemd-logind", check=False).returncode
-        return ["whoever logind does not name"] * has_logind
+        return ["whoever logind does not name"] if has_logind else []
     locks = json.loads(answer.stdout)["data"][0]
     return [who for what, who, _, mode, *_ in locks if "shutdown" in what.split(":") and mode != "delay"]

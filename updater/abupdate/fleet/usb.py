@@ -2,17 +2,18 @@
 
 import os
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from abupdate import progress
-from abupdate.device.install import apply
+from abupdate.device import attach
 from abupdate.device.model import Device
 from abupdate.device.outcome import Outcome, Result
 from abupdate.device.thisboot import ThisBoot
 from abupdate.errors import Code, Error, printable
-from abupdate.fleet import offers
+from abupdate.fleet import by_hand, metrics, offers, unattended
 from abupdate.process import output, run
 from abupdate.release.reader import Unfit
 from abupdate.release.version import compare
@@ -21,9 +22,29 @@ from abupdate.release.version import compare
 _OPTIONS = {"vfat": "utf8", "exfat": "ro", "ext4": "noload", "ext3": "noload", "ext2": "ro"}
 
 
+def on_insertion(boot: ThisBoot, partition: Path) -> None:
+    with attach.running(boot, write=False) as device:
+        if not device.config.usb or is_own(boot, partition):
+            return
+    # A stick that was in at boot waits for the verdict.
+    while boot.health == "pending" or boot.resets_on_failure:
+        time.sleep(2)
+    with attach.running(boot, write=True, wait=True) as device:
+        with mounted(partition) as top:
+            outcome = update_from(device, top)
+        progress.say(outcome.message)
+        metrics.write(device)
+        ready = device.staged if outcome.result is Result.REBOOT_NEEDED else None
+    while ready:
+        with attach.running(boot, write=True, wait=True) as device:
+            if device.armed != ready or (wait := unattended.reboot(device)) == float("inf"):
+                return
+        time.sleep(min(wait, 30))
+
+
 def is_own(boot: ThisBoot, partition: Path) -> bool:
     """A device may have booted from USB."""
-    return any(link.resolve() == partition.resolve() for link in boot.folder.glob("partitions/*"))
+    return any(link.resolve() == partition.resolve() for link in boot.partitions.iterdir())
 
 
 @contextmanager
@@ -66,7 +87,7 @@ def update_from(device: Device, top: Path) -> Outcome:
         if outdone or compare(header.version, running.version) <= 0 or device.state.rejection(header.id):
             continue
         try:
-            return apply.apply(device, location)
+            return by_hand.apply(device, location)
         except Unfit as unfit:
             progress.warn(printable(str(unfit)))
     return Outcome(

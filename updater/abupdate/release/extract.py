@@ -89,11 +89,11 @@ def extract(bundle: Bundle, target: Path, *, base: Path | None = None) -> None:
 def _write(bundle: Bundle, base: Base | None, work: Path) -> listing.Entry:
     _discard(work / "tree")
     bundle.spool_in(work / _SPOOL)
-    contents, chunk_index = opening.reader_of(bundle, base), ChunkIndex()
-    entries = contents.manifest.entries
+    reader, chunk_index = opening.reader_of(bundle, base), ChunkIndex()
+    entries = reader.manifest.entries
     if base:
         chunk_index.add(base.tree, base.entries)
-    pieces = bundle.unspooled(contents.pieces(filling.lacking([], entries, chunk_index)))
+    pieces = bundle.unspooled(reader.pieces(filling.lacking([], entries, chunk_index)))
     # A lower bound, since holes, clones and compression may save the rest.
     if (needed := sum(piece.size for piece in pieces)) > (free := shutil.disk_usage(work).free):
         raise Error(
@@ -104,5 +104,5 @@ def _write(bundle: Bundle, base: Base | None, work: Path) -> listing.Entry:
     if bundle.source.remote:
         bundle.fetch(pieces)
     (work / "tree").mkdir()
-    write_tree(work / "tree", entries, old=[], chunk_index=chunk_index, fetch=contents.chunk)
+    write_tree(work / "tree", entries, old=[], chunk_index=chunk_index, fetch=reader.chunk)
     return entries[0]

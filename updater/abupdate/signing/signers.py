@@ -11,6 +11,7 @@ from pathlib import Path
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
+from abupdate import log
 from abupdate.errors import Code, Error
 from abupdate.signing import keys
 
@@ -73,6 +74,7 @@ class _Program:
         self._public = keys.decode_public(f"the answer of {self._name}", self._ask("public", b""))
 
     def _ask(self, verb: str, data: bytes) -> bytes:
+        log.program([self._command[0], "...", verb])  # its own arguments may hold a PIN
         try:
             # It keeps the environment and standard error, for its PIN and its own messages.
             result = subprocess.run([*self._command, verb], input=data, stdout=subprocess.PIPE)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from abupdate import log
 from abupdate.tree.listing import CHUNK_SIZE, Chunk, Entry, digest
 
 
@@ -52,7 +53,8 @@ def read_chunk(path: bytes, chunk: Chunk) -> bytes | None:
             data = os.pread(fd, size, offset)
         finally:
             os.close(fd)
-    except OSError:
+    except OSError as error:
+        log.ignored("reading a chunk that the device should have", error)
         return None
     return data if digest(data) == sha256 else None
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from abupdate.device.install.apply import apply
 from abupdate.errors import Error
+from abupdate.fleet.by_hand import apply
 from abupdate.vm.server import FileServer, RangeHandler
 from cards import fill, make_tree, sh
 from trees import bundle_of, delta_of, noise, picture, put

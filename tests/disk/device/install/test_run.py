@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
-from abupdate.device.install.run import run_command
 from abupdate.errors import Error
+from abupdate.fleet.by_hand import run_command
 from cards import make_tree, sh
 from trees import bundle_of, picture, put
 

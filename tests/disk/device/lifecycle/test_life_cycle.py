@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from abupdate.device.lifecycle import trial
+from abupdate.device.lifecycle.commit import commit
 from abupdate.errors import Error
 from cards import sh
 from trees import picture, put
@@ -28,7 +28,7 @@ def test_the_old_release_stays_the_default_until_the_commit(card):
     assert card.boot() == 2
     assert card.states() == {"1": "committed", "2": "trial"}
     with card.device() as device, pytest.raises(Error, match="has not passed its health checks"):
-        trial.commit(device)
+        commit(device)
     assert card.entries()[0]["title"] == "box 1"
     assert card.commit() == "done"
     assert card.commit() == "nothing-to-do"
@@ -118,8 +118,7 @@ def test_a_trial_clears_a_one_shot_that_is_still_there(card):
     armed = card.fat("mtype", "::/ubootefi.var")
     card.start()
     card.put_on_esp("ubootefi.var", armed)
-    with card.device() as device:
-        trial.settle(device)
+    card.settle()
     assert card.boot() == 1
 
 

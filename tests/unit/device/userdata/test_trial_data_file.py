@@ -12,7 +12,7 @@ from trees import put
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_as_people_type_it(tmp_path, encoding):
     text = '# ours\r\n /var/lib/app/ # the database\r\n\r\n"/home/kiosk/My Files"\r\nroot\r\n'
-    put(tmp_path, declared.FILE, text.encode(encoding))
+    put(tmp_path, declared.TRIAL_DATA, text.encode(encoding))
     assert declared.read(tmp_path) == list(map(Path, ["var/lib/app", "home/kiosk/My Files", "root"]))
 
 
@@ -34,7 +34,7 @@ def test_as_people_type_it(tmp_path, encoding):
     ],
 )
 def test_what_cannot_fall_back_is_named(tmp_path, line):
-    put(tmp_path, declared.FILE, f"/var/lib/good\n{line}")
+    put(tmp_path, declared.TRIAL_DATA, f"/var/lib/good\n{line}")
     with pytest.raises(Error, match="line 2"):
         declared.read(tmp_path)
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from abupdate.boot import entries, variables
-from abupdate.boot.entries import EntryState
-from abupdate.disk import layout, table
+from abupdate.boot.deployment import Deployment
+from abupdate.disk import initrd, layout, table
 from abupdate.disk.fat import Fat
 from abupdate.disk.table import SECTOR, Partition
 from abupdate.errors import Code, Error
@@ -97,7 +97,7 @@ def make_image(
             hint=f"There are: {', '.join(layout.SYSTEM_PARTITIONS)}.",
             code=Code.INVALID_ARGUMENT,
         )
-    encrypted = bool(release.file(layout.DATA_OPENER.encode()))
+    encrypted = bool(release.file(initrd.DATA_OPENER.encode()))
     partitions = _partition(
         path, sizes, systems, {**_TYPES, "data": layout.ENCRYPTED_TYPE} if encrypted else _TYPES
     )
@@ -183,10 +183,8 @@ def _make_esp(file: Path, tree: Path, release: Manifest, boot_loader: Path, part
         return tree / listing.text(entry.path)
 
     release_id = listing.digest(b"".join(release.lines())).hex()
-    entry = entries.for_release(
-        release, release_id, lambda e: source(e).read_bytes(), install=1, partition=partition
-    )
-    entry = entry._replace(standing=EntryState.COMMITTED, rank=1)
+    deployment = Deployment.of(release, release_id, number=1, partition=partition)
+    entry = entries.make(deployment, release, lambda file: source(file).read_bytes()).committed(rank=1)
     _mkfs_fat(file, "ESP", 4096)
     files: dict[str, Path | bytes] = {
         "EFI/BOOT/BOOTAA64.EFI": boot_loader,
@@ -206,14 +204,14 @@ def _make_state(file: Path, *, reset: bool) -> None:
     """A device formats its data partition only on request, so one that is to be encrypted ships with that."""
     with tempfile.TemporaryDirectory(dir=file.parent) as top:
         Path(top).chmod(0o755)
-        Path(top, layout.RESET_REQUEST).touch()
+        Path(top, initrd.RESET_REQUEST).touch()
         # Mixed block groups suit so small a filesystem. Two copies, since it cannot be rebuilt.
         _mkfs_btrfs(file, "--mixed", "--data=dup", "--metadata=dup", *(["--rootdir", top] if reset else []))
 
 
 def _make_system(file: Path, tree: Path, release: Manifest) -> None:
     with tempfile.TemporaryDirectory(dir=tree.parent) as top:
-        root = Path(layout.RELEASES, "1", layout.TREE)
+        root = Path(initrd.RELEASES, "1", initrd.TREE)
         (top / root).parent.mkdir(0o700, parents=True)
         (top / root).with_name(layout.MANIFEST).write_bytes(b"".join(release.lines()))
         subvolumes = [f"--subvol=ro:{root / listing.text(path)}" for path in (b"", *release.subvolumes)]

@@ -204,12 +204,12 @@ def _name(path: Path, stem: str) -> str:
 
 def _cost_by_blocks(old: Path, new: Path) -> int:
     with open_bundle(str(old.absolute()), None) as first, open_bundle(str(new.absolute()), None) as second:
-        contents = opening.reader_of(second)
+        reader = opening.reader_of(second)
         had, needed = (
             {chunk[0] for entry in release.manifest.entries for chunk in entry.chunks()}
-            for release in (opening.reader_of(first), contents)
+            for release in (opening.reader_of(first), reader)
         )
-        pieces = sorted(set(contents.pieces(needed - had)))
+        pieces = sorted(set(reader.pieces(needed - had)))
         return second.cost([]) + sum(piece.size for piece in pieces)
 
 

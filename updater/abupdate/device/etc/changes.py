@@ -10,18 +10,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from abupdate import durable
+from abupdate.device.data import Data
 from abupdate.device.etc import accounts, layers, origins
 from abupdate.device.etc.layers import Cover, fingerprint
 from abupdate.device.model import Device
 from abupdate.device.thisboot import ThisBoot
-from abupdate.disk.layout import TREE
+from abupdate.disk.initrd import ETC_UNCHANGED, TREE
 from abupdate.errors import Code, Error
 from abupdate.process import run
 from abupdate.tree import scan
 from abupdate.tree.writer import set_attributes
-
-# The initrd knows this name too.
-_UNCHANGED = "unchanged.json"
 
 
 class Change(NamedTuple):
@@ -33,10 +31,10 @@ class Change(NamedTuple):
 class Etc:
     def __init__(self, device: Device) -> None:
         self._mounted = device.root and device.root / "etc"
-        self._folder = device.data.etc_changes(device.running.install)
+        self._folder = device.data.etc_changes(device.running.number)
         self._upper, self._lower = self._folder / "upper", device.tree(device.running) / "etc"
         self._origins = origins.load(self._folder / origins.ORIGINS)
-        self._unchanged = origins.load(self._folder / _UNCHANGED)
+        self._unchanged = origins.load(self._folder / ETC_UNCHANGED)
 
     def _covers(self) -> list[Cover]:
         return list(layers.covers(self._upper, self._lower)) if self._upper.is_dir() else []
@@ -57,7 +55,7 @@ class Etc:
             origin = self._origins["paths"].get(str(cover.path), below)
             if not cover.shallow and fingerprint(self._upper, cover) == below == origin:
                 self._unchanged["paths"][str(cover.path)] = below
-        origins.save(self._folder / _UNCHANGED, self._unchanged)
+        origins.save(self._folder / ETC_UNCHANGED, self._unchanged)
 
     def drop(self, names: list[str]) -> list[str]:
         """Each name stands for all the changes at or below it. Returns those."""
@@ -68,7 +66,7 @@ class Etc:
             self._drop(cover)
             self._origins["paths"].pop(str(cover.path), None)
         origins.save(self._folder / origins.ORIGINS, self._origins)
-        origins.save(self._folder / _UNCHANGED, self._unchanged)
+        origins.save(self._folder / ETC_UNCHANGED, self._unchanged)
         durable.sync_filesystem(self._folder)
         return [f"/etc/{cover.path}" for cover in chosen]
 
@@ -112,10 +110,13 @@ def _remove(path: Path) -> None:
     run("rm", "-rf", "--one-file-system", "--", path)
 
 
-def settle(boot: ThisBoot, changes: Path) -> None:
+def follow_release(boot: ThisBoot) -> None:
     """The initrd runs this before it mounts the overlay."""
-    for name, expected in origins.load(changes / _UNCHANGED)["paths"].items():
+    data = Data(boot.data, persistent=True)
+    data.label_etc(boot.number, boot.version)
+    changes = data.etc_changes(boot.number)
+    for name, expected in origins.load(changes / ETC_UNCHANGED)["paths"].items():
         if fingerprint(changes / "upper", Cover(Path(name))) == expected:
             _remove(changes / "upper" / name)
-    (changes / _UNCHANGED).unlink(missing_ok=True)
+    (changes / ETC_UNCHANGED).unlink(missing_ok=True)
     boot.warn("accounts", "; ".join(accounts.merge(boot.release / TREE / "etc", changes)))

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from abupdate import durable
+from abupdate import durable, log
 from abupdate.device.model import Device
 
 FORMAT = 1
@@ -13,12 +13,11 @@ ORIGINS = "origins.json"
 
 def load(file: Path) -> dict[str, Any]:
     """These files only add detail, so one that cannot be read counts as empty."""
-    try:
-        values: dict[str, Any] = json.loads(file.read_bytes())
-        if values["format"] == FORMAT and isinstance(values["paths"], dict):
-            return values
-    except (OSError, ValueError, KeyError, TypeError):
-        pass
+    with log.ignoring(f"reading {file.name}", OSError, ValueError, KeyError, TypeError):
+        if file.exists():
+            values: dict[str, Any] = json.loads(file.read_bytes())
+            if values["format"] == FORMAT and isinstance(values["paths"], dict):
+                return values
     return {"format": FORMAT, "paths": {}}
 
 
@@ -30,17 +29,17 @@ def save(file: Path, values: dict[str, Any]) -> None:
 def note_release(device: Device) -> None:
     """Runs early in each boot. A change without an origin was made under the release that ran before."""
     running = device.running
-    changes = device.data.etc_changes(running.install)
+    changes = device.data.etc_changes(running.number)
     record = load(changes / ORIGINS)
-    if record.get("install") == running.install:
+    if record.get("install") == running.number:
         return
     from abupdate.device.etc import layers  # only now, since most boots need not
 
     known, paths = record["paths"], {}
-    earlier = device.entry(record.get("install", 0))
+    earlier = device.deployment(record.get("install", 0))
     for cover in layers.covers(changes / "upper", device.tree(running) / "etc"):
         if (name := str(cover.path)) in known:
             paths[name] = known[name]
         elif earlier:
             paths[name] = layers.fingerprint(device.tree(earlier) / "etc", cover)
-    save(changes / ORIGINS, {**record, "install": running.install, "paths": paths})
+    save(changes / ORIGINS, {**record, "install": running.number, "paths": paths})

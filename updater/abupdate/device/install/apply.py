@@ -1,175 +1,122 @@
-"""Staging a release and arming its trial."""
+"""Taking a bundle that is authenticated: from the decision to install it, to its armed trial."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
+from typing import NamedTuple
 
-from abupdate import durable
-from abupdate.boot.entries import BootEntry, EntryState
-from abupdate.device import hooks, network, trust
+from abupdate import log
+from abupdate.boot.deployment import Deployment
+from abupdate.device import hooks, trust
 from abupdate.device.etc.changes import Etc
+from abupdate.device.install import download, staging
 from abupdate.device.install import plan as planning
-from abupdate.device.install import staging
-from abupdate.device.lifecycle import trial, upkeep
+from abupdate.device.lifecycle import trial
+from abupdate.device.lifecycle.change import changing
 from abupdate.device.model import Device
 from abupdate.device.outcome import Outcome, Result
-from abupdate.errors import Error
 from abupdate.progress import format_size
 from abupdate.release import opening
-from abupdate.release.bundle import Bundle, open_bundle
-from abupdate.release.header import Piece
+from abupdate.release.bundle import Bundle
 from abupdate.release.reader import Base, BundleReader
-from abupdate.release.source import is_web
-from abupdate.signing import keys
+
+# Whether the device reaches its server. Only if it does before a trial, the trial has to as well.
+ServerProbe = Callable[[], bool]
 
 
-def apply(device: Device, source: str, **options: bool) -> Outcome:
-    with authenticated(device, source) as bundle:
-        return take(device, bundle, **options)
+class Options(NamedTuple):
+    retry: bool = False
+    allow_downgrade: bool = False
+    dry_run: bool = False
+    download_only: bool = False
 
 
-def take(
-    device: Device,
-    bundle: Bundle,
-    *,
-    retry: bool = False,
-    allow_downgrade: bool = False,
-    dry_run: bool = False,
-    download_only: bool = False,
-) -> Outcome:
+def apply_bundle(device: Device, bundle: Bundle, options: Options, reaches_server: ServerProbe) -> Outcome:
     version = bundle.header.version
     if bundle.header.id == device.running.id:
         return Outcome(Result.NOTHING_TO_DO, version, f"Release {version} is running already.")
-    if not dry_run:
-        upkeep.prepare(device)
-    planning.admit(device, bundle.header, retry=retry, allow_downgrade=allow_downgrade)
-    entry = _already_staged(device, bundle)
-    with metered(device, bundle, add=not dry_run):
-        if dry_run:
-            return _preview(device, bundle)
-        if not entry or entry != device.armed:
-            hooks.ask(device, version)
-        if download_only:
-            if not entry:
-                opening.or_full(bundle, partial(_download, device, base=planning.base_of(device)))
-            return Outcome(
-                Result.UPDATE_AVAILABLE, version, f"Release {version} is downloaded, and not staged."
-            )
-        if entry:
-            upkeep.ensure_boot_files(device, entry)
-        else:
-            entry = opening.or_full(bundle, partial(_install, device, base=planning.base_of(device)))
-    outcome = arm(device, entry, f"Release {version}")
-    tidy(device)
+    if options.dry_run:
+        return _preview(device, bundle, options)
+
+    with changing(device):
+        planning.admit(device, bundle.header, retry=options.retry, allow_downgrade=options.allow_downgrade)
+        deployment = _already_staged(device, bundle)
+        if not deployment or deployment != device.armed:
+            hooks.run_before(device, version)
+        with metered(device, bundle):
+            if options.download_only:
+                if not deployment:
+                    opening.or_full(bundle, partial(download.only, device, base=planning.base_of(device)))
+                message = f"Release {version} is downloaded, and not staged."
+                return Outcome(Result.UPDATE_AVAILABLE, version, message)
+            if deployment:
+                device.restore_boot_files(deployment)
+            else:
+                deployment = opening.or_full(bundle, partial(_install, device, base=planning.base_of(device)))
+        outcome = arm(device, deployment, reaches_server)
+    drop_downloads(device)
     return outcome
 
 
-def metered(device: Device, bundle: Bundle, *, add: bool = True) -> AbstractContextManager[None]:
-    return bundle.link.account(
-        device.data.spool(bundle.header.id) / "spent", add=add and bundle.source.remote
-    )
+def _install(device: Device, bundle: Bundle, base: Base | None) -> Deployment:
+    reader = download.open_reader(device, bundle, base)
+    return install(device, reader, planning.make(device, reader, base))
 
 
-def arm(device: Device, entry: BootEntry, name: str) -> Outcome:
+def install(device: Device, reader: BundleReader, plan: planning.Plan) -> Deployment:
+    """Gets and verifies all that the release needs, once it is clear that it fits, and stages it."""
+    pieces = download.lacking(reader, plan)
+    reader.bundle.check_quota(pieces)
+    staging.make_room(device, plan)
+    download.fetch(device, reader.bundle, pieces)
+    return staging.stage(device, reader, plan)
+
+
+def arm(device: Device, deployment: Deployment, reaches_server: ServerProbe, *, name: str = "") -> Outcome:
     trust.note(device)
-    with suppress(Error, OSError):
+    with log.ignoring("looking for unchanged copies in /etc"):
         Etc(device).release_copies()
-    is_new = device.armed != entry
-    trial.arm(device, entry)
+    is_new, earlier = device.armed != deployment, trial.trial_of(device, deployment)
+    trial.arm(device, deployment, needs_server=earlier.needs_server if earlier else reaches_server())
     if is_new:
-        hooks.tell(device, "after-stage", entry.version)
-    return waiting(entry, name)
+        hooks.run_after(device, "after-stage", deployment.version)
+    return waiting(deployment, name)
 
 
-def waiting(entry: BootEntry, name: str = "") -> Outcome:
-    message = f"{name or f'Release {entry.version}'} is staged. Reboot to start its trial."
-    return Outcome(Result.REBOOT_NEEDED, entry.version, message)
+def waiting(deployment: Deployment, name: str = "") -> Outcome:
+    message = f"{name or f'Release {deployment.version}'} is staged. Reboot to start its trial."
+    return Outcome(Result.REBOOT_NEEDED, deployment.version, message)
 
 
-def tidy(device: Device) -> None:
+def metered(device: Device, bundle: Bundle, *, add: bool = True) -> AbstractContextManager[None]:
+    """Counts what is downloaded against the release's limit, across runs."""
+    spent = device.data.spool(bundle.header.id) / "spent"
+    return bundle.link.account(spent, add=add and bundle.source.remote)
+
+
+def drop_downloads(device: Device) -> None:
     device.data.drop_downloads()
-    with suppress(OSError):
+    with log.ignoring("reserving space for the next download", OSError):
         device.data.keep_reserve(device.config.download_reserve)
 
 
-@contextmanager
-def authenticated(device: Device, source: str, *, size: int = 0) -> Iterator[Bundle]:
-    _ = device.config  # a bad file is reported before anything else happens
-    link = network.link(device) if is_web(source) else None
-    try:
-        with open_bundle(source, trust.current(device), link, size=size) as bundle:
-            yield bundle
-    except keys.Untrusted as refusal:
-        raise trust.explained(device, refusal) from None
-
-
-def _already_staged(device: Device, bundle: Bundle) -> BootEntry | None:
-    for entry in device.esp.entries():
-        if entry.id == bundle.header.id and entry.standing is EntryState.UNCOMMITTED:
-            with suppress(Error, OSError):
-                upkeep.manifest_of(device, entry)
-                if device.tree(entry).is_dir():
-                    return entry
+def _already_staged(device: Device, bundle: Bundle) -> Deployment | None:
+    for deployment in device.deployments:
+        if deployment.id == bundle.header.id and deployment.uncommitted:
+            with log.ignoring("reading the staged release"):
+                device.manifest(deployment)
+                if device.tree(deployment).is_dir():
+                    return deployment
     return None
 
 
-def _install(device: Device, bundle: Bundle, base: Base | None) -> BootEntry:
-    contents = open_contents(device, bundle, base)
-    return install(device, contents, planning.make(device, contents, base))
-
-
-def open_contents(device: Device, bundle: Bundle, base: Base | None) -> BundleReader:
-    header = bundle.header
-    if bundle.source.remote:
-        device.data.drop_downloads(but=header.id)
-        device.data.make_room(header.manifest.size + header.index.size)
-        bundle.spool_in(device.data.spool(header.id))
-    return opening.reader_of(bundle, base)
-
-
-def install(device: Device, contents: BundleReader, plan: planning.Plan) -> BootEntry:
-    """Gets and verifies all that the release needs, once it is clear that it fits, and stages it."""
-    pieces = _lacking(contents, plan)
-    contents.bundle.check_quota(pieces)
-    staging.make_room(device, plan)
-    _fetch(device, contents.bundle, pieces)
-    return staging.stage(device, contents, plan)
-
-
-def _lacking(contents: BundleReader, plan: planning.Plan) -> list[Piece]:
-    return contents.bundle.unspooled(contents.pieces(plan.lacking(contents.manifest)))
-
-
-def _fetch(device: Device, bundle: Bundle, pieces: list[Piece]) -> None:
-    if bundle.source.remote:
-        device.data.make_room(sum(piece.size for piece in pieces))
-    bundle.fetch(pieces)
-
-
-def _download(device: Device, bundle: Bundle, base: Base | None) -> None:
-    contents = open_contents(device, bundle, base)
-    _fetch(device, bundle, _lacking(contents, planning.make(device, contents, base)))
-    durable.sync_filesystem(device.data.mount)
-
-
-def _estimate(device: Device, bundle: Bundle, base: Base | None) -> tuple[int, int]:
-    """The bytes to fetch, and the space needed."""
-    bundle.spool_in(device.data.spool(bundle.header.id), add=False)
-    contents = opening.reader_of(bundle, base)
-    plan = planning.make(device, contents, base)
-    if error := planning.lack_of_space(device, plan):
-        raise error
-    pieces = _lacking(contents, plan)
-    bundle.check_quota(pieces)
-    if bundle.source.remote:
-        device.data.make_room(sum(piece.size for piece in pieces), dry_run=True)
-    return bundle.cost(pieces), plan.space
-
-
-def _preview(device: Device, bundle: Bundle) -> Outcome:
+def _preview(device: Device, bundle: Bundle, options: Options) -> Outcome:
+    planning.admit(device, bundle.header, retry=options.retry, allow_downgrade=options.allow_downgrade)
     version, fetch, space = bundle.header.version, 0, 0
     if not _already_staged(device, bundle):
-        fetch, space = opening.or_full(bundle, partial(_estimate, device, base=planning.base_of(device)))
+        estimate = partial(download.estimate, device, base=planning.base_of(device))
+        with metered(device, bundle, add=False):
+            fetch, space = opening.or_full(bundle, estimate)
     message = (
         f"Release {version} can be installed: {format_size(fetch)} to fetch, "
         f"at most {format_size(space)} of space."

@@ -1,17 +1,14 @@
 """Whether a bundle may be installed, and what that takes. Nothing in here changes a release."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from abupdate import progress
-from abupdate.boot import entries
-from abupdate.boot.esp import BootFiles
-from abupdate.device import scrub, verify
-from abupdate.device.lifecycle import upkeep
+from abupdate import log, progress
+from abupdate.device import verify
 from abupdate.device.model import Device
+from abupdate.device.storage import scrub
 from abupdate.disk.layout import MANIFEST
 from abupdate.errors import Code, Error
 from abupdate.progress import format_size
@@ -50,7 +47,7 @@ def require_default(device: Device) -> None:
         raise Error(
             f"release {running.version} is running, but {device.default.version} is the default",
             hint="Wait for the commit, or roll back and reboot." if waiting else "Reboot first.",
-            code=Code.REBOOT_FIRST,
+            code=Code.TRIAL_RUNNING if waiting else Code.REBOOT_FIRST,
         )
     if device.restores_data:
         raise Error(
@@ -88,31 +85,31 @@ class Plan:
     sharing: bool  # the tree starts as a snapshot of the running release, and otherwise empty
     old: list[Entry]  # what it starts with
     chunk_index: ChunkIndex
-    boot_files: BootFiles
+    release: Manifest
     space: int  # on the system partition, at most
 
-    def lacking(self, release: Manifest) -> Iterator[bytes]:
+    def lacking(self) -> Iterator[bytes]:
         """The chunks that have to be written, and that the device does not have."""
-        return filling.lacking(self.old, release.entries, self.chunk_index)
+        return filling.lacking(self.old, self.release.entries, self.chunk_index)
 
 
 def base_of(device: Device) -> Base | None:
     """The running release. Without its manifest, every file is fetched and written anew."""
-    entry = device.running
-    with suppress(Error, OSError):
-        name = f"the running release {entry.version}{', locally changed,' * entry.local}"
-        listed = upkeep.manifest_of(device, entry).entries
-        return Base(name, device.tree(entry), listed, device.strategy.folder(entry) / MANIFEST)
+    running = device.running
+    with log.ignoring("reading the running release's manifest"):
+        name = f"the running release {running.version}" + (", locally changed," if running.local else "")
+        listed = device.manifest(running).entries
+        return Base(name, device.tree(running), listed, device.strategy.folder(running) / MANIFEST)
     return None
 
 
-def make(device: Device, content: ChunkSource, base: Base | None) -> Plan:
+def make(device: Device, source: ChunkSource, base: Base | None) -> Plan:
     """Files that stay the same are not read, unless the card has given cause for doubt."""
     running = base.entries if base else []
     if running and scrub.doubts_system(device):
         progress.say("This card has had errors, so the running release is checked first")
         running = without(running, verify.damage_of(device, device.running, running))
-    return from_files(device, content, running)
+    return from_files(device, source, running)
 
 
 def without(listed: list[Entry], damage: list[Damage]) -> list[Entry]:
@@ -122,19 +119,18 @@ def without(listed: list[Entry], damage: list[Damage]) -> list[Entry]:
     return [entry for entry in listed if entry.path not in paths]
 
 
-def from_files(device: Device, content: ChunkSource, running: list[Entry]) -> Plan:
-    release = content.manifest
-    files = entries.boot_files(release)
+def from_files(device: Device, source: ChunkSource, running: list[Entry]) -> Plan:
+    release = source.manifest
     chunk_index = ChunkIndex()
     chunk_index.add(device.tree(device.running), running)
-    for entry in device.committed[1:]:
+    for other in device.committed[1:]:
         # A release that was rolled back from has all that is needed, unless staging destroys it.
-        if entry.id == content.id and not device.strategy.overwrites(entry):
-            chunk_index.add(device.tree(entry), release.entries)
-    afresh = Plan(False, [], chunk_index, files, _space([], release.entries))
+        if other.id == source.id and not device.strategy.overwrites(other):
+            chunk_index.add(device.tree(other), release.entries)
+    afresh = Plan(False, [], chunk_index, release, _space([], release.entries))
     if not device.strategy.can_share():
         return afresh
-    shared = Plan(True, running, chunk_index, files, _space(running, release.entries))
+    shared = Plan(True, running, chunk_index, release, _space(running, release.entries))
     fitting = (plan for plan in (shared, afresh) if plan.space <= device.strategy.free(sharing=plan.sharing))
     return next(fitting, shared)
 
@@ -154,7 +150,7 @@ def lack_of_space(device: Device, plan: Plan) -> Error | None:
         smaller = f"drop the staged release with 'abupdate rollback', {smaller}"
     for where, needed, free in (
         ("system", plan.space, device.strategy.free(sharing=plan.sharing)),
-        ("boot", device.esp.needed_for(plan.boot_files), device.esp.fat.free()),
+        ("boot", *device.loader.space(plan.release)),
     ):
         if needed > free:
             return Error(

@@ -3,9 +3,10 @@
 from functools import partial
 
 from abupdate.device import hooks, verify
-from abupdate.device.install import apply
+from abupdate.device.install import apply, download
 from abupdate.device.install import plan as planning
-from abupdate.device.lifecycle import upkeep
+from abupdate.device.install.apply import ServerProbe
+from abupdate.device.lifecycle.change import changing
 from abupdate.device.model import Device
 from abupdate.device.outcome import Outcome, Result
 from abupdate.errors import Code, Error
@@ -14,41 +15,39 @@ from abupdate.release.bundle import Bundle
 from abupdate.release.reader import Unfit
 
 
-def repair(device: Device, source: str) -> Outcome:
+def repair(device: Device, bundle: Bundle, reaches_server: ServerProbe) -> Outcome:
     running = device.running
-    with apply.authenticated(device, source) as bundle:
-        if bundle.header.id != running.id:
-            raise Error(
-                f"the bundle's release {bundle.header.version} is not the running {running.version}"
-                + ", locally changed" * running.local,
-                hint="Name the bundle that it came from, or install this one with 'abupdate apply'.",
-                code=Code.INVALID_ARGUMENT,
-            )
-        upkeep.prepare(device)
+    if bundle.header.id != running.id:
+        changed = ", locally changed" if running.local else ""
+        raise Error(
+            f"the bundle's release {bundle.header.version} is not the running {running.version}{changed}",
+            hint="Name the bundle that it came from, or install this one with 'abupdate apply'.",
+            code=Code.INVALID_ARGUMENT,
+        )
+    with changing(device):
         planning.require_default(device)
         with apply.metered(device, bundle):
-            outcome = opening.or_full(bundle, partial(_mend, device))
-    apply.tidy(device)
+            outcome = opening.or_full(bundle, partial(_mend, device, reaches_server))
+    apply.drop_downloads(device)
     return outcome
 
 
-def _mend(device: Device, bundle: Bundle) -> Outcome:
+def _mend(device: Device, reaches_server: ServerProbe, bundle: Bundle) -> Outcome:
     running, version = device.running, device.running.version
     name = f"Release {version}, mended,"
     if (staged := device.pending) and staged.id == running.id and not verify.verify(device, staged):
-        return apply.arm(device, staged, name)
+        return apply.arm(device, staged, reaches_server, name=name)
     if bundle.header.base:
         raise Unfit("a delta cannot mend a release")
-    contents = apply.open_contents(device, bundle, None)
+    reader = download.open_reader(device, bundle, None)
     installed = verify.intact_manifest(device, running)
-    release = installed or contents.manifest
+    release = installed or reader.manifest
     damage = verify.damage_of(device, running, release.entries)
     if damage or not installed:
-        hooks.ask(device, version)
-        plan = planning.from_files(device, contents, planning.without(release.entries, damage))
-        return apply.arm(device, apply.install(device, contents, plan), name)
+        hooks.run_before(device, version)
+        plan = planning.from_files(device, reader, planning.without(release.entries, damage))
+        return apply.arm(device, apply.install(device, reader, plan), reaches_server, name=name)
     # The default's entry names these too, so a trial would prove nothing.
-    if lacking := device.esp.lacking(upkeep.boot_files(running, release)):
-        device.esp.copy(lacking, device.tree(running))
+    if device.loader.restore_files(running, release, device.tree(running)):
         return Outcome(Result.DONE, version, f"The boot files of release {version} are mended.")
     return Outcome(Result.NOTHING_TO_DO, version, f"Release {version} is intact.")

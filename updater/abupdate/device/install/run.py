@@ -11,11 +11,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from abupdate import log
+from abupdate.boot.deployment import Deployment
 from abupdate.device import hooks
 from abupdate.device.install import plan as planning
 from abupdate.device.install import staging
-from abupdate.device.install.apply import arm
-from abupdate.device.lifecycle import upkeep
+from abupdate.device.install.apply import ServerProbe, arm
+from abupdate.device.lifecycle.change import changing
 from abupdate.device.model import Device
 from abupdate.device.outcome import Outcome, Result
 from abupdate.errors import Code, Error
@@ -53,20 +55,29 @@ class _Changed:
             file.writelines(self.manifest.lines())
 
 
-def run_command(device: Device, command: Sequence[str], *, stdout: int | None = None) -> Outcome:
+def run_command(
+    device: Device, command: Sequence[str], reaches_server: ServerProbe, *, stdout: int | None = None
+) -> Outcome:
     if not device.config.allow_run:
         hint = "Its maker can set AllowRun=yes in the release's /usr/lib/abupdate/abupdate.conf."
         raise Error("this release does not allow 'abupdate run'", hint=hint, code=Code.NOT_ALLOWED)
-    upkeep.prepare(device)
-    planning.require_default(device)
-    hooks.ask(device, device.running.version)
-    old = upkeep.manifest_of(device, device.running)
+    version = device.running.version
+    with changing(device):
+        planning.require_default(device)
+        hooks.run_before(device, version)
+        if not (deployment := _stage_result(device, command, stdout)):
+            return Outcome(Result.NOTHING_TO_DO, version, "The command changed nothing.")
+        return arm(device, deployment, reaches_server, name=f"Release {version}, locally changed,")
+
+
+def _stage_result(device: Device, command: Sequence[str], stdout: int | None) -> Deployment | None:
+    old = device.manifest(device.running)
     with _copy(device, old.entries[0]) as scratch:
         _execute(scratch, command, stdout)
         tree = scratch / "tree"
         entries = scan.scan(tree, base=device.tree(device.running), known=old.entries)
         if entries == old.entries:
-            return Outcome(Result.NOTHING_TO_DO, old.version, "The command changed nothing.")
+            return None
         new = Manifest(
             old.version, old.compatible, scan.packages(tree), entries, scan.subvolumes(tree), local=True
         )
@@ -74,8 +85,7 @@ def run_command(device: Device, command: Sequence[str], *, stdout: int | None = 
         changed.chunk_index.add(tree, entries)
         plan = planning.make(device, changed, planning.base_of(device))
         staging.make_room(device, plan)
-        entry = staging.stage(device, changed, plan)
-    return arm(device, entry, f"Release {old.version}, locally changed,")
+        return staging.stage(device, changed, plan)
 
 
 @contextmanager
@@ -99,6 +109,7 @@ def _copy(device: Device, top: listing.Entry) -> Iterator[Path]:
 def _execute(scratch: Path, command: Sequence[str], stdout: int | None) -> None:
     # With its own process IDs, nothing that the command starts can outlive it.
     sandbox = ["setpriv", "--pdeathsig", "KILL", "unshare", "--mount", "--pid", "--fork", "--kill-child"]
+    log.program(command)
     code = subprocess.run(
         [*sandbox, "sh", _SANDBOX, scratch, *command],
         stdout=stdout,

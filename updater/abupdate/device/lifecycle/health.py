@@ -9,10 +9,9 @@ from pathlib import Path
 
 from abupdate.device import dropins, journal
 from abupdate.errors import Code, Error
-from abupdate.process import output
+from abupdate.process import background, output
 
 TARGET = "boot-complete.target"
-FOLDERS = dropins.folders(Path("/"), "health.d")
 TICK = 5  # seconds
 # The exit status with which a check says that the fault may not be the release's.
 TRY_AGAIN = os.EX_TEMPFAIL
@@ -74,17 +73,14 @@ def _describe(units: list[str], note: Path) -> str:
 def wait(deadline: int, note: Path, *, tick: Callable[[], None]) -> Unhealthy | None:
     """Waits for the verdict, at most `deadline` seconds. Calls `tick` every TICK seconds meanwhile."""
     end = time.monotonic() + deadline
-    with subprocess.Popen(
-        ["systemctl", "start", "--job-mode=fail", TARGET], stderr=subprocess.DEVNULL
-    ) as job:
+    with background("systemctl", "start", "--job-mode=fail", TARGET) as job:
         while job.returncode is None and time.monotonic() < end:
             tick()
             try:
-                job.wait(max(0, min(TICK, end - time.monotonic())))
+                job.communicate(timeout=max(0, min(TICK, end - time.monotonic())))
             except subprocess.TimeoutExpired:
                 continue
         timed_out = job.returncode is None
-        job.kill()
 
     failed = _first_column("list-units", "--failed")
     # A unit counts by being ordered before the target, whether or not the target requires it.

@@ -7,9 +7,12 @@ import time
 from abupdate import progress
 from abupdate.device import attach, journal
 from abupdate.device.config import Config
-from abupdate.device.lifecycle import health, trial, upkeep
+from abupdate.device.lifecycle import cleanup, health, startup, trial
+from abupdate.device.lifecycle.change import changing
+from abupdate.device.lifecycle.commit import commit
 from abupdate.device.lifecycle.health import Unhealthy
-from abupdate.device.thisboot import RUNTIME, ThisBoot
+from abupdate.device.model import Device
+from abupdate.device.thisboot import ThisBoot
 from abupdate.errors import Code, Error, explain
 
 
@@ -29,47 +32,55 @@ def _tick(boot: ThisBoot) -> None:
         journal.save()  # a panic or a hang leaves no time for it
 
 
-def supervise() -> None:
-    boot = ThisBoot(RUNTIME)
+def supervise(boot: ThisBoot) -> None:
     on_trial = boot.resets_on_failure
-    config, verdict = _settle(boot)
+    config, verdict = start(boot)
     if on_trial and verdict:
         _fail(boot, verdict)
     _notify("READY=1")
 
-    if verdict := health.wait(config.health_deadline, boot.check_note, tick=lambda: _tick(boot)):
-        _fail(boot, verdict)
-    else:
-        boot.mark_healthy()
-    _alive()
-    with attach.running(write=True, wait=True) as device:
-        if device.running.committed:
-            upkeep.prepare(device)
-            upkeep.clean_or_warn(device)
-        if verdict or not trial.open_trial(device):
-            return
-        trial.mark_healthy(device)
-        if config.auto_commit:
-            progress.say(trial.commit(device).message)
-            return
-    _await_commit(boot, config.commit_deadline)
+    verdict = health.wait(config.health_deadline, boot.check_note, tick=lambda: _tick(boot))
+    if conclude(boot, verdict):
+        _await_commit(boot, config.commit_deadline)
 
 
-def _settle(boot: ThisBoot) -> tuple[Config, Unhealthy | None]:
+def start(boot: ThisBoot) -> tuple[Config, Unhealthy | None]:
     """A release whose updater cannot work must not be committed, as it could never be replaced."""
     try:
-        with attach.running(write=True, wait=True) as device:
-            trial.settle(device)
-            current = trial.open_trial(device)
-            if current and current.needs_data and not device.data.persistent:
-                return device.config, Unhealthy("it cannot use the data partition", [boot.warnings()["data"]])
-            if current:
-                upkeep.check_updatable(device.tree(device.running))
-            return device.config, None
+        with attach.running(boot, write=True, wait=True) as device:
+            startup.start_up(device)
+            return device.config, _unfit_for_trial(device, boot)
     except (Error, OSError) as error:
         boot.warn("updater", reason := f"the updater cannot work: {explain(error)}")
         progress.warn(reason)
         return Config(), Unhealthy(reason, [])
+
+
+def _unfit_for_trial(device: Device, boot: ThisBoot) -> Unhealthy | None:
+    if current := trial.undecided(device):
+        if current.needs_data and not device.data.persistent:
+            return Unhealthy("it cannot use the data partition", [boot.warnings()["data"]])
+        startup.check_updatable(device.tree(device.running))
+    return None
+
+
+def conclude(boot: ThisBoot, verdict: Unhealthy | None) -> bool:
+    """Acts on the result of the health checks. Returns whether a trial now waits for `abupdate commit`."""
+    if verdict:
+        _fail(boot, verdict)
+    else:
+        boot.mark_healthy()
+    _alive()
+    with attach.running(boot, write=True, wait=True) as device:
+        if device.running.committed:
+            with changing(device):
+                cleanup.clean_or_warn(device)
+        if verdict or not trial.undecided(device):
+            return False
+        trial.mark_healthy(device)
+        if device.config.auto_commit:
+            progress.say(commit(device).message)
+        return not device.config.auto_commit
 
 
 def _await_commit(boot: ThisBoot, deadline: int) -> None:
@@ -88,18 +99,18 @@ def _fail(boot: ThisBoot, verdict: Unhealthy) -> None:
     boot.warn("health", f"this boot is unhealthy: {verdict.reason}")
     # A shutdown or emergency mode cancels the checks. That says nothing against the release.
     cancelled = health.interrupted()
-    with attach.running(write=True, wait=True) as device:
+    with attach.running(boot, write=True, wait=True) as device:
         if not cancelled:
             trial.fail(device, verdict.reason, verdict.log, final=verdict.final)
         if boot.resets_on_failure:
             raise Error(f"the trial of release {device.running.version} failed", code=Code.UNHEALTHY)
 
 
-def explain_reset() -> None:
+def explain_reset(boot: ThisBoot) -> None:
     """Runs just before a failed trial is reset, and records a reason if there is none yet."""
     reason = "it dropped to emergency mode" if health.had_emergency() else "the updater failed or hung in it"
     log = journal.of_this_boot([])
-    with attach.running(write=True, wait=True) as device:
+    with attach.running(boot, write=True, wait=True) as device:
         trial.fail(device, reason, log, final=False)
 
 

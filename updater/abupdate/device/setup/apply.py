@@ -5,12 +5,14 @@ import re
 from pathlib import Path
 
 from abupdate import durable, progress
+from abupdate.device import attach
 from abupdate.device.setup import form as forms
 from abupdate.device.setup import wifi
 from abupdate.device.setup.form import Form
 from abupdate.device.thisboot import ThisBoot
 from abupdate.disk.fat import Fat
 from abupdate.errors import Code, Error
+from abupdate.process import run
 
 _FILE = re.compile(r"setup(\.txt)*", re.IGNORECASE)
 _NOT_TEXT = re.compile(r"setup(\.txt)*\.(rtf|docx?|odt|pages)", re.IGNORECASE)
@@ -23,26 +25,35 @@ _HEADING = (
 )
 
 
+def set_up_if_allowed(boot: ThisBoot) -> None:
+    with attach.running(boot, write=False) as device:
+        if device.config.setup_file:
+            try:
+                set_up(boot, boot.root)
+            finally:
+                run("hostname", "--file", boot.root / "etc/hostname")
+
+
 def set_up(boot: ThisBoot, root: Path) -> None:
     """The file is cleared last, so after a power cut the next boot does it all again."""
     if lost := sorted(boot.warnings().keys() & {"data", "state"}):
         raise Error(
             f"the set-up waits, since the {lost[0]} partition could not keep it", code=Code.DATA_UNAVAILABLE
         )
-    fat = Fat(boot.folder / "partitions/firmware", "firmware")
+    fat = Fat(boot.partitions / "firmware", "firmware")
     names = fat.names("")
     mistakes = [
         f"{name}: Save it as plain text, named setup.txt." for name in filter(_NOT_TEXT.fullmatch, names)
     ]
     rests: dict[str, bytes] = {}
     for name in sorted(filter(_FILE.fullmatch, names)):
-        if len(data := fat.read(name)) > _LARGEST:
+        if len(data := fat.read(name, secret=True)) > _LARGEST:
             mistakes.append(f"{name}: It is too large to be a set-up file.")
             continue
         # Zeros are what a power cut leaves of a file that was being shredded.
         form = forms.read(b"" if data.startswith(bytes(4)) else data, root / _ZONES)
         mistakes += [f"{name}: {mistake}" for mistake in form.mistakes]
-        if _carry_out(form, boot.folder / "state", root) or not form.mistakes:
+        if _carry_out(form, boot.state, root) or not form.mistakes:
             rests[name] = _for_notepad(form.rest) if form.mistakes else b""
 
     report = _for_notepad([*_HEADING.split("\n"), *mistakes, ""]) if mistakes else b""

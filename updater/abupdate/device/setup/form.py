@@ -85,7 +85,7 @@ def read(data: bytes, zones: Path) -> Form:
         "WifiName": wifi.check_name,
         "WifiPassword": wifi.check_password,
         "WifiCountry": lambda value: wifi.check_country(_plain(value)),
-        "WifiHidden": lambda value: "yes" * parsing.boolean(_plain(value)),
+        "WifiHidden": lambda value: "yes" if parsing.boolean(_plain(value)) else "",
     }
     form = Form(rest=parsing.all_lines(data))
     taken: dict[int, tuple[str, str]] = {}

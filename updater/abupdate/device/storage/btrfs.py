@@ -5,14 +5,13 @@ import shutil
 import stat
 import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
+from abupdate import log
 from abupdate.errors import Error
 from abupdate.process import run
 
-# The initrd mounts with the same options, and read-only.
-SYSTEM_OPTIONS = "noatime,compress=zstd"
 _SUBVOLUME_INODE = 256
 _RECLAIM_TIMEOUT = 120
 
@@ -76,7 +75,7 @@ def reclaim(mount: Path) -> None:
     """Waits until the space of deleted subvolumes is free again."""
     sync(mount)
     # A deleted subvolume stays while some process has a file in it open. Then the space comes back later.
-    with suppress(Error):
+    with log.ignoring("waiting for deleted subvolumes", Error):
         run("btrfs", "subvolume", "sync", mount, timeout=_RECLAIM_TIMEOUT)
     sync(mount)
 

@@ -18,13 +18,13 @@ from functools import cached_property
 from pathlib import Path
 
 from abupdate import progress
-from abupdate.boot.entries import BootEntry
+from abupdate.boot.deployment import Deployment
 from abupdate.device.storage import btrfs
 from abupdate.device.storage.store import Draft, Store
 from abupdate.device.storage.strategy import System
-from abupdate.disk import layout
+from abupdate.disk import initrd, layout
 from abupdate.errors import Code, Error
-from abupdate.process import BASE_ENVIRONMENT, output, run
+from abupdate.process import background, output, run
 
 _SUPERBLOCK_FLAGS = 0x10000 + 0x38
 _SEEDING = 1 << 32
@@ -56,12 +56,12 @@ class Seeds:
             )
         return any(os.stat(name).st_rdev == device.stat().st_rdev for name in listed)
 
-    def folder(self, entry: BootEntry) -> Path:
-        if not self.overwrites(entry) or self._in_use(self._other):
-            return self._store.folder(entry.install)
+    def folder(self, deployment: Deployment) -> Path:
+        if not self.overwrites(deployment) or self._in_use(self._other):
+            return self._store.folder(deployment.number)
         if not self._apart.mount.is_mount():
             self._mount_apart("ro,rescue=nologreplay")
-        return self._apart.folder(entry.install)
+        return self._apart.folder(deployment.number)
 
     def _mount_apart(self, options: str) -> None:
         self._apart.mount.mkdir(exist_ok=True)
@@ -75,8 +75,8 @@ class Seeds:
     def target(self) -> str:
         return self._other_name
 
-    def overwrites(self, entry: BootEntry) -> bool:
-        return entry.partition == self._other_name
+    def overwrites(self, deployment: Deployment) -> bool:
+        return deployment.partition == self._other_name
 
     def can_share(self) -> bool:
         return self._in_use(self._other) or self._is_sound_seed
@@ -100,30 +100,30 @@ class Seeds:
             return max(0, usable - shutil.disk_usage(self._system.mount).used)
         return 0 if self._in_use(self._other) else usable
 
-    def stage(self, install: int, base: int | None) -> AbstractContextManager[Draft]:
+    def stage(self, number: int, base: int | None) -> AbstractContextManager[Draft]:
         self._unmount_apart()
-        return self._stage_afresh(install) if base is None else self._stage_on_sprout(install, base)
+        return self._stage_afresh(number) if base is None else self._stage_on_sprout(number, base)
 
     @contextmanager
-    def _stage_afresh(self, install: int) -> Iterator[Draft]:
+    def _stage_afresh(self, number: int) -> Iterator[Draft]:
         self._wipe()
         run("mkfs.btrfs", "--quiet", "--nodiscard", "--sectorsize=4096", self._other)
-        self._mount_apart(btrfs.SYSTEM_OPTIONS)
+        self._mount_apart(initrd.SYSTEM_OPTIONS)
         try:
-            with self._apart.draft(install, None) as draft:
+            with self._apart.draft(number, None) as draft:
                 yield draft
         finally:
             self._unmount_apart()
 
     @contextmanager
-    def _stage_on_sprout(self, install: int, base: int) -> Iterator[Draft]:
+    def _stage_on_sprout(self, number: int, base: int) -> Iterator[Draft]:
         if not self._in_use(self._other):
             self._wipe()
             run("btrfs", "device", "add", "--force", "--nodiscard", self._other, self._system.mount)
         with btrfs.writable(self._system.mount):
             # The seed still has the release that it was itself made from. That is not carried on.
             self._store.remove(self._store.other_than([base]))
-            with self._store.draft(install, base) as draft:
+            with self._store.draft(number, base) as draft:
                 yield draft
             self._merge()
 
@@ -144,20 +144,15 @@ class Seeds:
         command = ["btrfs", "device", "remove", "--enqueue", str(self._seed), str(self._system.mount)]
         with (
             progress.step("Merging", shutil.disk_usage(self._system.mount).used) as advance,
-            subprocess.Popen(
-                command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=BASE_ENVIRONMENT
-            ) as merge,
+            background(*command) as merge,
         ):
-            try:
-                before = written()
-                while merge.returncode is None:
-                    try:
-                        said, _ = merge.communicate(timeout=0.25)
-                    except subprocess.TimeoutExpired:
-                        advance((now := written()) - before)
-                        before = now
-            finally:
-                merge.kill()
+            before = written()
+            while merge.returncode is None:
+                try:
+                    said, _ = merge.communicate(timeout=0.25)
+                except subprocess.TimeoutExpired:
+                    advance((now := written()) - before)
+                    before = now
         btrfs.sync(self._system.mount)
         if self._in_use(self._seed):
             cause = said.decode(errors="replace").strip()
@@ -167,7 +162,7 @@ class Seeds:
                 code=Code.PROGRAM_FAILED,
             )
 
-    def retain(self, installs: Collection[int]) -> None:
+    def retain(self, numbers: Collection[int]) -> None:
         pass  # the next update overwrites all that is not running
 
     def close(self) -> None:

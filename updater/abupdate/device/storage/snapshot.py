@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from abupdate.boot.entries import BootEntry
+from abupdate.boot.deployment import Deployment
 from abupdate.device.storage import btrfs
 from abupdate.device.storage.store import Draft, Store
 from abupdate.device.storage.strategy import System
@@ -18,13 +18,13 @@ class Snapshots:
         self._system = system
         self._store = Store(system.mount)
 
-    def folder(self, entry: BootEntry) -> Path:
-        return self._store.folder(entry.install)
+    def folder(self, deployment: Deployment) -> Path:
+        return self._store.folder(deployment.number)
 
     def target(self) -> str:
         return self._system.partition
 
-    def overwrites(self, entry: BootEntry) -> bool:
+    def overwrites(self, deployment: Deployment) -> bool:
         return False
 
     def can_share(self) -> bool:
@@ -34,12 +34,12 @@ class Snapshots:
         return shutil.disk_usage(self._system.mount).free
 
     @contextmanager
-    def stage(self, install: int, base: int | None) -> Iterator[Draft]:
-        with btrfs.writable(self._system.mount), self._store.draft(install, base) as draft:
+    def stage(self, number: int, base: int | None) -> Iterator[Draft]:
+        with btrfs.writable(self._system.mount), self._store.draft(number, base) as draft:
             yield draft
 
-    def retain(self, installs: Collection[int]) -> None:
-        unwanted = self._store.other_than(installs)
+    def retain(self, numbers: Collection[int]) -> None:
+        unwanted = self._store.other_than(numbers)
         # A filesystem that is mounted read-only never finishes an interrupted deletion.
         if unwanted or btrfs.has_unreclaimed(self._system.mount):
             with btrfs.writable(self._system.mount):

@@ -2,14 +2,13 @@
 
 import os
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from abupdate import durable
+from abupdate import durable, log
 from abupdate.device.storage import btrfs
-from abupdate.disk.layout import RELEASES, TREE
-from abupdate.errors import Error
+from abupdate.disk.initrd import RELEASES, TREE
 
 
 @dataclass
@@ -42,11 +41,11 @@ class Store:
         self.mount = mount
         self._staging = mount / "staging"
 
-    def folder(self, install: int) -> Path:
-        return self.mount / RELEASES / str(install)
+    def folder(self, number: int) -> Path:
+        return self.mount / RELEASES / str(number)
 
-    def other_than(self, installs: Collection[int]) -> list[Path]:
-        wanted = set(map(self.folder, installs))
+    def other_than(self, numbers: Collection[int]) -> list[Path]:
+        wanted = set(map(self.folder, numbers))
         found = [*self.mount.glob(f"{RELEASES}/[0-9]*"), *self.mount.glob(self._staging.name)]
         return [folder for folder in found if folder not in wanted]
 
@@ -57,7 +56,7 @@ class Store:
             btrfs.reclaim(self.mount)
 
     @contextmanager
-    def draft(self, install: int, base: int | None) -> Iterator[Draft]:
+    def draft(self, number: int, base: int | None) -> Iterator[Draft]:
         """If the block succeeds, the draft becomes a read-only release. If not, nothing is left of it."""
         draft = Draft(self._staging, None if base is None else (self.folder(base) / TREE).resolve())
         try:
@@ -68,11 +67,11 @@ class Store:
             btrfs.sync(self.mount)
             for subvolume in draft.subvolumes:
                 btrfs.set_read_only(subvolume, True)
-            self.folder(install).parent.mkdir(exist_ok=True)
-            durable.rename(self._staging, self.folder(install))
+            self.folder(number).parent.mkdir(exist_ok=True)
+            durable.rename(self._staging, self.folder(number))
             btrfs.sync(self.mount)
         except BaseException:
             # If this fails too, the first failure is the one to report. The next run cleans up.
-            with suppress(Error, OSError):
+            with log.ignoring("removing a draft"):
                 self.remove([self._staging])
             raise

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from abupdate.boot.entries import BootEntry
+from abupdate.boot.deployment import Deployment
 from abupdate.device.storage.store import Draft
 
 
@@ -20,13 +20,13 @@ class System(NamedTuple):
 class Strategy(Protocol):
     name: str
 
-    def folder(self, entry: BootEntry) -> Path:
+    def folder(self, deployment: Deployment) -> Path:
         """Where an installed release can be read."""
 
     def target(self) -> str:
         """The name of the partition on which the next release will lie."""
 
-    def overwrites(self, entry: BootEntry) -> bool:
+    def overwrites(self, deployment: Deployment) -> bool:
         """Whether staging destroys this release, so that its entry has to go first."""
 
     def can_share(self) -> bool:
@@ -35,13 +35,13 @@ class Strategy(Protocol):
     def free(self, *, sharing: bool) -> int:
         """The bytes that the next release may add to that snapshot, or take up without it."""
 
-    def stage(self, install: int, base: int | None) -> AbstractContextManager[Draft]:
+    def stage(self, number: int, base: int | None) -> AbstractContextManager[Draft]:
         """Gives a writable snapshot of `base`, the running release, or else an empty tree.
 
-        If the block succeeds, that becomes the release `install`, durably.
+        If the block succeeds, that becomes the deployment `number`, durably.
         """
 
-    def retain(self, installs: Collection[int]) -> None:
+    def retain(self, numbers: Collection[int]) -> None:
         """Frees the space of all other releases, and of what interrupted updates left."""
 
     def close(self) -> None: ...

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from abupdate import parsing
+from abupdate.disk.initrd import TRIAL_DATA
 from abupdate.errors import Code, Error
 
-FILE = "usr/lib/abupdate/trial-data"
 _HINT = (
     "Name /home, /root, or a folder in one of those or in /var, one on each line. The logs cannot fall back."
 )
@@ -23,7 +23,7 @@ def _is_allowed(folder: Path) -> bool:
 
 def read(tree: Path) -> list[Path]:
     """Relative to the data partition."""
-    file, folders = tree / FILE, []
+    file, folders = tree / TRIAL_DATA, []
     for number, line in parsing.lines(file.read_bytes() if file.exists() else b""):
         text = parsing.unquoted(line)
         folder = Path(posixpath.normpath(text).lstrip("/"))
@@ -31,7 +31,9 @@ def read(tree: Path) -> list[Path]:
         is_plain = text.isprintable() and not any(mark in text for mark in (*"*?\\", " /", ",/", ":/"))
         if not is_plain or not _is_allowed(folder):
             raise Error(
-                f"/{FILE}, line {number}: {line[:60]!r} cannot fall back", hint=_HINT, code=Code.BAD_RELEASE
+                f"/{TRIAL_DATA}, line {number}: {line[:60]!r} cannot fall back",
+                hint=_HINT,
+                code=Code.BAD_RELEASE,
             )
         folders.append(folder)
     return folders

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from abupdate import durable
 from abupdate.device.storage import btrfs
+from abupdate.disk import initrd
 from abupdate.errors import Code, Error
 
 FORMAT = 1
@@ -40,7 +41,7 @@ def read_about(record: Path) -> About:
 
 
 class Kept(NamedTuple):
-    """The folders as the release `old` left them, before the trial of `new`, which was committed."""
+    """The folders as the deployment `old` left them, before the trial of `new`, which was committed."""
 
     old: int
     new: int
@@ -50,13 +51,19 @@ class Kept(NamedTuple):
 class Records:
     def __init__(self, mount: Path) -> None:
         self.mount = mount
-        self.trials, self.aside = mount / "trials", mount / "set-aside"
-        self._kept, self._trash, self._request = mount / "kept", mount / "trash", mount / "restore"
+        self.trials, self.aside = mount / initrd.TRIALS, mount / initrd.SET_ASIDE
+        self._kept, self._trash = mount / "kept", mount / "trash"
+        self._request = mount / initrd.RESTORE_REQUEST
 
     def kept(self, since: int = 0) -> list[Kept]:
         names = (re.fullmatch(r"(\d+)-(\d+)", path.name) for path in self._kept.glob("*"))
         found = (Kept(int(name[1]), int(name[2]), self._kept / name[0]) for name in names if name)
         return sorted(kept for kept in found if kept.old >= since)
+
+    def highest_number(self) -> int:
+        """Of the deployments that a record is about."""
+        names = (path.name for path in self.trials.glob("[0-9]*"))
+        return max([0, *(kept.new for kept in self.kept()), *map(int, names)])
 
     def commit(self, old: int, new: int) -> None:
         """Comes after the commit point. What was kept for releases that were rolled back from goes."""
@@ -68,9 +75,9 @@ class Records:
             record.rename(self._kept / f"{old}-{new}")
             durable.sync_filesystem(self.mount)
 
-    def retain(self, installs: Collection[int]) -> None:
+    def retain(self, numbers: Collection[int]) -> None:
         for kept in self.kept():
-            if not any(install <= kept.old for install in installs):
+            if not any(number <= kept.old for number in numbers):
                 self.discard(kept.path)
         self.discard(self._trash)
 
@@ -89,13 +96,13 @@ class Records:
 
     @property
     def request(self) -> int | None:
-        """The release that is to have its data back, if it is the next to boot."""
+        """The deployment that is to have its data back, if it is the next to boot."""
         text = self._request.read_text(errors="replace").strip() if self._request.exists() else ""
         return int(text) if text.isdecimal() else None
 
-    def ask(self, install: int | None) -> None:
-        if install is not None:
-            durable.write(self._request, b"%d\n" % install)
+    def set_request(self, number: int | None) -> None:
+        if number is not None:
+            durable.write(self._request, b"%d\n" % number)
         elif self._request.exists():
             self._request.unlink()
         else:

@@ -4,53 +4,51 @@ Btrfs keeps these steps in order, so after a power cut the next boot goes on fro
 If they fail, the boot does without the data partition: no release starts on another's data.
 """
 
-import json
 import os
 from pathlib import Path
 
-from abupdate import durable
+from abupdate import durable, log
 from abupdate.device.data import Data
 from abupdate.device.storage import btrfs
 from abupdate.device.thisboot import ThisBoot
 from abupdate.device.userdata import copying, declared, records
 from abupdate.device.userdata.records import AFTER, BEFORE, About, Records
-from abupdate.disk.layout import MANIFEST, TREE
+from abupdate.disk.initrd import TREE
 from abupdate.errors import Error
 from abupdate.process import run
 
 _DRAFT = "draft"
 
 
-def settle(boot: ThisBoot) -> None:
-    data = Data(boot.folder / "data", persistent=True)
+def restore_and_save(boot: ThisBoot) -> None:
+    data = Data(boot.data, persistent=True)
     try:
-        _settle(boot, data.records)
-    except (Error, OSError):
+        _restore_and_save(boot, data.records)
+    except (Error, OSError) as error:
         # The trial may have failed by filling the disk.
         if not data.give_up_reserve():
             raise
-        _settle(boot, data.records)
+        log.ignored("the first attempt at the trial's data", error)
+        _restore_and_save(boot, data.records)
 
 
-def _settle(boot: ThisBoot, store: Records) -> None:
+def _restore_and_save(boot: ThisBoot, store: Records) -> None:
     on_trial = boot.resets_on_failure
     store.trials.mkdir(0o700, exist_ok=True)
     copying.remove(store.trials / _DRAFT)
-    if store.request == boot.install and not on_trial:
-        for kept in store.kept(boot.install):
+    if store.request == boot.number and not on_trial:
+        for kept in store.kept(boot.number):
             kept.path.rename(store.trials / str(kept.new))
-    store.ask(None)
-    for install in sorted((int(record.name) for record in store.trials.glob("[0-9]*")), reverse=True):
-        if on_trial or install != boot.install:
-            _restore(store, store.trials / str(install))
+    store.set_request(None)
+    for number in sorted((int(record.name) for record in store.trials.glob("[0-9]*")), reverse=True):
+        if on_trial or number != boot.number:
+            _restore(store, store.trials / str(number))
     if on_trial and (folders := declared.read(boot.release / TREE)):
-        with (boot.release / MANIFEST).open("rb") as manifest:
-            version = json.loads(manifest.readline())["version"]
-        _save(store, boot.install, About(version, declared.places(store.mount, folders)))
+        _save(store, boot.number, About(boot.version, declared.places(store.mount, folders)))
     durable.sync_filesystem(store.mount)
 
 
-def _save(store: Records, install: int, about: About) -> None:
+def _save(store: Records, number: int, about: About) -> None:
     (draft := store.trials / _DRAFT).mkdir(0o700)
     (draft / BEFORE).mkdir()
     records.write_about(draft, about)
@@ -58,7 +56,7 @@ def _save(store: Records, install: int, about: About) -> None:
         if os.path.lexists(store.mount / folder):
             copying.copy(store.mount / folder, draft / BEFORE / folder)
     durable.sync_filesystem(store.mount)
-    record = draft.rename(store.trials / str(install))
+    record = draft.rename(store.trials / str(number))
 
     # As a subvolume, a folder is saved by one snapshot next time, and set aside by one rename.
     for folder in about.folders:

@@ -1,14 +1,14 @@
 """What is set aside, or kept for a rollback, as `status` and `abupdate data` show it."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from abupdate import durable
+from abupdate import durable, log
 from abupdate.device.thisboot import RUNTIME
 from abupdate.device.userdata import records
 from abupdate.device.userdata.records import AFTER, BEFORE, Records
+from abupdate.disk.initrd import ETC_VERSION
 from abupdate.errors import Code, Error
 from abupdate.process import run
 
@@ -34,7 +34,8 @@ class Item(NamedTuple):
 def _saved(name: str, kind: str, record: Path, files: Path) -> Item:
     try:
         version, folders = records.read_about(record)
-    except (Error, OSError):
+    except (Error, OSError) as error:
+        log.ignored(f"reading the record of {name}", error)
         return Item(name, kind, None, [], record, files)  # it can still be read, and deleted
     return Item(
         name, kind, version, [f"/{path}" for path in folders if (files / path).exists()], record, files
@@ -45,8 +46,8 @@ def set_aside(store: Records) -> Iterator[Item]:
     for record in sorted(store.aside.glob("*-*"), key=lambda path: (path.name[:3], len(path.name), path)):
         if record.name.startswith("etc-"):
             version = None
-            with suppress(OSError):
-                version = (record / "version").read_text(errors="replace").strip() or None
+            with log.ignoring(f"reading the version of {record.name}", OSError):
+                version = (record / ETC_VERSION).read_text(errors="replace").strip() or None
             yield Item(record.name, "set-aside", version, ["/etc"], record, record / "upper")
         else:
             yield _saved(record.name, "set-aside", record, record / AFTER)
@@ -69,5 +70,5 @@ def delete(store: Records, names: list[str]) -> None:
     for item in [named(store, name) for name in names]:
         store.discard(item.record)
     if store.request is not None and not store.kept(store.request):
-        store.ask(None)
+        store.set_request(None)
     durable.sync_filesystem(store.mount)

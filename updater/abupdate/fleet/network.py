@@ -1,21 +1,22 @@
-"""A device's name on the network, and its link as the configuration has it."""
+"""A device's name on the network, and how it talks to its server."""
 
 import re
 from pathlib import Path
 
 from abupdate import parsing
 from abupdate.device.model import Device
+from abupdate.disk.initrd import MACHINE_ID
 from abupdate.errors import Code, Error
 from abupdate.net.settings import HttpSettings
 
 
 def device_id(device: Device) -> str:
     """Empty for a card that has never booted."""
-    machine_id = device.state_folder / "machine-id"
+    machine_id = device.state_folder / MACHINE_ID
     return device.config.device_id or (machine_id.read_text().strip() if machine_id.exists() else "")
 
 
-def link(device: Device) -> HttpSettings:
+def http_settings(device: Device) -> HttpSettings:
     config = device.config
 
     def path(name: str) -> Path | None:

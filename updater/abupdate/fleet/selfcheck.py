@@ -1,12 +1,11 @@
 """Whether a tree could take an update. The build runs this inside it, with the tree's own Python."""
 
-import importlib
 import os
 import shutil
 from pathlib import Path
 
 from abupdate.device import config
-from abupdate.device.lifecycle import upkeep
+from abupdate.device.lifecycle import startup
 from abupdate.device.userdata import declared
 from abupdate.errors import Code, Error
 from abupdate.process import BASE_ENVIRONMENT
@@ -20,8 +19,8 @@ _UNITS = {
 
 
 def _check() -> None:
-    for module in ("abupdate.device.install.apply", "abupdate.fleet.server", "abupdate.cli.fleet"):
-        importlib.import_module(module)
+    from abupdate.fleet import by_hand, server, unattended  # noqa: F401 - proves that their libraries load
+
     for program in _PROGRAMS:
         if not shutil.which(program, path=BASE_ENVIRONMENT["PATH"]):
             raise Error(f"the program {program} is missing", code=Code.MISSING_DEPENDENCY)
@@ -29,7 +28,7 @@ def _check() -> None:
     for unit, folder in _UNITS.items():
         if not (units / folder / unit).is_file() or os.path.realpath(units / unit) == os.devnull:
             raise Error(f"{unit} is not enabled", code=Code.NOT_UPDATABLE)
-    upkeep.check_updatable(Path("/"))
+    startup.check_updatable(Path("/"))
     declared.read(Path("/"))
     config.load((name, Path("/", name)) for name in (config.RELEASE_FILE, config.LOCAL_FILE))
 

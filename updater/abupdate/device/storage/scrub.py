@@ -4,26 +4,36 @@ import json
 import re
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from abupdate import durable
+from abupdate import durable, log
+from abupdate.device import attach
 from abupdate.device.model import Device
 from abupdate.device.storage import btrfs, error_counters
+from abupdate.device.thisboot import ThisBoot
 from abupdate.errors import Error
 
 FORMAT = 1
 _FILE = "scrub.json"
 
 
+def scrub_all(boot: ThisBoot) -> None:
+    # An update waits for the system partitions, since it may add and remove devices, but not for the data.
+    with attach.running(boot, write=True, wait=True) as device:
+        results = scrub_systems(device)
+    results |= {name: scrub(mount, repair=True) for name, mount in other_mounts(device)}
+    save(device.state_folder, results)
+
+
 def scrub_systems(device: Device) -> dict[str, Any]:
     """Under the seed strategy, the fallback is a filesystem of its own."""
     results = {}
-    for name, entry in {entry.partition: entry for entry in device.committed}.items():
+    for name, deployment in {deployment.partition: deployment for deployment in device.committed}.items():
         try:
-            results[name] = scrub(device.strategy.folder(entry), repair=False)
-        except Error:
+            results[name] = scrub(device.strategy.folder(deployment), repair=False)
+        except Error as error:
+            log.ignored(f"scrubbing {name}", error)
             results[name] = {"finished": False, "errors": 0, "repaired": 0}
     return results
 
@@ -56,8 +66,10 @@ def save(state: Path, partitions: dict[str, Any]) -> None:
 
 
 def last(device: Device) -> dict[str, Any] | None:
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        values = json.loads((device.state_folder / _FILE).read_bytes())
+    if not (path := device.state_folder / _FILE).exists():
+        return None
+    with log.ignoring(f"reading {_FILE}", OSError, ValueError, KeyError, TypeError):
+        values = json.loads(path.read_bytes())
         if values["format"] == FORMAT:
             return {"time": values["time"], "partitions": dict(values["partitions"])}
     return None
@@ -67,7 +79,7 @@ def counters(device: Device) -> dict[str, dict[str, int]]:
     running = device.running
     found = {}
     for name, mount in ((running.partition, device.strategy.folder(running)), *other_mounts(device)):
-        with suppress(OSError):
+        with log.ignoring(f"reading the error counters of {name}", OSError):
             found[name] = error_counters.error_counters(mount)
     return found
 

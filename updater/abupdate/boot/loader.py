@@ -1,0 +1,160 @@
+"""The boot loader, as the life cycle sees it: a list of deployments, a default, and a one-shot."""
+
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from abupdate import log, progress
+from abupdate.boot import entries, oneshot
+from abupdate.boot.deployment import Deployment
+from abupdate.boot.entries import BootEntry
+from abupdate.disk.fat import Fat
+from abupdate.errors import Code, Error
+
+if TYPE_CHECKING:
+    from abupdate.release.manifest import Manifest
+    from abupdate.tree.listing import Entry
+
+_BootFiles = Mapping[str, "Entry"]  # by name on the boot partition
+
+# For the entry, the rounding to clusters, and U-Boot's rewriting of its variable file.
+_SLACK = 256 * 1024
+
+
+class BootLoader:
+    def __init__(self, partitions: Path, root: Path | None) -> None:
+        """`partitions` has the disk's partitions by name. `root` is None for a disk on a workstation."""
+        self._fat, self._root = Fat(partitions / "esp"), root
+        self._one_shot = oneshot.choose(root, self._fat)
+        self._cache: dict[str, BootEntry | None] | None = None
+        self._repaired = False
+
+    def repair(self) -> bool:
+        """Must come before any write, and before any decision to write. Returns whether it found damage."""
+        damaged = self._fat.check()
+        self._cache, self._repaired = None, True
+        return damaged
+
+    def deployments(self) -> list[Deployment]:
+        """The default first, and the others in the order in which they would follow it."""
+        return [entry.deployment for entry in self._entries()]
+
+    def default(self) -> Deployment:
+        if not (deployments := self.deployments()):
+            raise Error(
+                "the boot partition has no entry of abupdate's",
+                hint="Flash the card anew.",
+                code=Code.DAMAGED_DISK,
+            )
+        return deployments[0]
+
+    def set_default(self, deployment: Deployment) -> None:
+        """One sector, in place. This is the commit point of a commit and of a rollback."""
+        entry = self._entry(deployment).committed(max(other.rank for other in self._entries()) + 1)
+        self._cache = None
+        if not self._fat.overwrite(f"{entries.FOLDER}/{entry.name}", entry.encode()):
+            raise Error(
+                f"cannot rewrite the boot entry {entry.name} in place",
+                hint="Flash the card anew.",
+                code=Code.DAMAGED_DISK,
+            )
+
+    def one_shot(self) -> Deployment | None:
+        """What the next boot starts in place of the default, and the boot after it does not."""
+        name = self._one_shot.get()
+        return next((entry.deployment for entry in self._entries() if entry.name == name), None)
+
+    def set_one_shot(self, deployment: Deployment | None) -> None:
+        self._one_shot.set(deployment and entries.name_of(deployment))
+
+    def space(self, release: "Manifest") -> tuple[int, int]:
+        """The bytes that a further deployment of this release needs, and those that are free."""
+        present, files = self._stored_files(), entries.boot_files(release)
+        return _SLACK + sum(
+            file.size for name, file in files.items() if name not in present
+        ), self._fat.free()
+
+    def make_entry(
+        self, deployment: Deployment, release: "Manifest", read: Callable[["Entry"], bytes]
+    ) -> BootEntry:
+        """For `adding`. It writes nothing, and raises if the release could not be started."""
+        return entries.make(deployment, release, read, board=self.board)
+
+    @contextmanager
+    def adding(self, entry: BootEntry, release: "Manifest", tree: Callable[[], Path]) -> Iterator[None]:
+        """The block writes the deployment's tree. If it succeeds, the boot files and the entry follow."""
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor() as meanwhile:
+            lacking = meanwhile.submit(self._lacking, entry, release)
+            yield
+        self._copy(lacking.result(), tree())
+        self._cache = None
+        self._fat.create(f"{entries.FOLDER}/{entry.name}", entry.encode())
+
+    def damaged_files(self, deployment: Deployment, release: "Manifest") -> list[str]:
+        return list(self._lacking(self._entry(deployment), release))
+
+    def restore_files(self, deployment: Deployment, release: "Manifest", tree: Path) -> bool:
+        """Copies the boot files that are missing or damaged. Returns whether there were any."""
+        self._copy(lacking := self._lacking(self._entry(deployment), release), tree)
+        return bool(lacking)
+
+    def retain(self, numbers: Collection[int]) -> None:
+        """Removes the entries of all other deployments, and after that the files that no entry names."""
+        if (armed := self.one_shot()) and armed.number not in numbers:
+            self.set_one_shot(None)
+        for name, entry in self._all().items():
+            if not entry or entry.deployment.number not in numbers:
+                self._cache = None
+                self._fat.delete(f"{entries.FOLDER}/{name}")
+        used = {name for entry in self._entries() for name in entry.files}
+        for name in self._stored_files() - used:
+            if name.rpartition(".")[2] in entries.KINDS:
+                self._fat.delete(name)
+
+    @property
+    def board(self) -> bytes | None:
+        """The machine's most exact name in its device tree. None for a disk on a workstation."""
+        if not self._root:
+            return None
+        names = self._root / "sys/firmware/devicetree/base/compatible"
+        return names.read_bytes().partition(b"\0")[0] if names.exists() else b""
+
+    def _all(self) -> dict[str, BootEntry | None]:
+        if self._cache is None:
+            names = filter(entries.is_ours, self._fat.names(entries.FOLDER))
+            self._cache = {name: self._read(name) for name in names}
+        return self._cache
+
+    def _read(self, name: str) -> BootEntry | None:
+        try:
+            data = self._fat.read(f"{entries.FOLDER}/{name}")
+        except Error as error:
+            # Before the repair, that is what a power cut leaves. After it, it is an I/O error,
+            # and taking the entry for garbage would have its release removed.
+            if self._repaired:
+                raise
+            log.ignored(f"reading the boot entry {name}", error)
+            return None
+        return entries.decode(name, data)
+
+    def _entries(self) -> list[BootEntry]:
+        return sorted(filter(None, self._all().values()), key=entries.boot_order)
+
+    def _entry(self, deployment: Deployment) -> BootEntry:
+        return next(entry for entry in self._entries() if entry.deployment.number == deployment.number)
+
+    def _stored_files(self) -> set[str]:
+        return {f"{entries.BOOT_FILES}/{name}" for name in self._fat.names(entries.BOOT_FILES)}
+
+    def _lacking(self, entry: BootEntry, release: "Manifest") -> _BootFiles:
+        wanted = ((name, file) for name, file in entries.boot_files(release).items() if name in entry.files)
+        return {name: file for name, file in wanted if self._fat.sha256(name) != file.sha256}
+
+    def _copy(self, files: _BootFiles, tree: Path) -> None:
+        for name, file in files.items():
+            with progress.step(f"Copying {name.rpartition('.')[2]}", file.size):
+                self._fat.copy(name, tree / os.fsdecode(file.path), file.sha256)

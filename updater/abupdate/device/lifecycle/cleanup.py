@@ -1,0 +1,42 @@
+"""Removing what is no longer needed."""
+
+from collections.abc import Callable
+
+from abupdate import progress
+from abupdate.boot.deployment import Deployment
+from abupdate.device.lifecycle import trial
+from abupdate.device.model import Device
+from abupdate.errors import Error, explain
+
+
+def collect_garbage(
+    device: Device, *, keep_uncommitted: bool = True, give_up: Callable[[Deployment], bool] | None = None
+) -> None:
+    """Removes the deployments beyond those to keep. Entries go first, so that none lacks its root."""
+    # A release that a mended copy has replaced comes last.
+    first = {deployment.id: deployment for deployment in reversed(device.committed)}
+    committed = sorted(device.committed, key=lambda deployment: first[deployment.id] != deployment)
+    kept = [device.running, device.default, *committed[: device.config.keep]]
+    if keep_uncommitted:
+        # A staged release waits for its trial, and a rejected one may be retried without a download.
+        kept += [deployment for deployment in device.deployments if deployment.uncommitted]
+    numbers = {deployment.number for deployment in kept if not (give_up and give_up(deployment))}
+    if (highest := max(deployment.number for deployment in device.deployments)) not in numbers:
+        device.state.last_deployment = max(highest, device.state.last_deployment)
+        device.save_state()
+    device.loader.retain(numbers)
+    device.strategy.retain(numbers)
+    trial.finish_commit(device)
+
+
+def clean_or_warn(device: Device) -> None:
+    """For when the real work is done, and its success must not be reported as a failure."""
+    try:
+        collect_garbage(device)
+        device.data.drop_scratch()
+        device.data.records.retain([deployment.number for deployment in device.committed])
+        device.data.keep_reserve(device.config.download_reserve)
+    except (Error, OSError) as error:
+        progress.warn(text := f"the clean-up failed: {explain(error)}")
+        if device.boot:
+            device.boot.warn("clean-up", text)

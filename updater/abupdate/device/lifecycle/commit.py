@@ -1,0 +1,54 @@
+"""Accepting a release, after its health checks or on request."""
+
+from abupdate.device.lifecycle import cleanup, trial
+from abupdate.device.lifecycle.change import changing
+from abupdate.device.model import Device
+from abupdate.device.outcome import Outcome, Result
+from abupdate.errors import Code, Error
+
+
+def commit(device: Device, *, force: bool = False) -> Outcome:
+    device.validate_config()
+    with changing(device):
+        if not (pending := device.pending):
+            return _nothing_to_commit(device)
+        if device.boot and pending != device.running:
+            raise Error(
+                f"release {pending.version} is staged, and has not booted yet",
+                hint="Reboot to start its trial.",
+                code=Code.REBOOT_FIRST,
+            )
+        if not force:
+            _require_healthy(device, pending.version)
+        trial.commit(device)
+        cleanup.clean_or_warn(device)
+    return Outcome(Result.DONE, pending.version, f"Release {pending.version} is committed.")
+
+
+def _nothing_to_commit(device: Device) -> Outcome:
+    running = device.running
+    if not running.committed and (rejection := device.state.rejection(running.id)):
+        raise Error(
+            f"release {running.version} was rejected: {rejection.reason}",
+            hint="Reboot to leave it.",
+            code=Code.REJECTED,
+        )
+    cleanup.collect_garbage(device)
+    return Outcome(Result.NOTHING_TO_DO, running.version, f"Release {running.version} is committed already.")
+
+
+def _require_healthy(device: Device, version: str) -> None:
+    current = device.state.trial
+    assert current
+    if current.failure:
+        raise Error(
+            f"release {version} failed: {current.failure.reason}",
+            hint="Reboot to leave it.",
+            code=Code.UNHEALTHY,
+        )
+    if not (current.healthy or (device.boot and device.boot.health == "passed")):
+        raise Error(
+            f"release {version} has not passed its health checks",
+            hint="Let it boot and pass them, or use --force to commit it unproven.",
+            code=Code.UNHEALTHY,
+        )

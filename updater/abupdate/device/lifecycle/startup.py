@@ -1,0 +1,69 @@
+"""What happens once in each boot, before the services: a trial begins, or the last one is concluded."""
+
+from pathlib import Path
+
+from abupdate import log
+from abupdate.device import journal
+from abupdate.device.etc import origins
+from abupdate.device.lifecycle import trial
+from abupdate.device.lifecycle.change import changing
+from abupdate.device.lifecycle.trial import Phase
+from abupdate.device.model import Device
+from abupdate.device.thisboot import ThisBoot
+from abupdate.disk.initrd import FAILURE_NOTE
+from abupdate.errors import Code, Error, explain
+
+
+def start_up(device: Device) -> None:
+    assert device.boot
+    if device.running.uncommitted:
+        _begin_trial(device, device.boot)
+    else:
+        with changing(device):
+            _read_failure_note(device)
+            _conclude_last_trial(device, device.boot)
+    with log.ignoring("noting what the changes to /etc cover"):
+        origins.note_release(device)
+
+
+def _begin_trial(device: Device, boot: ThisBoot) -> None:
+    try:
+        trial.spend_one_shot(device)
+    except (Error, OSError) as error:
+        boot.stay_up()
+        text = f"the one-shot entry cannot be cleared, so this trial cannot fall back: {explain(error)}"
+        boot.warn("one-shot", text)
+    trial.begin(device)
+    with log.ignoring("labelling the trial's /etc"):
+        device.data.label_etc(boot.number, device.running.version)
+
+
+def _read_failure_note(device: Device) -> None:
+    if not (note := device.state_folder / FAILURE_NOTE).exists():
+        return
+    first, *lines = note.read_text(errors="replace").strip().split("\n")
+    number, _, reason = first.partition(" ")
+    if number.isdecimal() and (blamed := device.deployment(int(number))):
+        trial.fail_in_initrd(device, blamed, reason, journal.tail(lines))
+    note.unlink()
+
+
+def _conclude_last_trial(device: Device, boot: ThisBoot) -> None:
+    phase, pending = trial.phase(device), device.pending
+    if pending and phase is Phase.ARMED:
+        text = f"the boot loader ignored the one-shot entry for release {pending.version}; it is still armed"
+        boot.warn("one-shot", text)
+    elif phase in (Phase.FAILED, Phase.INTERRUPTED):
+        trial.retry_or_reject(device)
+
+
+def check_updatable(tree: Path) -> None:
+    """Raises unless the running release, which lies in `tree`, could take the next one."""
+    from abupdate.net import client  # noqa: F401 - proves that their libraries load
+    from abupdate.release import bundle  # noqa: F401
+    from abupdate.signing import keys
+
+    if not keys.trusted_by(tree):
+        raise Error(
+            f"the release trusts no key: there is none in /{keys.TRUSTED_FOLDER}", code=Code.NOT_UPDATABLE
+        )

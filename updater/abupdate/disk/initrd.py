@@ -1,0 +1,34 @@
+"""The names that the initrd's scripts and the updater share. A test holds the scripts to them."""
+
+RUNTIME = "/run/abupdate"
+
+# In RUNTIME.
+DEPLOYMENT_FILE = "install"
+PARTITION_FILE = "partition"
+TRIAL_FILE = "trial"
+WARNINGS = "warnings"
+PARTITIONS = "partitions"
+SYSTEM_MOUNT, STATE_MOUNT, DATA_MOUNT = "system", "state", "data"
+
+# On a system partition. A deployment is the folder RELEASES/NUMBER, which holds its tree.
+RELEASES = "releases"
+TREE = "root"
+SYSTEM_OPTIONS = "noatime,compress=zstd"
+
+# On the state partition.
+MACHINE_ID = "machine-id"
+RESET_REQUEST = "factory-reset"  # the next boot is to make the data partition anew
+FAILURE_NOTE = "initrd-failure"  # a deployment's number and why its initrd gave up, then the kernel's log
+
+# On the data partition.
+ETC = "etc"
+ETC_CURRENT, ETC_NEXT, ETC_TRIAL = "current", "next", "trial-"  # the last is followed by a number
+ETC_UNCHANGED = "unchanged.json"
+ETC_VERSION = "version"
+SET_ASIDE = "set-aside"
+TRIALS = "trials"
+RESTORE_REQUEST = "restore"
+
+# In a release.
+TRIAL_DATA = "usr/lib/abupdate/trial-data"
+DATA_OPENER = "usr/lib/abupdate/open-data"  # a release that has this program encrypts the data partition

@@ -1,0 +1,13 @@
+"""What abupdate-checks.service runs: the maker's executables, and then the check that the server answers."""
+
+from abupdate.device import dropins, state
+from abupdate.device.lifecycle import health
+from abupdate.device.thisboot import ThisBoot
+
+
+def run(boot: ThisBoot) -> None:
+    health.run_executables(dropins.folders(boot.root, "health.d"), boot.check_note)
+    if boot.resets_on_failure and (trial := state.load(boot.state).trial) and trial.needs_server:
+        from abupdate.fleet import server  # only now, since most boots need no network
+
+        server.require_in_trial(boot)

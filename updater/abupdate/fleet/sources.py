@@ -1,0 +1,22 @@
+"""Opening a bundle for a device, with its keys and its network settings."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from abupdate.device import trust
+from abupdate.device.model import Device
+from abupdate.fleet import network
+from abupdate.release.bundle import Bundle, open_bundle
+from abupdate.release.source import is_web
+from abupdate.signing import keys
+
+
+@contextmanager
+def authenticated(device: Device, source: str, *, size: int = 0) -> Iterator[Bundle]:
+    device.validate_config()
+    http = network.http_settings(device) if is_web(source) else None
+    try:
+        with open_bundle(source, trust.current(device), http, size=size) as bundle:
+            yield bundle
+    except keys.Untrusted as refusal:
+        raise trust.explained(device, refusal) from None
