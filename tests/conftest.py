@@ -4,6 +4,7 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
+import shards
 from abupdate.signing import keys
 from abupdate.vm.server import FileServer
 from released import RELEASES, check_out
@@ -13,6 +14,23 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--shard", type=shards.parse, metavar="K/N", help="run only the Kth of N parts")
+
+
+def pytest_collection_modifyitems(config, items):
+    if shard := config.getoption("--shard"):
+        mine = shard.share({item.nodeid: shards.minutes(item) for item in items})
+        config.hook.pytest_deselected(items=[item for item in items if item.nodeid not in mine])
+        items[:] = [item for item in items if item.nodeid in mine]
+
+
+def pytest_sessionfinish(session, exitstatus):
+    # There may be more shards than a tier has tests.
+    if session.config.getoption("--shard") and exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+        session.exitstatus = pytest.ExitCode.OK
 
 
 def pytest_generate_tests(metafunc):

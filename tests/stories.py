@@ -4,6 +4,7 @@ import os
 import subprocess
 from pathlib import Path
 
+import app
 from abupdate.disk import table
 from trees import noise
 
@@ -13,6 +14,7 @@ UNITS = "usr/lib/systemd/system"
 # Padding is legal in an initrd, and makes a new boot file.
 NEW_INITRD = {"usr/lib/modules/*/initrd": lambda old: old + bytes(512)}
 BROKEN_SERVICE = {f"{UNITS}/hello.service": lambda old: old.replace(b"share/hello", b"share/helo")}
+BAD_MOUNT = {"etc/fstab": "none /mnt nosuchfs defaults 0 0\n"}  # it leads to emergency mode
 MIB = 1 << 20
 
 
@@ -40,6 +42,32 @@ def check_unit(command):
     }
 
 
+def with_app(number, healthy=True):
+    """The service starts as early as one can that writes to /var."""
+    unit = "[Unit]\nDefaultDependencies=no\nBefore=sysinit.target\n[Service]\nType=oneshot\n"
+    return {
+        **app.DECLARED,
+        "opt/app.py": Path(app.__file__).read_text(),
+        f"{UNITS}/app.service": f"{unit}ExecStart=python3 /opt/app.py {number} boot-of-{number}\n",
+        f"{UNITS}/sysinit.target.wants/app.service": Path("../app.service"),
+        "usr/lib/abupdate/health.d/app": f"#!/bin/sh\nexit {int(not healthy)}\n",
+    }
+
+
+def notes(device, number, *note):
+    return device.run("python3", "-c", Path(app.__file__).read_text(), str(number), *note).output.split()
+
+
+def expect_set_aside(device, *last_notes):
+    """The database that a failed trial had migrated can still be read."""
+    [name] = (item["name"] for item in device.status()["set_aside"] if item["name"].startswith("data-"))
+    database = device.abupdate("data", "--path", name)["path"] + "/var/lib/app/app.db"
+    query = "import sqlite3, sys; print(*sqlite3.connect(sys.argv[1]).execute('SELECT text FROM notes2'))"
+    assert (
+        " ".join(str((note,)) for note in last_notes) in device.run("python3", "-c", query, database).output
+    )
+
+
 def copy_of(image, path):
     subprocess.run(["cp", "--sparse=auto", image, path], check=True)
     return path
@@ -49,6 +77,11 @@ def wipe(card, partition):
     with card.open("r+b") as disk:
         os.pwrite(disk.fileno(), bytes(MIB), table.read(card)[partition].offset)
     return card
+
+
+def keep_files(device):
+    for name, text in KEPT.items():
+        device.run("sh", "-c", 'printf %s "$1" >"$2"', "sh", text, f"/{name}")
 
 
 def expect_kept(device):

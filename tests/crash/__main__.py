@@ -1,5 +1,6 @@
-"""ci/test crash [NAME...]: replays every crash state of these scenarios, or of all."""
+"""Replays every crash state of the scenarios named, or of all."""
 
+import argparse
 import os
 import sys
 import tempfile
@@ -7,6 +8,7 @@ import traceback
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import shards
 from abupdate.signing import keys
 from cards import Releases, enter_private_mounts
 from crash.scenarios import CASES, record
@@ -36,12 +38,24 @@ def replay(strategy, name):
     return len(states), failed
 
 
-if unknown := set(sys.argv[1:]) - {name for _, name in CASES}:
-    sys.exit(f"there is no scenario {min(unknown)}")
+parser = argparse.ArgumentParser("ci/test crash", description=__doc__)
+parser.add_argument("names", nargs="*", metavar="NAME")
+parser.add_argument(
+    "--shard", type=shards.parse, default="1/1", metavar="K/N", help="only the Kth of N parts"
+)
+parser.add_argument("--collect-only", action="store_true", help="list the scenarios, and replay none")
+args = parser.parse_args()
+if unknown := set(args.names) - {name for _, name in CASES}:
+    parser.error(f"there is no scenario {min(unknown)}")
+named = [(strategy, name) for strategy, name in CASES if name in (args.names or [name])]
+mine = args.shard.share(dict.fromkeys(named, 1))
+cases = [case for case in named if case in mine]
+if args.collect_only:
+    sys.stdout.writelines(f"{strategy}::{name}\n" for strategy, name in cases)
+    sys.exit()
+
 with ProcessPoolExecutor(len(os.sched_getaffinity(0)) + 1) as pool:
-    jobs = [
-        pool.submit(replay, strategy, name) for strategy, name in CASES if name in (sys.argv[1:] or [name])
-    ]
-    total, failed = map(sum, zip(*(job.result() for job in jobs), strict=True))
+    jobs = [pool.submit(replay, *case) for case in cases]
+    total, failed = (sum(job.result()[column] for job in jobs) for column in (0, 1))
 print(f"{total} crash states, {failed} failed")
 sys.exit(bool(failed))

@@ -1,64 +1,42 @@
 """The built appliance, releases derived from it, and machines to run them."""
 
-import shutil
 import subprocess
 import tempfile
 from functools import cache as remember
-from functools import partial
 from pathlib import Path
 
 import pytest
 
+import shards
 from abupdate.build import pack
-from abupdate.build.image import devicetree, mkosi, workspace
-from abupdate.host import cache, tools
+from abupdate.build.image import devicetree
+from abupdate.host import cache
 from abupdate.release.manifest import Manifest
 from abupdate.signing import keys
 from abupdate.tree import scan
 from abupdate.vm import Board, Machine, prepare_disk
-from stories import KEPT, copy_of
+from stories import copy_of, keep_files
 from trees import put
-
-PACKAGE, *CONFIGURATION = workspace.sources()
-# The longest tests come first, so that neither worker is left alone with one at the end.
-FIRST = [f"test_{name}.py" for name in ("project", "fleet", "update", "multipath", "write_log", "power_cuts")]
+from vm.images import PACKAGE, Images, keyed, once
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: [*FIRST, item.path.name].index(item.path.name))
-
-
-def once(path, make):
-    """Makes the folder `path` unless an earlier run, or the other worker, has."""
-    with cache.locked(f"tests-{cache.key(str(path))}"):
-        if not path.exists():
-            draft = path.with_suffix(".part")
-            shutil.rmtree(draft, ignore_errors=True)
-            draft.mkdir(parents=True)
-            make(draft)
-            draft.rename(path)
-    return path
-
-
-def keyed(parent, *inputs):
-    """A folder for these inputs. Those for other inputs are removed."""
-    folder = parent / cache.key(*inputs)
-    with cache.locked("tests"):
-        folder.mkdir(parents=True, exist_ok=True)
-        for stale in set(parent.iterdir()) - {folder}:
-            shutil.rmtree(stale)
-    return folder
+    """The longest tests come first, so that neither worker is left alone with one at the end."""
+    items.sort(key=shards.minutes, reverse=True)
+    # xdist hands each worker two tests to begin with, and the two longest must not go to the same one.
+    if items:
+        items.insert(1, items.pop())
 
 
 @pytest.fixture(scope="session")
-def builds():
-    shipped = sorted(set(PACKAGE.iterdir()) - {PACKAGE / "vm"})
-    return keyed(cache.folder("tests"), tools.ensure().tree.name, *shipped, *CONFIGURATION)
+def images():
+    return Images()
 
 
 @pytest.fixture(scope="session")
-def image_key(builds):
-    return once(builds / "key", lambda folder: keys.generate(folder / "key")) / "key"
+def image_key(images):
+    return images.key
 
 
 @pytest.fixture
@@ -71,23 +49,9 @@ def board():
     return Board.VIRT
 
 
-@pytest.fixture(scope="session")
-def build(builds, image_key):
-    """Gives a folder with release 1: its image, its bundle and its tree."""
-
-    def make(folder, **options):
-        request = mkosi.Request(version="1", compatible="appliance", output=folder, key=image_key, **options)
-        with cache.locked("tests-build"):
-            mkosi.build(request)["tree"].rename(folder / "tree")
-
-    return lambda strategy, profiles=(): once(
-        builds / "-".join([strategy, *profiles]), partial(make, strategy=strategy, profiles=profiles)
-    )
-
-
 @pytest.fixture
-def built(build, strategy, profiles):
-    return build(strategy, profiles)
+def built(images, strategy, profiles):
+    return images.build(strategy, profiles)
 
 
 @pytest.fixture
@@ -108,8 +72,7 @@ def used_card(new_card, board):
     def use(folder):
         with Machine(new_card, folder, board) as machine:
             machine.boot()
-            for name, text in KEPT.items():
-                machine.run("sh", "-c", 'printf %s "$1" >"$2"', "sh", text, f"/{name}")
+            keep_files(machine)
             machine.expect_release("1")
             machine.run("sync")
             machine.save(folder / "card.img")
@@ -127,9 +90,9 @@ def running(machines, used_card, board):
 
 
 @pytest.fixture
-def scratch(builds):
+def scratch(images):
     """Like tmp_path, but removed at once, and beside the built trees, so that their files can be linked."""
-    with tempfile.TemporaryDirectory(dir=builds) as folder:
+    with tempfile.TemporaryDirectory(dir=images.folder) as folder:
         yield Path(folder)
 
 

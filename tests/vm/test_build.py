@@ -32,6 +32,7 @@ def build_with(cli, scratch, image_key):
     return run
 
 
+@pytest.mark.full
 @pytest.mark.strategy("snapshot")
 def test_a_release_with_the_makers_keys_and_hat(built, build_with, scratch, image_key):
     following = keys.generate(scratch / "next")

@@ -5,34 +5,16 @@ import mmap
 import os
 import re
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 
-import app
 from abupdate.disk import table
 from abupdate.vm import TPM_ARGUMENT
 from cards import sh
-from stories import UNITS, copy_of, expect_kept
+from stories import copy_of, expect_kept, expect_set_aside, notes, with_app
 from trees import noise
 
 pytestmark = pytest.mark.strategy("snapshot")
-
-
-def with_app(number, healthy=True):
-    """The service starts as early as one can that writes to /var."""
-    unit = "[Unit]\nDefaultDependencies=no\nBefore=sysinit.target\n[Service]\nType=oneshot\n"
-    return {
-        **app.DECLARED,
-        "opt/app.py": Path(app.__file__).read_text(),
-        f"{UNITS}/app.service": f"{unit}ExecStart=python3 /opt/app.py {number} boot-of-{number}\n",
-        f"{UNITS}/sysinit.target.wants/app.service": Path("../app.service"),
-        "usr/lib/abupdate/health.d/app": f"#!/bin/sh\nexit {int(not healthy)}\n",
-    }
-
-
-def notes(device, number, *note):
-    return device.run("python3", "-c", Path(app.__file__).read_text(), str(number), *note).output.split()
 
 
 def fall_back(device, bundle, version):
@@ -43,11 +25,7 @@ def fall_back(device, bundle, version):
     status = device.expect_release(version)
     assert status["fallback"]["reason"] == "the health check app failed"
     assert notes(device, 1) == [*before, "late"]
-    aside = device.abupdate("data", "--path", "data-1")["path"]
-    query = "import sqlite3, sys; print(*sqlite3.connect(sys.argv[1]).execute('SELECT text FROM notes2'))"
-    assert (
-        "('late',) ('boot-of-2',)" in device.run("python3", "-c", query, f"{aside}/var/lib/app/app.db").output
-    )
+    expect_set_aside(device, "late", "boot-of-2")
     return status
 
 
@@ -67,6 +45,7 @@ def test_a_migrated_database_falls_back_with_its_release(running, release):
 
 
 @pytest.mark.full
+@pytest.mark.minutes(4)
 def test_rot_is_scrubbed_named_and_mended(machines, card_with, release, scratch):
     content = noise("rot", 300_000)
     two = release("2", {"opt/data": content})
@@ -112,6 +91,7 @@ def expect_locked_out(device, version):
 
 @encrypted
 @pytest.mark.full
+@pytest.mark.minutes(6)
 def test_encrypted_with_a_stick(machines, new_card, release, scratch):
     device = machines(new_card)
     device.boot()
@@ -142,6 +122,7 @@ def extents(fd, position):
 
 @encrypted
 @pytest.mark.full
+@pytest.mark.minutes(10)
 def test_encrypted_with_a_tpm_and_then_reset_on_a_cpu_without_aes(machines, new_card, release, scratch):
     card = copy_of(new_card, scratch / "card.img")
     entry = ["-i", f"{card}@@{table.read(card)['esp'].offset}"], "::/loader/entries/abupdate-1.conf"

@@ -9,9 +9,11 @@ from abupdate.device.storage import btrfs
 from abupdate.disk.fat import Fat
 from cards import fill
 from stories import (
+    BAD_MOUNT,
     MIB,
     NEW_INITRD,
     check_unit,
+    expect_another_try,
     expect_clear_error,
     expect_kept,
     expect_untouched,
@@ -22,26 +24,58 @@ from stories import (
 PATIENCE = 300  # seconds, after which a command counts as hanging
 
 
-@pytest.mark.parametrize(
-    ("kind", "step", "strategy"),
-    [
-        ("write", "Writing", "snapshot"),
-        pytest.param("read", "Writing", "snapshot", marks=pytest.mark.full),
-        pytest.param("write", "Merging", "seed", marks=pytest.mark.full),
-        pytest.param("read", "Merging", "seed", marks=pytest.mark.full),
-    ],
-)
-def test_io_errors_during_apply(running, release, kind, step):
-    device, two = running, release("2", payload())
-    job = device.start_apply(two)
+def fail_during_apply(device, bundle, kind, step):
+    """It leaves the device off, with a disk that works again."""
+    job = device.start_apply(bundle)
     job.wait_for(step)
     device.fail_io(kind)
     expect_clear_error(job.wait(check=False, timeout=PATIENCE))
     for verb in ("status", "commit", "rollback"):
         assert "Traceback" not in device.shell(f"abupdate {verb}", check=False, timeout=PATIENCE).errors
     device.cut_power()
-
     device.heal_io()
+
+
+def pull_the_stick_during_apply(device):
+    """One strategy is enough: both read the bundle before either writes."""
+    device.wait_until("[ -b /dev/sda ]")
+    device.run("mount", "-o", "ro", "/dev/sda", "/mnt")
+    job = device.start("abupdate", "apply", "/mnt/2.abu")
+    job.wait_for("Verifying")
+    device.pull_usb_disk()
+    expect_clear_error(job.wait(check=False, timeout=PATIENCE), "/mnt/2.abu")
+
+
+@pytest.mark.minutes(4)
+@pytest.mark.strategy("snapshot")
+def test_failed_writes_then_a_pulled_stick_then_emergency_mode(running, release, scratch):
+    device, two = running, release("2", {**payload(), **BAD_MOUNT})
+    stick = scratch / "stick.img"
+    subprocess.run(["mkfs.fat", "-C", "-F", "32", stick, str(300 * 1024)], check=True)
+    Fat(stick).create("2.abu", two.read_bytes())
+
+    fail_during_apply(device, two, "write", "Writing")
+    device.power_on(usb_disk=stick)
+    device.settle()
+    expect_untouched(device)
+
+    pull_the_stick_during_apply(device)
+    expect_untouched(device)
+
+    assert device.apply(two)["result"] == "reboot-needed"
+    device.reboot()
+    assert "mnt.mount" in expect_another_try(device, "emergency mode")
+    expect_kept(device)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("kind", "step", "strategy"),
+    [("read", "Writing", "snapshot"), ("write", "Merging", "seed"), ("read", "Merging", "seed")],
+)
+def test_io_errors_during_apply(running, release, kind, step):
+    device, two = running, release("2", payload())
+    fail_during_apply(device, two, kind, step)
     device.boot()
     expect_untouched(device)
     assert device.apply(two)["result"] == "reboot-needed"
@@ -74,24 +108,6 @@ def test_full_partitions(machines, card, release):
     device.settle()
     device.expect_release("2")
     expect_kept(device)
-
-
-@pytest.mark.strategy("snapshot")  # both read the bundle before either writes
-def test_a_usb_disk_is_pulled_while_it_is_the_source(machines, used_card, release, scratch):
-    stick = scratch / "stick.img"
-    subprocess.run(["mkfs.fat", "-C", "-F", "32", stick, str(300 * 1024)], check=True)
-    Fat(stick).create("2.abu", release("2", payload()).read_bytes())
-    device = machines(used_card)
-    device.power_on(usb_disk=stick)
-    device.settle()
-    device.wait_until("[ -b /dev/sda ]")
-    device.run("mount", "-o", "ro", "/dev/sda", "/mnt")
-
-    job = device.start("abupdate", "apply", "/mnt/2.abu")
-    job.wait_for("Verifying")
-    device.pull_usb_disk()
-    expect_clear_error(job.wait(check=False, timeout=PATIENCE), "/mnt/2.abu")
-    expect_untouched(device)
 
 
 @pytest.mark.full

@@ -36,6 +36,7 @@ def test_a_panic_becomes_a_reset_and_its_last_lines_are_kept(machines, card_with
     expect_kept(device)
 
 
+@pytest.mark.minutes(3)
 def test_the_watchdog_ends_a_hang(machines, card_with, release):
     # With no reboot after a panic, the kernel spins for ever.
     hang = early("echo 0 >/proc/sys/kernel/panic; echo c >/proc/sysrq-trigger")
@@ -46,10 +47,11 @@ def test_the_watchdog_ends_a_hang(machines, card_with, release):
     expect_kept(device)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("file", "damage"),
     [
-        pytest.param("vmlinuz", lambda old: b"no kernel", id="kernel-garbled", marks=pytest.mark.full),
+        pytest.param("vmlinuz", lambda old: b"no kernel", id="kernel-garbled"),
         pytest.param("initrd", lambda old: old[: len(old) // 2], id="initrd-cut"),
     ],
 )
@@ -60,6 +62,7 @@ def test_a_corrupt_boot_file_becomes_a_reset(machines, card_with, release, file,
     assert "Hit any key" not in device.console.read_text(errors="replace")
 
 
+@pytest.mark.minutes(0.2)
 def test_a_kernel_that_is_cut_short_never_gets_a_trial(card, release, cli):
     two = release("2", {"usr/lib/modules/*/vmlinuz": lambda old: old[: len(old) // 2]})
     assert "is cut short" in cli("apply", two, "--disk", card, status=1).stderr
@@ -67,6 +70,7 @@ def test_a_kernel_that_is_cut_short_never_gets_a_trial(card, release, cli):
 
 
 @pytest.mark.full
+@pytest.mark.minutes(4)
 def test_the_tries_of_a_corrupt_initrd_run_out(machines, card_with, release):
     device = machines(card_with(release("2", {"usr/lib/modules/*/initrd": lambda old: noise(1, 100_000)})))
     device.boot()
@@ -103,13 +107,6 @@ def test_a_trial_that_nothing_commits_meets_its_deadline(machines, card_with, re
     device = machines(card_with(release("2", files)))
     device.boot()
     expect_rejection(device, "nothing committed it within 3 s")
-
-
-@pytest.mark.full
-def test_emergency_mode_becomes_a_reset(machines, card_with, release):
-    device = machines(card_with(release("2", {"etc/fstab": "none /mnt nosuchfs defaults 0 0\n"})))
-    device.boot()
-    assert "mnt.mount" in expect_another_try(device, "emergency mode")
 
 
 @pytest.mark.full
@@ -156,7 +153,8 @@ def test_a_trial_without_a_root_becomes_a_reset(machines, card_with, release, cl
     assert "abupdate: its root cannot be mounted" in expect_another_try(device, "its root cannot be mounted")
 
 
-@pytest.mark.strategy("seed", full="snapshot")
+@pytest.mark.full
+@pytest.mark.strategy("snapshot", "seed")
 def test_a_committed_release_without_a_root_demotes_itself(machines, card_with, release, cli, strategy):
     device = machines(without_root(card_with, release, cli, strategy, commit=True))
     device.boot()

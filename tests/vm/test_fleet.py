@@ -9,7 +9,15 @@ import services
 from abupdate.disk.fat import Fat
 from abupdate.vm.machine import SERVER
 from sites import Site
-from stories import BROKEN_SERVICE, check_unit, expect_another_try, expect_kept
+from stories import (
+    BROKEN_SERVICE,
+    check_unit,
+    expect_another_try,
+    expect_kept,
+    expect_set_aside,
+    notes,
+    with_app,
+)
 
 pytestmark = pytest.mark.strategy("snapshot")
 
@@ -59,41 +67,70 @@ def after_its_reboot(device):
     device.settle()
 
 
-def test_a_device_left_alone_ends_on_the_last_good_release(connected, site, release):
+def roll_back_and_stay(device, version):
+    """The channel still offers the release that is left."""
+    configure(device, Channel=CHANNEL)
+    device.run("systemctl", "restart", "abupdate-auto")  # its next run is now hours away, and holds no lock
+    assert device.abupdate("rollback")["result"] == "reboot-needed"
+    device.reboot()
+    assert ask_now(device)["result"] == "nothing-to-do"
+    assert (device.expect_release(version)["trial"], device.boots[-1].trial) == (None, False)
+
+
+def expect_history(device, version, *events):
+    history = [item for item in device.abupdate("history")["history"] if item["version"] == version]
+    assert tuple(item["event"] for item in history) == events
+    journal = device.run("journalctl", f"ABUPDATE_VERSION={version}", "--output=json").output
+    assert tuple(json.loads(line)["ABUPDATE_EVENT"] for line in journal.splitlines()) == events
+
+
+@pytest.mark.minutes(8)
+def test_a_device_left_alone_updates_and_falls_back_and_is_then_rolled_back(connected, site, release):
     with site.serve():
         device = connected(site.port)
         configure(device, Channel=CHANNEL, CheckInterval="15s", RebootWindow="always", Tries=1)
         write(device, "/etc/abupdate/hooks.d/log", '#!/bin/sh\necho "$@" >>/var/lib/heard\n', "755")
         device.run("systemctl", "start", "--no-block", "abupdate-auto")
 
-        # From here on, the device is only watched.
-        site.publish(release("2"))
+        # From here on, the device is only watched, until the rollback.
+        site.publish(release("2", with_app(1)))
         after_its_reboot(device)
         device.expect_release("2")
 
-        site.publish(release("3", NO_NETWORK), "--deltas", 1)
+        # Release 3 migrates the database before it fails.
+        site.publish(release("3", {**with_app(2), **NO_NETWORK}), "--deltas", 1)
         after_its_reboot(device)
         [rejected] = device.expect_release("2")["rejected"]
         assert rejected["reason"] == "it could not reach its server within 90 s (try 1 of 1)"
+        assert notes(device, 1) == ["boot-of-1", "boot-of-1"]
+        expect_set_aside(device, "boot-of-1", "boot-of-2")
 
-        releases = site.publish(release("4"), "--deltas", 2)["releases"]
+        releases = site.publish(release("4", with_app(1)), "--deltas", 2)["releases"]
         after_its_reboot(device)
         device.expect_release("4")
         device.wait_until("grep -q 'after-commit 4' /var/lib/heard")
         hits = site.hits()
 
-    def delta(old, new):
-        return next(d["file"] for d in releases[new - 1]["deltas"] if d["base"] == releases[old - 1]["id"])
+        def delta(old, new):
+            return next(
+                d["file"] for d in releases[new - 1]["deltas"] if d["base"] == releases[old - 1]["id"]
+            )
 
-    assert {hit.name for hit in hits} == {"stable.index", delta(1, 2), delta(2, 3), delta(2, 4)}
-    print(*hits, sep="\n")
-    assert device.run("cat", "/var/lib/heard").output.splitlines() == [
-        f"{event} {version}"
-        for version, end in ((2, "commit"), (3, "fallback"), (4, "commit"))
-        for event in ("before-stage", "after-stage", f"after-{end}")
-    ]
-    assert 'running="4"' in device.run("cat", "/run/abupdate/metrics/abupdate.prom").output
+        assert {hit.name for hit in hits} == {"stable.index", delta(1, 2), delta(2, 3), delta(2, 4)}
+        print(*hits, sep="\n")
+        assert device.run("cat", "/var/lib/heard").output.splitlines() == [
+            f"{event} {version}"
+            for version, end in ((2, "commit"), (3, "fallback"), (4, "commit"))
+            for event in ("before-stage", "after-stage", f"after-{end}")
+        ]
+        assert 'running="4"' in device.run("cat", "/run/abupdate/metrics/abupdate.prom").output
+
+        roll_back_and_stay(device, "2")
+    assert notes(device, 1) == ["boot-of-1"] * 4
     expect_kept(device)
+    expect_history(device, "2", "staged", "armed", "trial", "healthy", "committed")
+    expect_history(device, "3", "staged", "armed", "trial", "failed", "rejected")
+    expect_history(device, "4", "staged", "armed", "trial", "healthy", "committed", "rolled-back")
 
 
 @pytest.mark.full
@@ -150,6 +187,7 @@ def stick_of(path, *mkfs):
 
 
 @pytest.mark.full
+@pytest.mark.minutes(8)
 def test_usb_sticks(machines, used_card, built, release, scratch, cli, image_key):
     device = machines(used_card)
 
@@ -195,6 +233,7 @@ def test_usb_sticks(machines, used_card, built, release, scratch, cli, image_key
 
 
 @pytest.mark.full
+@pytest.mark.minutes(8)
 def test_the_error_threshold_stops_a_hawkbit_rollout(
     connected, built, used_card, release, scratch, cli, image_key
 ):

@@ -41,6 +41,7 @@ def read_or_nothing(path):
         return ""
 
 
+@pytest.mark.minutes(0.5)
 def test_the_plugin_keeps_a_failed_tests_console_and_nothing_else(image, tmp_path):
     put(tmp_path, "test_mine.py", USERS_TESTS)
     put(tmp_path, "pytest.ini", f"[pytest]\nabupdate_image = {image}.zst\n")
@@ -97,6 +98,7 @@ def test_a_person_gets_a_shell(image, tmp_path):
     assert vm.returncode == 0
 
 
+@pytest.mark.minutes(0.2)
 def test_vm_refuses_what_is_no_image(built, cli):
     assert "there is no image" in cli("vm", built / "missing.img", status=1).stderr
     assert "appliance_1.abu is not an abupdate disk" in cli("vm", built / "appliance_1.abu", status=1).stderr

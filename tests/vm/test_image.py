@@ -9,6 +9,8 @@ from abupdate.device import attach
 from abupdate.vm.storage import CARD_SIZE
 from trees import built_picture, picture
 
+pytestmark = pytest.mark.minutes(0.5)
+
 
 @pytest.mark.strategy("snapshot")
 def test_the_first_boot(running, image):
@@ -22,6 +24,7 @@ def test_the_first_boot(running, image):
         "cat", "/sys/class/watchdog/watchdog0/state", "/sys/class/watchdog/watchdog0/timeout"
     )
     assert watchdog.output == "active\n60\n"
+    assert device.run("cat", "/proc/sys/kernel/panic").output == "5\n"
     assert "systemd" in device.run("dpkg-query", "--show", "systemd").output
     assert device.run("cat", "/proc/sys/kernel/sched_autogroup_enabled").output == "0\n"
 
@@ -65,6 +68,7 @@ def test_the_modules_are_those_that_a_pi_can_use(built):
     assert not names & {"amdgpu", "mlx5_core", "msm", "rockchipdrm", "megaraid_sas"}
 
 
+@pytest.mark.strategy("snapshot", full="seed")
 def test_the_flashed_image_and_the_bundle_hold_the_built_tree(built, image, image_key, scratch, cli):
     card = scratch / "card.img"
     copied = subprocess.run(
@@ -80,11 +84,15 @@ def test_the_flashed_image_and_the_bundle_hold_the_built_tree(built, image, imag
     assert picture(scratch / "tree") == expected
 
 
+@pytest.mark.full
 @pytest.mark.strategy("seed")
-def test_both_strategies_have_the_same_bundle(built, build):
-    assert (built / "appliance_1.abu").read_bytes() == (build("snapshot") / "appliance_1.abu").read_bytes()
+def test_both_strategies_have_the_same_bundle(built, images):
+    assert (built / "appliance_1.abu").read_bytes() == (
+        images.build("snapshot") / "appliance_1.abu"
+    ).read_bytes()
 
 
+@pytest.mark.strategy("snapshot", full="seed")
 def test_the_firmware_partition_serves_every_board(image):
     listed = subprocess.run(
         ["mdir", "-b", "-i", f"{image}@@4M", "::"],

@@ -3,7 +3,7 @@
 import pytest
 
 from abupdate.vm import Board
-from stories import copy_of, expect_clear_error, expect_kept, payload
+from stories import MIB, copy_of, expect_clear_error, expect_kept, expect_untouched, payload
 
 # What the docs state: seconds from the loss of the last path to the end of `apply`.
 GIVES_UP_WITHIN = 120
@@ -32,7 +32,46 @@ def expect_on_the_map(device):
     } == {"-mpath-"}
 
 
-@pytest.mark.strategy("snapshot", full="seed")
+def expect_on(device, version, partition):
+    assert device.expect_release(version)["warnings"] == []
+    numbers = device.shell(f"stat -Lc %t:%T $(findmnt -nvo SOURCE /) /run/abupdate/partitions/{partition}")
+    assert len(set(numbers.output.split())) == 1
+    expect_on_the_map(device)
+    expect_kept(device)
+
+
+@pytest.mark.minutes(6)
+@pytest.mark.strategy("seed")
+def test_a_seed_cycle_through_a_pulled_path_and_a_power_cut(running, release):
+    device, two = running, release("2", payload())
+    expect_on(device, "1", "system-a")
+    wait_for_paths(device, 2)
+
+    job = device.start_apply(two)
+    job.wait_for("Writing")
+    device.pull_path(0)
+    job.wait_for("Merging")
+    device.wait_for_writes(8 * MIB)
+    device.cut_power()
+    device.boot()  # with that path dead
+    expect_untouched(device)
+    wait_for_paths(device, 1)
+
+    device.restore_path(0)
+    wait_for_paths(device, 2)
+    device.pull_path(1)
+    device.apply(two)  # through the path that came back
+    device.restore_path(1)
+    device.reboot()
+    expect_on(device, "2", "system-b")
+
+    device.apply(release("3"))
+    device.reboot()
+    expect_on(device, "3", "system-a")
+
+
+@pytest.mark.full
+@pytest.mark.minutes(6)
 def test_paths_go_and_come_back(running, release):
     device = running
     expect_on_the_map(device)

@@ -7,15 +7,12 @@ from abupdate.vm.storage import CARD_SIZE
 from stories import MIB, expect_another_try, expect_kept, expect_untouched, payload
 
 # The step's progress line, and for which strategy.
-CUTS = [
-    pytest.param("Downloading", "snapshot", marks=pytest.mark.full),
-    pytest.param("Writing", "snapshot", marks=pytest.mark.full),
-    pytest.param("Writing", "seed", marks=pytest.mark.full),
-    ("Merging", "seed"),
-]
+CUTS = [("Downloading", "snapshot"), ("Writing", "snapshot"), ("Writing", "seed"), ("Merging", "seed")]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("step", "strategy"), CUTS)
+@pytest.mark.minutes(4)
 def test_during_apply(running, release, step):
     device, two = running, release("2", payload())
     device.start_apply(two).wait_for(step)

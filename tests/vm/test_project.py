@@ -14,9 +14,11 @@ from pathlib import Path
 import pytest
 
 from abupdate.host import cache
+from released import RELEASES
 from trees import put
 
 CHECKOUT = Path(__file__).parents[2]
+FIRST, *LATER = RELEASES
 CONTROL = "Package: own\nVersion: %d\nArchitecture: all\nMaintainer: -\nDescription: -\n"
 
 
@@ -51,7 +53,12 @@ def installed(scratch):
     return environments
 
 
-def test_from_nothing_to_a_tested_update(installed, scratch):
+@pytest.mark.minutes(9)
+@pytest.mark.parametrize(
+    "released", [FIRST, *(pytest.param(name, marks=pytest.mark.full) for name in LATER)], indirect=True
+)
+def test_from_nothing_to_a_tested_update(installed, released, scratch):
+    """Release 1.0 is built from what an earlier `init` wrote, unedited, and 1.1 from today's, edited."""
     wheel, git = installed
     project = scratch / "a, b: #1 $HOME" / "kiosk"
 
@@ -59,11 +66,14 @@ def test_from_nothing_to_a_tested_update(installed, scratch):
         command = ["abupdate", "build", "--json", "--version", version, *options]
         return json.loads(run(*command, cwd=project, env=environment))
 
-    run("abupdate", "init", project, env=git)
-    assert "\nabupdate @ git+file://" in (project / "requirements.txt").read_text()
+    written = released.answer("init", project)["files"]
     with cache.locked("tests-build"):
         build("1.0", wheel)
 
+    for path in written:
+        Path(path).unlink()
+    run("abupdate", "init", project, env=git)
+    assert "\nabupdate @ git+file://" in (project / "requirements.txt").read_text()
     make_package(scratch, 7, project / "mkosi.packages")
     with (project / "mkosi.conf").open("a") as file:
         file.write("        tree\n        own\nKernelCommandLine=kiosk.mode=1\n")
@@ -108,6 +118,7 @@ def build_in(cli):
         ("[Output]\nFormat=disk", "the project sets Format="),
     ],
 )
+@pytest.mark.minutes(0.2)
 def test_a_mistake_in_the_project_is_named(build_in, scratch, text, cause):
     put(scratch, "mkosi.conf", text)
     assert cause in build_in(scratch, status=1)["error"]
@@ -135,6 +146,7 @@ def archive(scratch):
 
 
 @pytest.mark.full
+@pytest.mark.minutes(8)
 def test_the_lock_holds_versions_and_gives_the_same_release_again(build_in, archive, scratch, key_file):
     line, publish = archive
     first, second, key = scratch / "first", scratch / "a, b", f"--key={key_file}"

@@ -37,6 +37,7 @@ def test_a_pi_3_commits_a_release_with_a_hat(machines, new_card, release, cli, s
 @pytest.mark.full
 @pytest.mark.strategy("snapshot")
 @pytest.mark.parametrize("board", [Board.RASPI3B, Board.EDK2])
+@pytest.mark.minutes(7)
 def test_update_and_fallback(machines, new_card, release, board, scratch):
     card = copy_of(new_card, scratch / "card.img")
     with attach.disk(card, write=True) as disk:
@@ -61,6 +62,7 @@ def test_update_and_fallback(machines, new_card, release, board, scratch):
 
 
 @pytest.mark.full
+@pytest.mark.minutes(8)
 def test_update_fallback_and_rollback_on_uboot(running, release, strategy, built, image_key):
     device = running
     identity = device.run("cat", "/etc/machine-id").output
@@ -116,6 +118,7 @@ def test_update_fallback_and_rollback_on_uboot(running, release, strategy, built
 
 @pytest.mark.full
 @pytest.mark.strategy("seed")  # the harder case; the disk tier has both
+@pytest.mark.minutes(5)
 def test_a_package_installed_by_dpkg_falls_back_with_its_release(machines, card_with, release, tmp_path):
     package = tmp_path / "package"
     put(
@@ -178,6 +181,7 @@ def test_a_clone_beside_the_card_is_left_alone(machines, used_card, image, relea
 @pytest.mark.strategy("snapshot")
 @pytest.mark.full
 @pytest.mark.parametrize("profiles", [["pi5"]])
+@pytest.mark.minutes(10)
 def test_the_kernel_for_the_pi_5(machines, new_card, release, built, image):
     [modules] = built.glob("tree/usr/lib/modules/*")
     assert not modules.name.startswith("6.12.")

@@ -59,6 +59,7 @@ def expect_boot(machines, replay, state, boot):
 
 
 @pytest.mark.full
+@pytest.mark.minutes(10)
 def test_the_states_of_a_real_update(machines, replay):
     log = replay.log
     states = list(log.states(on_esp=3, elsewhere=0))
