@@ -21,6 +21,7 @@ EXPECTED = Config(keep=3, auto_commit=False, health_deadline=90, download_reserv
         TEXT.encode(),
         TEXT.encode("utf-8-sig"),
         TEXT.encode("utf-16"),
+        TEXT.replace("a comment", "f\u00fcr das B\u00fcro").encode("cp1252"),
         TEXT.replace("\n", "\r\n").encode(),
         TEXT.replace("\n", "\r").encode(),
         TEXT.upper().encode(),

@@ -42,6 +42,17 @@ def test_the_ways_in_which_people_write_it(read, data):
     assert (found.network, found.mistakes) == (Network("Caf\u00e9 #2", "a=b; c:d", "US", False), [])
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize(
+    "name", ["Home", "B\u00fcro", "J\u00fcrgen\u2019s iPhone", "\u00c6r\u00f8", "\u20acuro"]
+)
+@pytest.mark.parametrize("password", ["p\u00e4ssw\u00f6rd\u00a71", "x$9!#}{@~^%&*"])
+def test_two_short_lines_are_read_exactly(read, encoding, name, password):
+    """They are too little for a statistical guess at the encoding, and one wrong letter means no network."""
+    found = read(f"WifiName={name}\r\nWifiPassword={password}\r\n".encode(encoding))
+    assert found.network == Network(name, password, "", False)
+
+
 @pytest.mark.parametrize(
     ("line", "mistake"),
     [
