@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import pytest
 
 from abupdate.errors import Error
+from abupdate.net import transfer
 from abupdate.vm.server import FileServer, RangeHandler
 from sites import certificate
 from trees import bundle_of, noise, put
@@ -74,7 +75,7 @@ def test_an_update_through_all_guards_and_a_proxy(card, site, settings, cli):
     with guarded(site), FileServer(Proxy) as proxy:
         environment = {**os.environ, "https_proxy": f"http://127.0.0.1:{proxy.server_port}", "no_proxy": ""}
         reply = cli("apply", "--disk", card.path, env=environment)
-        assert proxy.requests == len(site.hits()) > 1
+        assert len(site.hits()) > proxy.requests == 1  # the index and the bundle share a tunnel
         assert TOKEN not in reply.stdout + reply.stderr
         cli("check", "--disk", card.path, env={**environment, "no_proxy": "127.0.0.1"})
         assert site.hits()
@@ -118,6 +119,7 @@ def test_what_asking_costs(card, site, key, tmp_path, monkeypatch):
         monkeypatch.setenv("no_proxy", "")
         for status, most in ((200, 12_000), (304, 5000)):
             proxy.bytes_sent = 0
+            transfer._connections.cache_clear()  # each check is a new process on a device
             card.follow()
             [hit] = site.hits()
             print(f"HTTP {status}: {hit.received + hit.sent} bytes, and {proxy.bytes_sent} with TLS")

@@ -1,12 +1,14 @@
 """Fetching from servers, good and bad."""
 
+import gzip
 import threading
 import time
 from contextlib import closing, suppress
 
 import pytest
 
-from abupdate.errors import Error
+from abupdate import log
+from abupdate.errors import Code, Error
 from abupdate.net import client, web
 from abupdate.net.settings import HttpSettings
 from abupdate.release.bundle import open_bundle
@@ -61,7 +63,8 @@ def respond(handler, code, body=b"", **headers):
     for name, value in headers.items():
         handler.send_header(name.replace("_", "-"), value)
     handler.end_headers()
-    handler.wfile.write(body)
+    with suppress(ConnectionError):
+        handler.wfile.write(body)
     return True
 
 
@@ -117,6 +120,73 @@ def test_a_permanent_error_stops_at_once(fetch, waits):
 def test_a_passing_error_is_retried_when_the_server_says(fetch, waits):
     fetch(lambda handler, number: number == 1 and respond(handler, 503, Retry_After="42"))
     assert waits == [42]
+
+
+@pytest.mark.parametrize("status", [408, 429, 501, 520, 522])
+def test_a_cdn_s_own_errors_are_retried(fetch, waits, status):
+    fetch(lambda handler, number: number == 2 and respond(handler, status))
+    assert waits == [1]
+
+
+@pytest.mark.parametrize("first_end", [0, 100, 2_500_000])
+def test_a_link_that_drops_in_an_answer_without_a_length_is_retried(fetch, work, waits, first_end):
+    whole = (work / "new.abu").read_bytes()
+    requests, _ = fetch(
+        lambda handler, number: respond(handler, 200, whole[:first_end] if number == 1 else whole)
+    )
+    assert (len(requests), waits) == (2, [1])
+
+
+def test_a_file_that_always_ends_early_is_called_damaged(fetch, work, waits):
+    with pytest.raises(Error, match="cut short") as caught:
+        fetch(lambda handler, number: respond(handler, 200, (work / "new.abu").read_bytes()[:2_500_000]))
+    assert (caught.value.code, waits) == (Code.BAD_BUNDLE, [1])
+
+
+def test_a_document_without_a_length_is_not_taken_half(waits):
+    bodies = iter([b"who", b"whole", b"whole"])
+
+    class Dropping(RangeHandler):
+        def do_GET(self):
+            respond(self, 200, next(bodies))
+
+    with FileServer(Dropping) as server:
+        reply = client.Client(f"http://127.0.0.1:{server.server_port}/a", HttpSettings()).ask({}, most=100)
+    assert (reply.body, waits) == (b"whole", [])
+
+
+def test_a_range_under_status_200_is_a_range(fetch, work):
+    def always_200(handler, number):
+        send = handler.send_response
+        handler.send_response = lambda status: send(200)
+
+    _, sent = fetch(always_200, base=work / "old")
+    assert sent < (work / "new.abu").stat().st_size / 2.5
+
+
+def test_forced_compression_is_named(fetch, work, waits):
+    def compress(handler, number):
+        assert handler.headers["Accept-Encoding"] == "identity"
+        body = gzip.compress((work / "new.abu").read_bytes()[:10_000])
+        return respond(handler, 200, body, Content_Encoding="gzip", Content_Length=str(len(body)))
+
+    with pytest.raises(Error, match="Content-Encoding: gzip") as caught:
+        fetch(compress)
+    assert (caught.value.code, waits) == (Code.BAD_ANSWER, [])
+
+
+def test_debug_shows_each_request_and_no_secret(fetch, waits, monkeypatch, capsys):
+    def detour(handler, number):
+        if number == 1:
+            return respond(handler, 302, Location="/moved?key=secret")
+        return number == 2 and respond(handler, 503)
+
+    monkeypatch.setattr(log, "debugging", True)
+    requests, _ = fetch(detour, login="me:secret@", link=HttpSettings(authorization="Bearer secret"))
+    said = capsys.readouterr().err
+    assert said.count("debug: request: GET http://127.0.0.1:") == said.count("answer: HTTP") == len(requests)
+    assert all(part in said for part in ("/moved bytes=0-", "HTTP 302", "HTTP 503", "HTTP 206"))
+    assert "secret" not in said
 
 
 def test_retries_end(fetch, waits):

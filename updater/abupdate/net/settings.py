@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from abupdate import log
 from abupdate.errors import Code, Error
 from abupdate.progress import format_size
 
@@ -29,17 +30,8 @@ class HttpSettings:
     _noted: int = 0
     _free_at: float = 0
 
-    def step(self, wanted: int) -> int:
-        """How much to read at once, so as to keep to both limits."""
-        self.check_quota(1)
-        return min(wanted, self.rate // 4 + 1 if self.rate else wanted, self._left if self.limit else wanted)
-
-    @property
-    def _left(self) -> int:
-        return self.limit - self.spent
-
     def check_quota(self, size: int) -> None:
-        if self.limit and size > self._left:
+        if self.limit and self.spent + size > self.limit:
             lacking = f"{format_size(size)} more are needed" if size > 1 else "more is needed"
             raise Error(
                 f"the download limit of {format_size(self.limit)} is too low: "
@@ -49,6 +41,10 @@ class HttpSettings:
             )
 
     def count(self, size: int) -> None:
+        """Books bytes that have come, and waits as long as the rate asks."""
+        if self.limit and size > (left := max(0, self.limit - self.spent)):
+            self.spent += left
+            self.check_quota(1)  # the rest is dropped, like what still lies in the socket
         self.spent += size
         if self.spent - self._noted >= _LEDGER_STEP:
             self._note()
@@ -61,8 +57,8 @@ class HttpSettings:
     @contextmanager
     def account(self, ledger: Path, *, add: bool = True) -> Iterator[None]:
         """Counts in what earlier attempts have spent, so that the limit holds for all of them together."""
-        with suppress(OSError, ValueError):
-            self.spent += int(ledger.read_text())
+        with log.ignoring(f"reading {ledger}", OSError, ValueError):
+            self.spent += int(ledger.read_text()) if ledger.exists() else 0
         self._ledger = ledger if add and self.limit else None
         try:
             yield
@@ -73,6 +69,6 @@ class HttpSettings:
     def _note(self) -> None:
         self._noted = self.spent
         if self._ledger:
-            with suppress(OSError):
+            with log.ignoring(f"writing {self._ledger}"):
                 self._ledger.parent.mkdir(parents=True, exist_ok=True)
                 self._ledger.write_text(str(self.spent))

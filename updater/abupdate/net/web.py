@@ -1,12 +1,12 @@
 """Reading a bundle from a web server, by Range where the server honours it."""
 
-import http.client
 import re
 import urllib.parse
 
 from abupdate.errors import Code, Error
-from abupdate.net.client import FAULTS, Client
+from abupdate.net.client import Client
 from abupdate.net.settings import HttpSettings
+from abupdate.net.transfer import CUT_SHORT, Fault, Transfer
 
 _STEP = 32 * 1024
 
@@ -25,10 +25,11 @@ class WebSource:
         self.name = self._client.name
         self.size: int | None = None
         self.seeks = True
-        self._response: http.client.HTTPResponse | None = None
+        self._response: Transfer | None = None
         self._first = b""
         self._position = 0
         self._end: int | None = None  # None while the response is the whole file
+        self._furthest_end = -1  # of the answers that had no length
 
     def read(self, offset: int, size: int, *, until: int = 0) -> bytes:
         # The first read runs past the envelope. Going back would cost a server without Range a second GET.
@@ -50,7 +51,7 @@ class WebSource:
                     data += part
                     self._client.got_further()
                 return bytes(data)
-            except FAULTS as fault:
+            except Fault as fault:
                 self.close()
                 self._client.wait_out(fault)
 
@@ -69,23 +70,32 @@ class WebSource:
             self._position += len(passed)
         data = self._response.read(size)
         self._position += len(data)
-        if len(data) < size and self.size is not None and self._position < self.size:
-            raise ConnectionError("the connection ended early")
+        if len(data) < size:
+            if self.size is None and self._response.open_ended:
+                # It is the file's end, and no dropped link, once a second answer has ended there too.
+                if self._position == self._furthest_end:
+                    self.size = self._position
+                    return data
+                self._furthest_end = max(self._furthest_end, self._position)
+                raise Fault("the answer has no length, and may be cut short")
+            if self.size is not None and self._position < self.size:
+                raise Fault(CUT_SHORT)
         return data
 
     def _request(self, start: int, end: int) -> None:
         self.close()
         response = self._response = self._client.open({"Range": f"bytes={start}-{end - 1}"})
-        self.seeks = response.status == 206
+        # Some servers, such as rclone's for S3, send a range under status 200.
+        self.seeks = response.status == 206 or "content-range" in response.headers
         if not self.seeks:
             self._position, self._end, self.size = 0, None, response.length
             return
         digits = r"\d{1,18}"
         pattern = rf"bytes ({digits})-({digits})/({digits}|\*)"
-        match = re.fullmatch(pattern, response.headers.get("Content-Range", ""))
+        match = re.fullmatch(pattern, response.headers.get("content-range", ""))
         if not match or int(match[1]) > start:
             raise Error(
-                f"{self.name}: the server sent another range than asked",
+                f"{self.name}: the server sent another Content-Range than asked",
                 hint="Check the server.",
                 code=Code.BAD_ANSWER,
             )
