@@ -60,7 +60,7 @@ def test_every_named_path_of_the_repository_exists():
 
 def test_every_named_test_exists():
     """A test is named by its file below tests/, by its function, or as FILE::FUNCTION."""
-    in_files = mentions(r"\b((?:unit|disk|vm)/[\w/]+\.py)(?:::(\w+))?")
+    in_files = mentions(r"(?<!abupdate/)\b((?:unit|disk|vm)/[\w/]+\.py)(?:::(\w+))?")
     assert [(page, file) for page, (file, _) in in_files if not (TESTS / file).exists()] == []
     assert [
         (page, file, name) for page, (file, name) in in_files if name and name not in defined_in(TESTS / file)
