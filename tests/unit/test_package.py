@@ -21,6 +21,7 @@ LAYERS = [
     "vm",
     "build",
     "host",
+    "pi",
     "fleet",
     "device",
     "boot",
@@ -33,7 +34,7 @@ LAYERS = [
 ]
 MAY_IMPORT = {name: set(LAYERS[at + 1 :]) for at, name in enumerate(LAYERS)}
 
-NOT_SHIPPED = {"build", "host", "vm"}
+NOT_SHIPPED = {"build", "host", "pi", "vm"}
 MODULES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
         path.read_text()

@@ -54,7 +54,7 @@ def test_no_secret_or_identity_is_baked_in(built, image_key):
     ]
     shipped = {path.name for path in tree.glob("usr/lib/python3/dist-packages/abupdate/*")}
     assert "device" in shipped
-    assert not shipped & {"build", "host", "vm"}
+    assert not shipped & {"build", "host", "pi", "vm"}
 
 
 @pytest.mark.strategy("snapshot")
