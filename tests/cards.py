@@ -107,6 +107,7 @@ class Releases:
 
     def __init__(self, folder, key, more=lambda number: {}):
         self.folder, self.key, self.more = folder, key, more
+        self.config_txt, self.card = "", Card
 
     def tree(self, number):
         tree = self.folder / str(number)
@@ -132,7 +133,7 @@ class Releases:
         return path
 
     def image(self, path, strategy):
-        firmware = put(self.folder, "firmware/config.txt", "").parent
+        firmware = put(self.folder, "firmware/config.txt", self.config_txt).parent
         release = pack.describe(self.tree(1), version="1", compatible="box")
         disk_image.make_image(
             path,
@@ -235,8 +236,8 @@ class Card:
 
     def settle(self):
         """The supervisor's part of a boot. A trial stays in its health checks, and any other passes them."""
-        on_trial = self.this_boot.resets_on_failure
         _, self.verdict = supervisor.start(self.this_boot)
+        on_trial = self.this_boot.resets_on_failure
         if not on_trial and self.entries()[0]["abupdate.install"] == str(self.this_boot.number):
             supervisor.conclude(self.this_boot, None)
         return int(self.this_boot.version)

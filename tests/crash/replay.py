@@ -11,7 +11,7 @@ from crash.states import Log
 
 @contextmanager
 def powered(path, releases, work):
-    card = Card(path, releases, work / "mounts")
+    card = releases.card(path, releases, work / "mounts")
     try:
         yield card
     finally:

@@ -10,9 +10,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from cards import Card, Releases, sh
-from crash import data, recorder
+from crash import boot_sets, data, recorder
 from crash.replay import Replay, finish_update, powered
 from crash.states import Log
+from pi_cards import PiReleases
 from trees import put
 
 USER_FILES = {"var/mine": "data", "etc/mine": "a setting"}
@@ -83,9 +84,31 @@ DATA_SCENARIOS = {
     "with-data": Scenario(data.update, data.roll_back, data.finish_rollback, 1),
     "reset": Scenario(data.prepare, data.reset, data.finish_reset, 1, formats_data=True),
 }
+
+
+def _update_twice(card):
+    card.update(2)
+    card.update(3)
+
+
+# These write to the firmware partition. The last two start from a card without slots.
+SET_SCENARIOS = {
+    "set-apply": Scenario(_update, lambda card: card.apply(3), boot_sets.finish_update(3), 3),
+    "set-commit": Scenario(_stage_three, Card.commit, boot_sets.finish_update(3), 3),
+    # Staging 4 has overwritten the set of 2.
+    "set-rollback": Scenario(
+        _update_twice,
+        lambda card: card.rollback("2"),
+        boot_sets.finish_rollback,
+        2,
+        lambda card: card.apply(4),
+    ),
+    "slots-arm": Scenario(boot_sets.stage_without_set, Card.commit, boot_sets.finish_move, 2),
+    "slots-move": Scenario(boot_sets.await_move, boot_sets.pass_checks, boot_sets.finish_move, 2),
+}
 CASES = [
     *itertools.product(["seed", "snapshot"], SCENARIOS),
-    *(("snapshot", name) for name in DATA_SCENARIOS),
+    *(("snapshot", name) for name in (*DATA_SCENARIOS, *SET_SCENARIOS)),
 ]
 
 
@@ -103,9 +126,11 @@ def _recording(image, work):
 
 
 def record(releases, work, strategy, name):
-    scenario, before = {**SCENARIOS, **DATA_SCENARIOS}[name], work / "before.img"
+    scenario, before = {**SCENARIOS, **DATA_SCENARIOS, **SET_SCENARIOS}[name], work / "before.img"
     if name in DATA_SCENARIOS:
         releases = Releases(work / "app", releases.key, data.shipped)
+    if name in SET_SCENARIOS:
+        releases = PiReleases(work / "pi", releases.key, slots=name.startswith("set-"))
     live = releases.image(work / "live.img", strategy)
     with powered(live, releases, work) as card:
         card.boot()

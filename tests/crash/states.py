@@ -39,7 +39,7 @@ class Log:
             for epoch in self.epochs:
                 parts = []
                 for offset, data in epoch:
-                    size = 512 if self.partition_at(offset) in ("esp", "table") else 4096
+                    size = 512 if self.partition_at(offset) in ("esp", "firmware", "table") else 4096
                     for at in range(0, len(data), size):
                         part = data[at : at + size]
                         new = {offset + at + n: part[n : n + 512] for n in range(0, len(part), 512)}
@@ -71,7 +71,8 @@ class Log:
         """The state at every flush, and so many partial ones after each."""
         for flushes in range(len(self.parts)):
             yield State(flushes)
-            yield from self.partial_states(flushes, on_esp if "esp" in self.touched(flushes) else elsewhere)
+            on_fat = {"esp", "firmware"} & self.touched(flushes)
+            yield from self.partial_states(flushes, on_esp if on_fat else elsewhere)
         yield State(len(self.parts))
 
     def writes(self, state):

@@ -76,7 +76,7 @@ def test_no_modules_import_each_other():
 def test_a_device_knows_its_boot_loader_only_by_the_interface():
     users = [module for module in MODULES if package_of(module) in ("device", "fleet", "cli")]
     used = {name for module in users for name in imports(module) if package_of(name) == "boot"}
-    assert used == {"abupdate.boot.loader", "abupdate.boot.deployment"}
+    assert used == {f"abupdate.boot.{name}" for name in ("loader", "deployment", "slots", "boot_set")}
 
 
 def test_only_the_state_machine_changes_a_trial():
@@ -89,7 +89,10 @@ def test_only_the_state_machine_changes_a_trial():
         if node.attr in ("set_default", "set_one_shot")
         or (node.attr in fields and isinstance(node.ctx, ast.Store))
     }
-    assert writers == {"abupdate.device.lifecycle.trial", "abupdate.device.state"}  # which decodes them
+    # The second only notes which set belongs to the trial, and the third decodes the file.
+    assert writers == {
+        f"abupdate.device.{name}" for name in ("lifecycle.trial", "lifecycle.boot_sets", "state")
+    }
 
 
 def test_every_error_has_a_code_and_the_docs_explain_each():

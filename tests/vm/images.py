@@ -9,7 +9,7 @@ import signal
 import sys
 
 from abupdate.build.image import mkosi, workspace
-from abupdate.host import cache, tools
+from abupdate.host import cache, loaders, tools
 from abupdate.signing import keys
 
 PACKAGE, *CONFIGURATION = workspace.sources()
@@ -60,3 +60,4 @@ if __name__ == "__main__":
     for name in sys.argv[1:]:
         strategy, *profiles = name.split("-")
         Images().build(strategy, profiles)
+    loaders.ensure(loaders.VIRT)

@@ -95,7 +95,7 @@ def test_both_strategies_have_the_same_bundle(built, images):
 @pytest.mark.strategy("snapshot", full="seed")
 def test_the_firmware_partition_serves_every_board(image):
     listed = subprocess.run(
-        ["mdir", "-b", "-i", f"{image}@@4M", "::"],
+        ["mdir", "-b", "-/", "-i", f"{image}@@4M", "::"],
         capture_output=True,
         text=True,
         check=True,
@@ -108,8 +108,10 @@ def test_the_firmware_partition_serves_every_board(image):
         "start4.elf",
         "fixup4.dat",
         "config.txt",
-        "u-boot.bin",
+        "start-a.elf",
+        "start4-a.elf",
+        "slot-a/u-boot.bin",
     ]
-    assert {f"::/{name}" for name in needed + [f"bcm{board}.dtb" for board in boards]} <= set(
+    assert {f"::/{name}" for name in needed + [f"slot-a/bcm{board}.dtb" for board in boards]} <= set(
         listed.stdout.split()
     )

@@ -24,6 +24,7 @@ def page(device):
     return device.run("busybox", "wget", "-qO-", "http://127.0.0.1:8080/").output
 
 
+@pytest.mark.full
 @pytest.mark.strategy("snapshot")
 def test_a_pi_3_commits_a_release_with_a_hat(machines, new_card, release, cli, scratch):
     card = copy_of(new_card, scratch / "card.img")

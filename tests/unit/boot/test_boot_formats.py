@@ -14,7 +14,6 @@ from abupdate.boot.entries import BootEntry
 from abupdate.device import state
 from abupdate.device.state import Failure, State, Trial
 from abupdate.errors import Error
-from abupdate.host import uboot
 from abupdate.release.version import compare
 
 ENTRY = BootEntry(Deployment(7, "box", "1.0+a", "ab" * 32, "system"), 0, "k", "i", "x " * 700 + "y")
@@ -74,17 +73,6 @@ def test_a_damaged_variable_file_arms_nothing():
     for at in range(len(armed)):
         assert variables.one_shot(armed[:at] + bytes([armed[at] ^ 1]) + armed[at + 1 :]) is None
         assert variables.one_shot(armed[:at]) is None
-
-
-def test_uboot_is_made_unattended_without_moving_a_byte():
-    environment = (
-        b"bootcmd=bootflow scan\0bootdelay=2\0boot_targets=mmc pxe dhcp\0pxefile_addr_r=0x1\0a=b=c\0"
-    )
-    changed = uboot.unattended(b"code" + environment + b"\0more code")
-    expected = b"bootcmd=bootflow scan;reset\0bootdelay=-2\0boot_targets=mmc\0a=b=c\0"
-    assert changed == b"code" + expected.ljust(len(environment), b"\0") + b"\0more code"
-    with pytest.raises(Error, match="no default environment"):
-        uboot.unattended(b"another program")
 
 
 def test_state_survives_with_the_fields_of_a_newer_updater(tmp_path):

@@ -1,4 +1,4 @@
-"""The boot loader, as the life cycle sees it: a list of deployments, a default, and a one-shot."""
+"""The boot loader, as the life cycle sees it: a list of deployments, a default, a one-shot, and boot sets."""
 
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -10,6 +10,7 @@ from abupdate import log, progress
 from abupdate.boot import entries, oneshot
 from abupdate.boot.deployment import Deployment
 from abupdate.boot.entries import BootEntry
+from abupdate.boot.slots import Slots
 from abupdate.disk.fat import Fat
 from abupdate.errors import Code, Error
 
@@ -27,6 +28,7 @@ class BootLoader:
     def __init__(self, partitions: Path, root: Path | None) -> None:
         """`partitions` has the disk's partitions by name. `root` is None for a disk on a workstation."""
         self._fat, self._root = Fat(partitions / "esp"), root
+        self.slots = Slots(Fat(partitions / "firmware", "firmware"), self._fat, root)
         self._one_shot = oneshot.choose(root, self._fat)
         self._cache: dict[str, BootEntry | None] | None = None
         self._repaired = False
@@ -66,8 +68,18 @@ class BootLoader:
         name = self._one_shot.get()
         return next((entry.deployment for entry in self._entries() if entry.name == name), None)
 
-    def set_one_shot(self, deployment: Deployment | None) -> None:
-        self._one_shot.set(deployment and entries.name_of(deployment))
+    def set_one_shot(self, deployment: Deployment | None, *, slot: str | None = None) -> None:
+        """With `slot`, the next boot also asks the firmware to start that slot's boot set, once."""
+        program = None if slot is None else self.slots.aim_tryboot(slot)
+        self._one_shot.set(deployment and entries.name_of(deployment), program)
+
+    def tryboot_armed(self) -> bool:
+        return bool(self._one_shot.program())
+
+    @property
+    def uses_boot_sets(self) -> bool:
+        """Only a Pi's firmware reads them. A disk on a workstation is taken to be for one."""
+        return self.board is None or self.board.startswith(b"raspberrypi,")
 
     def space(self, release: "Manifest") -> tuple[int, int]:
         """The bytes that a further deployment of this release needs, and those that are free."""

@@ -18,7 +18,10 @@ _VOLATILE = "RTStorageVolatile-b2ac5fc9-92b7-4acd-aeac-11e818c3130c"
 class OneShot(Protocol):
     def get(self) -> str | None: ...
 
-    def set(self, entry: str | None) -> None: ...
+    def program(self) -> str | None: ...
+
+    def set(self, entry: str | None, program: str | None = None) -> None:
+        """`program` is an EFI program on the boot partition, to be started once before systemd-boot."""
 
 
 class InFile:
@@ -37,12 +40,16 @@ class InFile:
     def get(self) -> str | None:
         return variables.one_shot(self._read())
 
-    def set(self, entry: str | None) -> None:
+    def program(self) -> str | None:
+        return variables.boot_next(self._read())
+
+    def set(self, entry: str | None, program: str | None = None) -> None:
         old = self._read()
-        new = variables.with_one_shot(old, entry)
-        if variables.one_shot(old) != entry and not (old and self._fat.overwrite(variables.FILE, new)):
+        new = variables.with_one_shot(old, entry, program)
+        differs = (variables.one_shot(old), variables.boot_next(old)) != (entry, program)
+        if differs and not (old and self._fat.overwrite(variables.FILE, new)):
             # The file is lost, or has outgrown its cluster. U-Boot makes its own variables anew.
-            self._fat.create(variables.FILE, variables.with_one_shot(b"", entry))
+            self._fat.create(variables.FILE, variables.with_one_shot(b"", entry, program))
 
 
 class InFirmware:
@@ -55,7 +62,10 @@ class InFirmware:
         except FileNotFoundError:
             return None
 
-    def set(self, entry: str | None) -> None:
+    def program(self) -> str | None:
+        return None  # only a Pi has a use for one, and it runs U-Boot
+
+    def set(self, entry: str | None, program: str | None = None) -> None:
         if self.get() != entry:
             run("bootctl", "set-oneshot", entry or "")
         if self.get() != entry:

@@ -141,6 +141,10 @@ def _status_rows(data: dict[str, Any]) -> Iterator[tuple[str, object]]:
     if trial := data["trial"]:
         armed = ", armed" if trial["armed"] else ""
         yield "Trial", f"{trial['version']}, try {trial['try']} of {trial['tries']}{armed}"
+    if boot_set := data["boot_set"]:
+        text = f"{boot_set['id']}, in slot {boot_set['slot']}" if boot_set["id"] else "as it was flashed"
+        yield "Boot set", text + (f"; {boot_set['trial']['id']} is being tried" if boot_set["trial"] else "")
+        yield "Warning", boot_set["problem"]
     yield "Rollback", f"to {data['rollback_to']}" if data["rollback_to"] else "nothing to roll back to"
     if fallback := data["fallback"]:
         yield "Fallback", f"from {fallback['version']}: {fallback['reason']}"

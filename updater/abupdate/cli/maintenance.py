@@ -92,5 +92,5 @@ def verify(args: Namespace) -> None:
 
 
 def _finding_text(finding: dict[str, Any]) -> str:
-    where = " on the boot partition" if finding["where"] == "boot" else ""
+    where = f" on the {finding['where']} partition" if finding["where"] in ("boot", "firmware") else ""
     return f"{finding['path']}{where}: {', '.join(finding['what'])}"

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 
+from abupdate.boot import boot_set
 from abupdate.cli import report
 from abupdate.errors import Code, Error
 from abupdate.progress import format_size
@@ -85,11 +86,14 @@ def diff(args: Namespace) -> None:
         "new": new.version,
         "packages": [package._asdict() for package in packages],
         "files": [file._asdict() for file in files],
+        "boot_set_changed": any(file.path.startswith(f"/{boot_set.FOLDER}/") for file in files),
     }
     lines = [f"From release {old.version} to {new.version}", f"Packages that differ: {len(packages)}"]
     for name, was, now in packages:
         change = "changed" if was and now else "added" if now else "removed"
         lines.append(f"  {change:8}{name} {' -> '.join(filter(None, (was, now)))}")
+    if data["boot_set_changed"]:
+        lines.append("The boot set differs, so a Pi tries the new one through its firmware")
     lines.append(f"Paths that differ: {len(files)}")
     for path, change, what in files:
         lines.append(f"  {change:8}{path}" + (f" ({', '.join(what)})" if what else ""))

@@ -47,6 +47,30 @@ class Action:
 
 
 @dataclass
+class SetTrial:
+    """A boot set in the idle slot, on its way to being the active one."""
+
+    deployment: int
+    slot: str
+    id: str
+    tries: int  # as the release's trial counts them; an older updater arms a further try without the set
+    alone: bool = False  # its release is committed already
+    needs_server: bool = False  # when alone
+    started: bool = False
+    probing: bool = False  # it did not start, and the next boot tests the firmware with the active set
+    proven: bool = False  # it becomes the active one as soon as its deployment is the default
+
+
+@dataclass
+class BootSets:
+    trial: SetTrial | None = None
+    tryboot_works: bool = False
+    declined: str = ""  # the set that is not in use, and gets no further trial of its own
+    reason: str = ""  # why
+    proven: list[int] = field(default_factory=list)  # the deployments that have run on their own set
+
+
+@dataclass
 class Transition:
     time: str
     version: str
@@ -69,13 +93,14 @@ class State:
     events: list[list[str]] = field(default_factory=list)  # those that the hooks have yet to hear of
     last_deployment: int = 0  # no number up to this one is given out again
     history: list[Transition] = field(default_factory=list)
+    boot_sets: BootSets = field(default_factory=BootSets)
     unknown: dict[str, Any] = field(default_factory=dict)  # a newer updater's fields, kept for it
 
     def rejection(self, release_id: str) -> Failure | None:
         return next((failure for failure in self.rejected if failure.id == release_id), None)
 
 
-_Record = TypeVar("_Record", Action, Failure, Transition, Trial)
+_Record = TypeVar("_Record", Action, BootSets, Failure, SetTrial, Transition, Trial)
 
 
 def _record(kind: type[_Record], values: dict[str, Any]) -> _Record:
@@ -109,6 +134,8 @@ def _decode(data: bytes) -> State:
     state.events = [[str(event), str(version)] for event, version in values.pop("events", [])]
     state.last_deployment = int(values.pop("last_deployment", 0))
     state.history = [_record(Transition, transition) for transition in values.pop("history", [])]
+    state.boot_sets = _record(BootSets, sets := values.pop("boot_sets", {}))
+    state.boot_sets.trial = sets.get("trial") and _record(SetTrial, sets["trial"])
     state.unknown = values
     return state
 

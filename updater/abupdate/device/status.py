@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from abupdate import log
 from abupdate.boot.deployment import Deployment, DeploymentState
 from abupdate.device import reset
 from abupdate.device.model import Device
@@ -23,6 +24,21 @@ def _state_of(device: Device, deployment: Deployment) -> str:
 
 def _failure(failure: Failure) -> dict[str, Any]:
     return {"version": failure.version, "id": failure.id, "reason": failure.reason}
+
+
+def _boot_set(device: Device) -> dict[str, Any] | None:
+    sets, slots = device.state.boot_sets, device.loader.slots
+    with log.ignoring("reading config.txt"):
+        if device.loader.uses_boot_sets:
+            active = slots.active()
+            return {
+                "id": active.id or None,
+                "slot": active.name or None,
+                "booted_slot": slots.booted() or None,
+                "trial": sets.trial and {"id": sets.trial.id, "slot": sets.trial.slot},
+                "problem": sets.reason or None,
+            }
+    return None
 
 
 def status(device: Device) -> dict[str, Any]:
@@ -49,6 +65,7 @@ def status(device: Device) -> dict[str, Any]:
         "rollback_to": target and target.version,
         "health": device.boot and device.boot.health,
         "trial": trial,
+        "boot_set": _boot_set(device),
         "releases": [
             {
                 "version": deployment.version,

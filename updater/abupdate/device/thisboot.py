@@ -91,5 +91,8 @@ class ThisBoot(NamedTuple):
         """The initrd makes this file in a trial, and abupdate-fallback.service runs only if it exists."""
         return (self.folder / initrd.TRIAL_FILE).exists()
 
+    def reset_on_failure(self) -> None:
+        (self.folder / initrd.TRIAL_FILE).touch()
+
     def stay_up(self) -> None:
         (self.folder / initrd.TRIAL_FILE).unlink(missing_ok=True)

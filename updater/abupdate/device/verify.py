@@ -3,7 +3,10 @@
 from typing import NamedTuple
 
 from abupdate import log
+from abupdate.boot import boot_set
 from abupdate.boot.deployment import Deployment
+from abupdate.boot.slots import Slot
+from abupdate.device.lifecycle import boot_sets
 from abupdate.device.model import Device
 from abupdate.device.outcome import Outcome, Result
 from abupdate.device.storage import error_counters
@@ -14,7 +17,7 @@ from abupdate.tree.inspection import Damage
 
 
 class Finding(NamedTuple):
-    where: str  # release, boot or manifest
+    where: str  # release, boot, firmware or manifest
     path: str
     what: list[str]
 
@@ -49,7 +52,25 @@ def verify(device: Device, deployment: Deployment) -> list[Finding]:
         for damage in damage_of(device, deployment, release.entries)
     ]
     lacking = device.loader.damaged_files(deployment, release)
-    return found + [Finding("boot", f"/{name}", ["content"]) for name in lacking]
+    found += [Finding("boot", f"/{name}", ["content"]) for name in lacking]
+    # The set is compared with the release's copy, so that has to be sound.
+    if any(finding.path.startswith(f"/{boot_set.FOLDER}") for finding in found):
+        return found
+    return found + boot_set_damage(device, deployment)
+
+
+def boot_set_damage(device: Device, deployment: Deployment) -> list[Finding]:
+    """Nothing, unless the deployment's set is the active one, or the one that it is to be tried with."""
+    slots, trial = device.loader.slots, boot_sets.trial_of(device, deployment)
+    if not (files := boot_sets.of(device, deployment)):
+        return []
+    slot = Slot(trial.slot, trial.id) if trial else slots.active()
+    damaged = slots.damaged(files, slot.name) if files.id == slot.id else {}
+    return [
+        Finding("boot" if partition == "esp" else partition, f"/{name}", ["content"])
+        for partition, names in damaged.items()
+        for name in names
+    ]
 
 
 def require_intact(device: Device, deployment: Deployment) -> Outcome:

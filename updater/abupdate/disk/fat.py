@@ -5,11 +5,14 @@ and a device runs the same code as a workstation whose kernel lacks vfat.
 """
 
 import errno
+import itertools
 import mmap
 import os
 import re
 import struct
 import subprocess
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,6 +25,8 @@ if TYPE_CHECKING:
     from _hashlib import HASH
 
 _ENVIRONMENT = {"MTOOLS_SKIP_CHECK": "1", "MTOOLSRC": os.devnull, "MTOOLS_LOCK_TIMEOUT": "60"}
+_DRAFT = "DRAFT.TMP"
+_BLOCK = 128 * 1024
 _FAILING = "The card may be failing; see the kernel's log."
 
 
@@ -39,6 +44,16 @@ class Fat:
     def names(self, folder: str) -> list[str]:
         lines = self._tool("mdir", "-a", "-b", f"::/{folder}").decode(errors="replace").splitlines()
         return [line.rpartition("/")[2] for line in lines if not line.endswith("/")]
+
+    def walk(self) -> list[str]:
+        """The paths of all files, and of all folders with a / at their end."""
+        lines = self._tool("mdir", "-a", "-b", "-/", "::/").decode(errors="replace").splitlines()
+        return [line.removeprefix("::/") for line in lines]
+
+    def read_optional(self, name: str) -> bytes | None:
+        """None for a file that is missing, or that a power cut has left unreadable."""
+        result = run("mtype", "-i", self.device, f"::/{name}", check=False, environment=_ENVIRONMENT)
+        return None if result.returncode else result.stdout
 
     def read(self, name: str, *, secret: bool = False) -> bytes:
         return self._tool("mtype", f"::/{name}", secret=secret)
@@ -72,19 +87,16 @@ class Fat:
         self._tool("mcopy", "-D", "o", source.absolute(), f"::/{name}")
         self._read_back(name, sha256)
 
-    def delete(self, name: str) -> None:
-        self._tool("mdel", f"::/{name}")
+    def delete(self, *names: str) -> None:
+        self._tool("mdel", *(f"::/{name}" for name in names))
         self._flush()
 
     def shred(self, name: str) -> None:
         """Deletes a file, whose bytes would otherwise stay readable."""
-        fd = os.open(self.device, os.O_RDWR | os.O_DIRECT)
-        try:
+        with self._direct() as fd:
             origin, size, _ = _geometry(fd)
             for cluster in self._clusters(name):
                 _patch(fd, origin + cluster * size, bytes(size))
-        finally:
-            os.close(fd)
         self.delete(name)
 
     def overwrite(self, name: str, data: bytes) -> bool:
@@ -93,9 +105,7 @@ class Fat:
         Returns False, with nothing written, if the file or `data` needs more or fewer clusters.
         """
         clusters = self._clusters(name)
-        # Direct, because the page cache would write a sector's neighbours as well.
-        fd = os.open(self.device, os.O_RDWR | os.O_DIRECT)
-        try:
+        with self._direct() as fd:
             origin, size, root = _geometry(fd)
             if len(clusters) != 1 or not 0 < len(data) <= size:
                 return False
@@ -103,13 +113,61 @@ class Fat:
             folder = name.rpartition("/")[0]
             for cluster in self._clusters(folder) if folder else [root]:
                 records = _read_sectors(fd, origin + cluster * size, size)
-                if (resized := _resized(records, clusters[0], len(data))) is not None:
-                    _patch(fd, origin + cluster * size, resized)
+                if (at := _record_of(records, clusters[0])) is not None:
+                    _patch(fd, origin + cluster * size, records[: at + 28] + struct.pack("<I", len(data)))
                     break
-        finally:
-            os.close(fd)
         self._read_back(name, _hasher(data).digest())
         return True
+
+    def replace(self, name: str, data: bytes) -> None:
+        """Changes a file in the top folder, whatever its size, by the write of a single sector."""
+        if not self._clusters(name):
+            self.create(name, data)  # it is empty, so nothing can be lost
+            return
+        self.create(_DRAFT, data)
+        [old, *_], [new, *_] = self._clusters(name), self._clusters(_DRAFT)
+        with self._direct() as fd:
+            # The draft loses its name first: fsck.fat would cut short a file that shares its clusters.
+            self._edit_record(fd, new, lambda record: b"\xe5" + record[1:])
+            place = struct.pack("<H4xHI", new >> 16, new & 0xFFFF, len(data))
+            self._edit_record(fd, old, lambda record: record[:20] + place[:2] + record[22:26] + place[6:])
+        self._read_back(name, _hasher(data).digest())
+        self.check()  # frees the old clusters
+
+    def _edit_record(self, fd: int, first: int, edit: Callable[[bytes], bytes]) -> None:
+        origin, size, root = _geometry(fd)
+        table, cluster = _table(fd), root
+        while 2 <= cluster < len(table):
+            records = _read_sectors(fd, origin + cluster * size, size)
+            if (at := _record_of(records, first)) is not None:
+                _patch(fd, origin + cluster * size, records[:at] + edit(records[at : at + 32]))
+                return
+            cluster = table[cluster]
+        raise Error(f"{self._name} has lost a file", hint=_FAILING, code=Code.DAMAGED_DISK)
+
+    def zero_free_space(self) -> None:
+        """A power cut can add a free cluster to a folder, whose old content would then pass for files."""
+        with self._direct() as fd:
+            origin, size, _ = _geometry(fd)
+            table, start = _table(fd), 2
+            for is_used, group in itertools.groupby(table[2:], bool):
+                end = start + len(list(group))
+                for at in range(start * size, start * size if is_used else end * size, _BLOCK):
+                    length = min(_BLOCK, end * size - at)
+                    if _read_sectors(fd, origin + at, length) != bytes(length):
+                        with mmap.mmap(-1, length) as zeros:
+                            os.pwrite(fd, zeros, origin + at)
+                start = end
+            os.fsync(fd)
+
+    @contextmanager
+    def _direct(self) -> Iterator[int]:
+        """Direct, because the page cache would write a sector's neighbours as well."""
+        fd = os.open(self.device, os.O_RDWR | os.O_DIRECT)
+        try:
+            yield fd
+        finally:
+            os.close(fd)
 
     def _clusters(self, name: str) -> list[int]:
         spans = re.findall(rb"<(\d+)(?:-(\d+))?>", self._tool("mshowfat", f"::/{name}"))
@@ -168,12 +226,22 @@ def _geometry(fd: int) -> tuple[int, int, int]:
     return (reserved + fats * fat_sectors - 2 * per_cluster) * sector, per_cluster * sector, root
 
 
-def _resized(records: bytes, cluster: int, size: int) -> bytes | None:
-    """A folder's records, with a new size for the file that starts at `cluster`."""
+def _table(fd: int) -> list[int]:
+    """For each cluster, the next one of its file. 0 marks a free one."""
+    boot = _read_sectors(fd, 0, SECTOR)
+    sector, reserved, sectors, fat_sectors = struct.unpack_from("<HxH16xII", boot, 11)
+    origin, size, _ = _geometry(fd)
+    table = _read_sectors(fd, reserved * sector, fat_sectors * sector)
+    count = (sectors * sector - origin) // size
+    return [entry & 0x0FFFFFFF for [entry] in struct.iter_unpack("<I", table[: 4 * count])]
+
+
+def _record_of(records: bytes, cluster: int) -> int | None:
+    """Where a folder's records describe the file that starts at `cluster`."""
     for at in range(0, len(records), 32):
         first, attributes, high, low = struct.unpack_from("<B10xB8xH4xH", records, at)
         if first not in (0, 0xE5) and attributes != 0x0F and high << 16 | low == cluster:
-            return records[: at + 28] + struct.pack("<I", size) + records[at + 32 :]
+            return at
     return None
 
 

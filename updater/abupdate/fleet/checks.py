@@ -7,7 +7,10 @@ from abupdate.device.thisboot import ThisBoot
 
 def run(boot: ThisBoot) -> None:
     health.run_executables(dropins.folders(boot.root, "health.d"), boot.check_note)
-    if boot.resets_on_failure and (trial := state.load(boot.state).trial) and trial.needs_server:
+    if not boot.resets_on_failure:
+        return
+    stored = state.load(boot.state)
+    if any(trial and trial.needs_server for trial in (stored.trial, stored.boot_sets.trial)):
         from abupdate.fleet import server  # only now, since most boots need no network
 
         server.require_in_trial(boot)

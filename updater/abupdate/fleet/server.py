@@ -57,8 +57,7 @@ def trouble(device: Device) -> str | None:
 def require_in_trial(boot: ThisBoot) -> None:
     """The built-in health check. It keeps trying, until the deadline ends the trial."""
     with attach.running(boot, write=False) as device:
-        current = trial.undecided(device)
-        if not current or not current.needs_server or not device.config.network_check:
+        if not trial.needs_server(device) or not device.config.network_check:
             return
         if not device.config.server:
             boot.check_note.write_text("for a channel")

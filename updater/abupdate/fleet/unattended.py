@@ -7,6 +7,7 @@ import time
 from abupdate import parsing, process, progress
 from abupdate.device import attach
 from abupdate.device.config import Config
+from abupdate.device.lifecycle import boot_sets
 from abupdate.device.model import Device
 from abupdate.device.thisboot import ThisBoot
 from abupdate.errors import Error, Outage, explain, printable
@@ -60,7 +61,8 @@ def run(boot: ThisBoot) -> None:
             server = Server(device)
             step = server.follow(Request())
             progress.say(step.outcome.message)
-            soon = _reboot_or_wait(device, step) if step.ready else soon
+            if step.ready or boot_sets.waits_for_reboot(device):
+                soon = _reboot_or_wait(device, step)
     except Outage as outage:
         soon, later = _jittered(_AFTER_OUTAGE), min(outage.retry_after, 86400)
         raise
@@ -100,8 +102,9 @@ def reboot(device: Device) -> float:
 
 
 def _hold(device: Device, why: str, seconds: float) -> float:
-    assert device.boot and device.staged
-    progress.say(message := f"Release {device.staged.version} waits for the reboot: {why}.")
+    assert device.boot
+    what = f"Release {device.staged.version}" if device.staged else "The boot set"
+    progress.say(message := f"{what} waits for the reboot: {why}.")
     device.boot.note_check("reboot-needed", message)
     return seconds
 

@@ -3,17 +3,17 @@
 from enum import Enum
 from pathlib import Path
 
-from abupdate.disk import table
-from abupdate.host import uboot
+from abupdate.host import loaders
 from abupdate.host.tools import Tools
 from abupdate.process import run
+from abupdate.vm.firmware import Firmware
 from abupdate.vm.qemu import escaped
 
 
 class Board(Enum):
     VIRT = "virt"  # with U-Boot
     EDK2 = "edk2"  # the same machine, with EDK2's UEFI
-    RASPI3B = "raspi3b"  # with the image's own U-Boot and device tree; it has no network
+    RASPI3B = "raspi3b"  # with the image's own boot set, loaded by a model of the firmware; it has no network
     MULTIPATH = "multipath"  # two SCSI paths to the disk; EDK2, since U-Boot cannot boot from them
 
     @property
@@ -21,11 +21,15 @@ class Board(Enum):
         return 2 if self is Board.MULTIPATH else 0
 
 
-def arguments(board: Board, tools: Tools, image: Path, work: Path) -> list[str]:
+def arguments(board: Board, tools: Tools, work: Path, pi: Firmware) -> list[str]:
     """They use the block node "disk", the network "net", and the chardevs "console" and "agent"."""
     if board is Board.RASPI3B:
-        return _raspi3b(tools, image, work)
-    firmware = _uboot(tools, work) if board is Board.VIRT else _edk2(tools, work)
+        return _raspi3b(pi)
+    firmware = (
+        ["-bios", str(loaders.ensure(loaders.VIRT) / "u-boot.bin")]
+        if board is Board.VIRT
+        else _edk2(tools, work)
+    )
     return [
         # With no source of randomness there is no KASLR. That would force page table isolation on,
         # which makes QEMU flush its TLB at every system call, and a boot take half as long again.
@@ -36,12 +40,6 @@ def arguments(board: Board, tools: Tools, image: Path, work: Path) -> list[str]:
         *("-device", "virtio-serial-pci", "-device", "virtserialport,chardev=agent"),
         *("-device", "i6300esb"),
     ]
-
-
-def _uboot(tools: Tools, work: Path) -> list[str]:
-    binary = work / "u-boot.bin"
-    binary.write_bytes(uboot.unattended((tools.tree / "usr/lib/u-boot/qemu_arm64/u-boot.bin").read_bytes()))
-    return ["-bios", str(binary)]
 
 
 def _edk2(tools: Tools, work: Path) -> list[str]:
@@ -55,19 +53,9 @@ def _edk2(tools: Tools, work: Path) -> list[str]:
     ]
 
 
-def _raspi3b(tools: Tools, image: Path, work: Path) -> list[str]:
-    # QEMU does not run the Pi's firmware, so this loads the two files that the firmware would.
-    partition = f"{image}@@{table.read(image, tools.command('sfdisk'))['firmware'].offset}"
-    loader, tree = work / "u-boot.bin", work / "bcm2837-rpi-3-b.dtb"
-    run(*tools.command("mcopy", "-n", "-i", partition, f"::/{loader.name}", f"::/{tree.name}", work))
-    # QEMU's model of the watchdog resets as soon as it is started.
-    run(*tools.command("fdtput", "-t", "s", tree, "/soc/watchdog@7e100000", "status", "disabled"))
-    # The cores share one thread. With four, Linux starves, and a timeout breaks QEMU's SD controller.
-    run(*tools.command("fdtput", "-r", tree, "/cpus/cpu@1", "/cpus/cpu@2", "/cpus/cpu@3"))
-    # Without Bluetooth, the first serial port is free for the agent.
-    run(*tools.command("fdtput", "-r", tree, "/soc/serial@7e201000/bluetooth"))
+def _raspi3b(pi: Firmware) -> list[str]:
     return [
-        *("-machine", "raspi3b", "-accel", "tcg,thread=single", "-kernel", str(loader), "-dtb", str(tree)),
+        *("-machine", "raspi3b", "-accel", "tcg,thread=single", *pi.arguments()),
         *("-serial", "chardev:agent", "-serial", "chardev:console"),
         *("-device", "sd-card,drive=disk"),
     ]

@@ -12,6 +12,7 @@ from abupdate.host import tools
 from abupdate.release.bundle import open_bundle
 from abupdate.vm import boards, keyholders
 from abupdate.vm.boards import Board
+from abupdate.vm.firmware import Firmware
 from abupdate.vm.guest_agent import TIMEOUT, GuestAgent, Interrupted, Job, Reply
 from abupdate.vm.qemu import Qemu
 from abupdate.vm.server import FileServer
@@ -62,7 +63,15 @@ class Machine:
         self._disk, self._work, self._board = disk.absolute(), work.absolute(), board
         work.mkdir(parents=True, exist_ok=True)
         log = write_log and write_log.absolute()
-        self._storage = Storage(self._tools, self._disk, self._work, paths=board.paths, log=log)
+        self._storage = Storage(
+            self._tools,
+            self._disk,
+            self._work,
+            paths=board.paths,
+            log=log,
+            has_pci=board is not Board.RASPI3B,
+        )
+        self.firmware = Firmware(self._tools, self._storage, self._work)  # of a Pi
         self._holders = keyholders.KeyHolders(self._tools, self._work)
         self._holders.stick = board is not Board.RASPI3B and keyholders.is_encrypted(self._tools, self._disk)
         self.console = console or self._work / "console.log"
@@ -88,7 +97,7 @@ class Machine:
         forward = f"tcp:{SERVER}:80-cmd:socat - TCP:127.0.0.1:{self.port}"
         arguments = [
             *("-netdev", f"user,id=net,restrict=on,ipv6=off,guestfwd={forward}"),
-            *boards.arguments(self._board, self._tools, self._disk, self._work),
+            *boards.arguments(self._board, self._tools, self._work, self.firmware),
             *self._storage.arguments(),
             *extra,
         ]
@@ -109,6 +118,7 @@ class Machine:
         self._storage.read_only, self._storage.second_disk = read_only, second_disk
         self._storage.choose_usb_disk(usb_disk)
         self.link.console = ""
+        self.firmware.lose_power()
         self.link.on()
 
     def cut_power(self) -> None:

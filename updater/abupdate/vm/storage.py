@@ -10,6 +10,7 @@ import json
 from pathlib import Path
 from typing import Any, Literal
 
+from abupdate.disk import table
 from abupdate.disk.table import SECTOR
 from abupdate.errors import Code, Error
 from abupdate.host.tools import Tools
@@ -23,8 +24,11 @@ CARD_SIZE = 8 * 1024**3
 
 
 class Storage:
-    def __init__(self, tools: Tools, image: Path, work: Path, *, paths: int, log: Path | None) -> None:
+    def __init__(
+        self, tools: Tools, image: Path, work: Path, *, paths: int, log: Path | None, has_pci: bool
+    ) -> None:
         self._tools, self._overlay, self._log = tools, work / "card.qcow2", log
+        self._image, self._has_pci = image, has_pci
         size = str(max(CARD_SIZE, 1 << (image.stat().st_size - 1).bit_length()))
         self._cover(image, self._overlay, size)
         if log:
@@ -50,6 +54,17 @@ class Storage:
     def export(self, path: Path) -> None:
         run(*self._tools.command("qemu-img", "convert", "-O", "raw", self._overlay, path.absolute()))
 
+    def copy_partition(self, name: str, path: Path) -> str:
+        """Saves the card up to that partition's end. Returns how mtools names the partition in the copy."""
+        partition = table.read(self._image, self._tools.command("sfdisk"))[name]
+        blocks = ("bs=1M", f"count={-(-(partition.offset + partition.size) // 2**20)}")
+        run(
+            *self._tools.command(
+                "qemu-img", "dd", "-f", "qcow2", *blocks, f"if={self._overlay}", f"of={path}"
+            )
+        )
+        return f"{path}@@{partition.offset}"
+
     def arguments(self) -> list[str]:
         def file(path: Path) -> dict[str, Any]:
             # The host's own disk is not under test.
@@ -71,7 +86,8 @@ class Storage:
             arguments += ["-device", f"{scsi if self._drives else 'virtio-blk-pci'},drive=second"]
         if self._stick:
             arguments += ["-drive", f"id=stick,if=none,format=qcow2,file={escaped(self._stick)}"]
-            arguments += ["-device", "qemu-xhci", "-device", f"usb-storage,id={self._usb},drive=stick"]
+            arguments += ["-device", "qemu-xhci"] if self._has_pci else []
+            arguments += ["-device", f"usb-storage,id={self._usb},drive=stick"]
         return arguments
 
     def _top(self, below: str) -> dict[str, Any]:

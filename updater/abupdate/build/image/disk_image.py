@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from abupdate.boot import entries, variables
+from abupdate.boot import boot_set, entries, variables
+from abupdate.boot.boot_set import BootSet
 from abupdate.boot.deployment import Deployment
 from abupdate.disk import initrd, layout, table
 from abupdate.disk.fat import Fat
@@ -25,6 +26,8 @@ _TYPES = {
     "firmware": "EBD0A0A2-B9E5-4433-87C0-68B6B72699C7",  # basic data, so that every desktop shows it
     "esp": "C12A7328-F81F-11D2-BA4B-00A0C93EC93B",
 }
+_SLOT = boot_set.SLOTS[0]
+_OWNERS_TEXT = b"# Lines for this card alone, as in config.txt. No update changes them.\r\n"
 _LINUX = "0FC63DAF-8483-4772-8E79-3D69D8477DE4"
 # What FAT32 and Btrfs need. The boot partition's clusters have to be of 4 kB, to hold the variable file.
 _SMALLEST = {
@@ -123,7 +126,7 @@ def make_image(
                 _copy_sparse(filesystem.fileno(), disk.fileno(), partitions[name].offset)
             file.unlink()
 
-        fill("firmware", lambda file: _make_firmware(file, firmware))
+        fill("firmware", lambda file: _make_firmware(file, firmware, tree))
         fill("esp", lambda file: _make_esp(file, tree, release, boot_loader, systems[0]))
         fill("state", lambda file: _make_state(file, reset=encrypted))
         fill(systems[0], lambda file: _make_system(file, tree, release))
@@ -142,7 +145,7 @@ def _partition(
         script.append(
             f"start={offset // SECTOR}, size={size // SECTOR}, type={types.get(name, _LINUX)}, name={name}"
         )
-        # The gap leaves room to replace the firmware atomically one day.
+        # The gap leaves room to enlarge the firmware partition.
         offset += 2 * size if name == "firmware" else size
     with path.open("wb") as disk:
         disk.truncate(offset + _ALIGNMENT)
@@ -164,11 +167,16 @@ def _mkfs_fat(file: Path, label: str, cluster: int) -> None:
     run("mkfs.fat", "-F", "32", "-S", str(SECTOR), "-s", str(cluster // SECTOR), "--mbr=n", "-n", label, file)
 
 
-def _make_firmware(file: Path, firmware: Path) -> None:
+def _make_firmware(file: Path, firmware: Path, tree: Path) -> None:
+    files: dict[str, Path | bytes] = {
+        str(path.relative_to(firmware)): path for path in firmware.rglob("*") if path.is_file()
+    }
+    if own := BootSet.of(tree):
+        files.update(own.files("firmware", _SLOT))
+        files[boot_set.CONFIG] = files[boot_set.main_file(_SLOT)] = own.config(_SLOT)
+        files.setdefault(boot_set.OWNERS_FILE, _OWNERS_TEXT)
     _mkfs_fat(file, "FIRMWARE", SECTOR)
-    _fill_fat(
-        Fat(file), {str(path.relative_to(firmware)): path for path in firmware.rglob("*") if path.is_file()}
-    )
+    _fill_fat(Fat(file), files)
 
 
 def _fill_fat(fat: Fat, files: Mapping[str, Path | bytes]) -> None:
@@ -193,6 +201,8 @@ def _make_esp(file: Path, tree: Path, release: Manifest, boot_loader: Path, part
         **{name: source(file) for name, file in entries.boot_files(release).items()},
         variables.FILE: variables.with_one_shot(b"", None),
     }
+    if own := BootSet.of(tree):
+        files.update(own.files("esp", _SLOT))
     _fill_fat(Fat(file), files)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,7 +15,7 @@ from abupdate.build.image import disk_image, layers
 from abupdate.build.image.workspace import Settings, Workspace
 from abupdate.build.lock import Lock
 from abupdate.errors import Code, Error
-from abupdate.host import binfmt, cache, tools
+from abupdate.host import binfmt, cache, loaders, tools
 from abupdate.process import run
 from abupdate.release import envelope
 from abupdate.release.version import check_name
@@ -119,6 +120,7 @@ def _make(work: Workspace, settings: Settings, request: Request, old: Lock, trus
     """The steps inside mkosi read the lock from the kit, and add to it there."""
     pinned = replace(old, base={}, added={}) if request.refresh else old
     lock.save(work.kit, request.compatible, pinned)
+    shutil.copytree(loaders.ensure(loaders.PI, request.apt_sources), work.kit / "loaders")
     base = layers.base(work, settings, pinned.base_pins(), refresh=request.refresh)
 
     (folder := work.folder / "keys").mkdir()

@@ -6,6 +6,7 @@ from abupdate.device import hooks, verify
 from abupdate.device.install import apply, download
 from abupdate.device.install import plan as planning
 from abupdate.device.install.apply import ServerProbe
+from abupdate.device.lifecycle import boot_sets
 from abupdate.device.lifecycle.change import changing
 from abupdate.device.model import Device
 from abupdate.device.outcome import Outcome, Result
@@ -48,6 +49,9 @@ def _mend(device: Device, reaches_server: ServerProbe, bundle: Bundle) -> Outcom
         plan = planning.from_files(device, reader, planning.without(release.entries, damage))
         return apply.arm(device, apply.install(device, reader, plan), reaches_server, name=name)
     # The default's entry names these too, so a trial would prove nothing.
-    if device.loader.restore_files(running, release, device.tree(running)):
+    mended = device.loader.restore_files(running, release, device.tree(running))
+    if not device.state.boot_sets.trial and verify.boot_set_damage(device, running):
+        mended = boot_sets.renew(device)
+    if mended:
         return Outcome(Result.DONE, version, f"The boot files of release {version} are mended.")
     return Outcome(Result.NOTHING_TO_DO, version, f"Release {version} is intact.")

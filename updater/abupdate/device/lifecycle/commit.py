@@ -1,6 +1,7 @@
 """Accepting a release, after its health checks or on request."""
 
-from abupdate.device.lifecycle import cleanup, trial
+from abupdate import log
+from abupdate.device.lifecycle import boot_sets, cleanup, trial
 from abupdate.device.lifecycle.change import changing
 from abupdate.device.model import Device
 from abupdate.device.outcome import Outcome, Result
@@ -20,9 +21,18 @@ def commit(device: Device, *, force: bool = False) -> Outcome:
             )
         if not force:
             _require_healthy(device, pending.version)
+        needs_server = trial.needs_server(device)
         trial.commit(device)
         cleanup.clean_or_warn(device)
+        offer_set_a_trial(device, needs_server=needs_server)
     return Outcome(Result.DONE, pending.version, f"Release {pending.version} is committed.")
+
+
+def offer_set_a_trial(device: Device, *, needs_server: bool) -> None:
+    """For a release that was committed on another boot set than its own."""
+    with log.ignoring("arming the trial of a boot set"):
+        if device.boot and boot_sets.is_due(device):
+            trial.arm_set(device, needs_server=needs_server)
 
 
 def _nothing_to_commit(device: Device) -> Outcome:

@@ -20,6 +20,7 @@ class Event(StrEnum):
     COMMITTED = "committed"
     REJECTED = "rejected"
     ROLLED_BACK = "rolled-back"
+    BOOT_SET = "boot-set"
 
 
 def record(state: State, event: Event, deployment: Deployment, reason: str | None = None) -> None:

@@ -7,14 +7,14 @@ from abupdate.device import journal
 from abupdate.device.etc import origins
 from abupdate.device.lifecycle import trial
 from abupdate.device.lifecycle.change import changing
-from abupdate.device.lifecycle.trial import Phase
+from abupdate.device.lifecycle.trial import Phase, Start
 from abupdate.device.model import Device
 from abupdate.device.thisboot import ThisBoot
 from abupdate.disk.initrd import FAILURE_NOTE
 from abupdate.errors import Code, Error, explain
 
 
-def start_up(device: Device) -> None:
+def start_up(device: Device) -> Start:
     assert device.boot
     if device.running.uncommitted:
         _begin_trial(device, device.boot)
@@ -24,6 +24,9 @@ def start_up(device: Device) -> None:
             _conclude_last_trial(device, device.boot)
     with log.ignoring("noting what the changes to /etc cover"):
         origins.note_release(device)
+    if (start := trial.check_set(device)) is Start.SET_ON_TRIAL and device.running.committed:
+        device.boot.reset_on_failure()
+    return start
 
 
 def _begin_trial(device: Device, boot: ThisBoot) -> None:

@@ -4,16 +4,19 @@ import os
 import socket
 import time
 
-from abupdate import progress
+from abupdate import process, progress
 from abupdate.device import attach, journal
 from abupdate.device.config import Config
-from abupdate.device.lifecycle import cleanup, health, startup, trial
+from abupdate.device.lifecycle import boot_sets, cleanup, health, startup, trial
 from abupdate.device.lifecycle.change import changing
-from abupdate.device.lifecycle.commit import commit
+from abupdate.device.lifecycle.commit import commit, offer_set_a_trial
 from abupdate.device.lifecycle.health import Unhealthy
+from abupdate.device.lifecycle.trial import Start
 from abupdate.device.model import Device
 from abupdate.device.thisboot import ThisBoot
 from abupdate.errors import Code, Error, explain
+
+PROBE = Unhealthy("its boot set did not start; rebooting to test the firmware", [], final=False)
 
 
 def _notify(message: str) -> None:
@@ -33,9 +36,13 @@ def _tick(boot: ThisBoot) -> None:
 
 
 def supervise(boot: ThisBoot) -> None:
-    on_trial = boot.resets_on_failure
     config, verdict = start(boot)
-    if on_trial and verdict:
+    if verdict is PROBE:
+        progress.say(verdict.reason)
+        # Nothing has started yet, and a slower way would let abupdate-fallback.service blame the release.
+        process.run("systemctl", "reboot", "--force")
+        time.sleep(60)
+    if boot.resets_on_failure and verdict:
         _fail(boot, verdict)
     _notify("READY=1")
 
@@ -48,7 +55,10 @@ def start(boot: ThisBoot) -> tuple[Config, Unhealthy | None]:
     """A release whose updater cannot work must not be committed, as it could never be replaced."""
     try:
         with attach.running(boot, write=True, wait=True) as device:
-            startup.start_up(device)
+            if (outcome := startup.start_up(device)) is Start.PROBE:
+                return device.config, PROBE
+            if outcome is Start.SET_FAILED:
+                return device.config, Unhealthy(boot_sets.DID_NOT_START, [])
             return device.config, _unfit_for_trial(device, boot)
     except (Error, OSError) as error:
         boot.warn("updater", reason := f"the updater cannot work: {explain(error)}")
@@ -74,7 +84,11 @@ def conclude(boot: ThisBoot, verdict: Unhealthy | None) -> bool:
     with attach.running(boot, write=True, wait=True) as device:
         if device.running.committed:
             with changing(device):
+                if not verdict and (set_trial := boot_sets.running_trial(device)):
+                    trial.commit_set(device, set_trial)
                 cleanup.clean_or_warn(device)
+                if not verdict:
+                    offer_set_a_trial(device, needs_server=bool(device.config.server))
         if verdict or not trial.undecided(device):
             return False
         trial.mark_healthy(device)
@@ -102,6 +116,7 @@ def _fail(boot: ThisBoot, verdict: Unhealthy) -> None:
     with attach.running(boot, write=True, wait=True) as device:
         if not cancelled:
             trial.fail(device, verdict.reason, verdict.log, final=verdict.final)
+            trial.fail_set(device, verdict.reason, final=verdict.final)
         if boot.resets_on_failure:
             raise Error(f"the trial of release {device.running.version} failed", code=Code.UNHEALTHY)
 
@@ -112,6 +127,7 @@ def explain_reset(boot: ThisBoot) -> None:
     log = journal.of_this_boot([])
     with attach.running(boot, write=True, wait=True) as device:
         trial.fail(device, reason, log, final=False)
+        trial.fail_set(device, reason, final=False)
 
 
 def await_verdict(boot: ThisBoot) -> None:

@@ -14,16 +14,19 @@
 The phase is not stored. It follows from the state partition and the boot loader, so that no power cut
 between a write to one and a write to the other can make it wrong. Each transition orders its writes so
 that such a cut leaves another of these phases.
+
+A boot set goes through the phases with its release. If the release is committed without it, as an older
+updater does, the set has a trial alone: arm_set, begin_set, and then commit_set or fail_set.
 """
 
 from enum import Enum, auto
 
 from abupdate.boot.deployment import Deployment, DeploymentState
 from abupdate.device import hooks, journal
-from abupdate.device.lifecycle import history
+from abupdate.device.lifecycle import boot_sets, history
 from abupdate.device.lifecycle.history import Event
 from abupdate.device.model import Device
-from abupdate.device.state import Failure, State, Trial
+from abupdate.device.state import Failure, SetTrial, State, Trial
 
 
 class Phase(Enum):
@@ -34,6 +37,15 @@ class Phase(Enum):
     FAILED = auto()  # with a reason
     INTERRUPTED = auto()  # a try is spent, and nothing says how it ended
     COMMITTED = auto()  # past the commit point, with the rest still to do
+
+
+class Start(Enum):
+    """What follows from the boot set on which this boot runs."""
+
+    GO_ON = auto()
+    SET_ON_TRIAL = auto()
+    SET_FAILED = auto()
+    PROBE = auto()  # the device has to reboot, at no cost to the trial
 
 
 def phase(device: Device) -> Phase:
@@ -81,7 +93,7 @@ def _reject(state: State, failure: Failure) -> None:
 def _fall_back(device: Device, deployment: Deployment, failure: Failure) -> None:
     _reject(device.state, failure)
     if trial_of(device, deployment):
-        device.state.trial = None
+        device.state.trial = device.state.boot_sets.trial = None
     history.record(device.state, Event.REJECTED, deployment, failure.reason)
     hooks.queue(device, "after-fallback", deployment.version)
     device.save_state()
@@ -95,11 +107,38 @@ def arm(device: Device, deployment: Deployment, *, needs_server: bool) -> None:
         return
     _forgive(state, deployment.id)
     tries = (earlier.tries if earlier else state.tries_used.pop(deployment.id, 0)) + 1
+    set_trial = _prepare_set(device, deployment, tries)
     needs_data = device.data.persistent or device.data.locked
     state.trial = Trial(deployment.number, deployment.id, tries, needs_data, needs_server)
     history.record(state, Event.ARMED, deployment, f"try {tries} of {device.config.tries}")
     device.save_state()
-    device.loader.set_one_shot(deployment)
+    _set_one_shot(device, deployment, set_trial)
+
+
+def _prepare_set(device: Device, deployment: Deployment, tries: int) -> SetTrial | None:
+    if device.state.boot_sets.trial:
+        device.loader.set_one_shot(None)  # or a power cut could lead into a slot that is half filled
+    return boot_sets.prepare(device, deployment, tries=tries)
+
+
+def _set_one_shot(device: Device, deployment: Deployment | None, set_trial: SetTrial | None) -> None:
+    device.loader.set_one_shot(deployment, slot=set_trial.slot if set_trial else None)
+
+
+def _make_default(device: Device, deployment: Deployment, set_trial: SetTrial | None) -> None:
+    """With a set, that takes two writes. Should the power fail between them, the new pair boots once more."""
+    if set_trial:
+        set_trial.proven = True
+        device.save_state()
+    _set_one_shot(device, deployment if set_trial else None, set_trial)
+    device.loader.set_default(deployment)
+    _finish_set(device)
+
+
+def _finish_set(device: Device) -> None:
+    if boot_sets.finish_switch(device):
+        device.loader.set_one_shot(None)
+        device.save_state()
 
 
 def disarm(device: Device, reason: str) -> None:
@@ -108,7 +147,7 @@ def disarm(device: Device, reason: str) -> None:
         trial, deployment = _pending(device)
         device.state.tries_used = {trial.id: trial.tries - bool(device.armed)}
         device.loader.set_one_shot(None)
-        device.state.trial = None
+        device.state.trial = device.state.boot_sets.trial = None
         history.record(device.state, Event.UNSTAGED, deployment, reason)
         device.save_state()
 
@@ -188,16 +227,16 @@ def retry_or_reject(device: Device) -> None:
 
 def commit(device: Device) -> None:
     _, deployment = _pending(device)
-    device.loader.set_one_shot(None)
-    device.loader.set_default(deployment)
+    _make_default(device, deployment, boot_sets.running_trial(device))
     finish_commit(device)
 
 
 def finish_commit(device: Device) -> None:
     """All that follows the commit point. It also forgets a trial whose deployment is gone."""
+    _finish_set(device)
     if device.running.committed:
         device.data.adopt_etc(device.running.number)
-        if device.boot:
+        if device.boot and not boot_sets.running_trial(device):
             device.boot.stay_up()
     state, pending, default, records = device.state, device.pending, device.default, device.data.records
     # The trial's own record serves as well, should the state partition have forgotten it.
@@ -220,6 +259,7 @@ def roll_back(device: Device, target: Deployment) -> None:
     state, reason = device.state, "it was rolled back on request"
     leaving = device.default if target != device.default else None
     device.loader.set_one_shot(None)
+    set_trial = state.boot_sets.trial = boot_sets.prepare_return(device, target) if leaving else None
     # Rejections come first, so that no power cut leaves a release open to being installed again unasked.
     for deployment in filter(None, (device.pending, leaving)):
         _reject(state, Failure(deployment.version, deployment.id, reason))
@@ -229,7 +269,86 @@ def roll_back(device: Device, target: Deployment) -> None:
         _forgive(state, target.id)
     device.save_state()
     if leaving:
-        device.loader.set_default(target)
+        _make_default(device, target, set_trial)
+
+
+def check_set(device: Device) -> Start:
+    """Looks at whether the set that was armed for this boot is the one that started.
+
+    If it is not, either the set is broken or the firmware has ignored the request. Where tryboot has never
+    been seen to work, one more boot tells them apart, by asking for a tryboot of the active set.
+    """
+    running, sets, slots = device.running, device.state.boot_sets, device.loader.slots
+    trial, release_trial = boot_sets.trial_of(device, running), undecided(device)
+    if not trial:
+        return Start.GO_ON
+    if trial.alone and device.boot and device.loader.tryboot_armed():
+        device.boot.warn(
+            "one-shot", "the boot loader ignored the request to try a boot set; it is still armed"
+        )
+        return Start.GO_ON
+    is_this_try = trial.alone or (release_trial and release_trial.tries == trial.tries)
+    start = Start.GO_ON
+    if not device.loader.uses_boot_sets or not is_this_try:
+        sets.trial = None
+    elif boot_sets.running_trial(device):
+        sets.tryboot_works = trial.started = True
+        start = Start.SET_ON_TRIAL
+    elif trial.alone:
+        _conclude_set(device, trial, "its trial ended without a verdict")
+    elif sets.tryboot_works or slots.was_tryboot():
+        sets.tryboot_works, start = True, Start.SET_FAILED
+    elif trial.probing:
+        boot_sets.decline(device, running, trial.id, boot_sets.IGNORED)
+    else:
+        trial.probing = True
+        device.save_state()
+        device.loader.repair()
+        device.loader.set_one_shot(running, slot=slots.active().name)
+        start = Start.PROBE
+    device.save_state()
+    return start
+
+
+def _conclude_set(device: Device, trial: SetTrial, reason: str) -> None:
+    """A set that did not start may have needed a power cycle, so it gets no further try."""
+    if not trial.started:
+        boot_sets.decline(device, device.running, trial.id, f"it did not start, or {boot_sets.IGNORED}")
+    elif trial.tries >= device.config.tries:
+        boot_sets.decline(device, device.running, trial.id, reason)
+
+
+def arm_set(device: Device, *, needs_server: bool) -> None:
+    """For the set of the running release, which is committed."""
+    earlier = boot_sets.trial_of(device, device.running)
+    if boot_sets.waits_for_reboot(device) or boot_sets.running_trial(device):
+        return
+    if trial := _prepare_set(device, device.running, earlier.tries + 1 if earlier else 1):
+        trial.alone, trial.needs_server = True, earlier.needs_server if earlier else needs_server
+        history.record(
+            device.state, Event.BOOT_SET, device.running, f"{trial.id} has its trial at the next boot"
+        )
+    device.save_state()
+    _set_one_shot(device, None, trial)
+
+
+def commit_set(device: Device, trial: SetTrial) -> None:
+    trial.proven = True
+    device.save_state()
+    finish_commit(device)
+
+
+def fail_set(device: Device, reason: str, *, final: bool) -> None:
+    trial = boot_sets.running_trial(device)
+    if trial and trial.alone and (final or trial.tries >= device.config.tries):
+        boot_sets.decline(device, device.running, trial.id, reason)
+        device.save_state()
+
+
+def needs_server(device: Device) -> bool:
+    """Whether this boot is a trial that has to reach the server."""
+    trial = undecided(device) or boot_sets.running_trial(device)
+    return bool(trial and trial.needs_server)
 
 
 def pardon(device: Device, release_id: str) -> None:
