@@ -20,12 +20,26 @@ take_programs() {
     take "$@" "${libraries[@]}"
 }
 
+kernel_version() {
+    local folders=("$BUILDROOT"/usr/lib/modules/*)
+    if ((${#folders[@]} > 1)); then
+        echo "abupdate: the release has several kernels. To replace Debian's, add the profile own-kernel." >&2
+        return 1
+    fi
+    basename "${folders[0]}"
+}
+
+# known_modules FILE: those of its names that the kernel has as modules. Kernels differ in their drivers.
+known_modules() {
+    sed 's/\.ko.*//; s,.*/,,; y/-/_/' "$BUILDROOT/usr/lib/modules/$(kernel_version)/modules.dep" | grep -Fxf "$1"
+}
+
 take_modules() {
     local version modules
-    version=$(basename "$BUILDROOT"/usr/lib/modules/*)
+    version=$(kernel_version)
     modules=$(mkosi-chroot modprobe --set-version "$version" --show-depends --all "$@" |
         sed -n 's/^insmod \([^ ]*\).*/\1/p' | sort -u)
-    mapfile -t modules <<<"$modules"
+    mapfile -t modules < <(printf %s "$modules") # there are none if all is built in
     take "${modules[@]}" /usr/lib/modules/"$version"/modules.{builtin,builtin.modinfo,order}
     /usr/sbin/depmod --basedir "$root" "$version"
     rm "$root/usr/lib/modules/$version"/modules.{*.bin,builtin.modinfo,order,symbols} # BusyBox reads none of these

@@ -23,7 +23,7 @@ def test_the_first_boot(running, image):
     watchdog = device.run(
         "cat", "/sys/class/watchdog/watchdog0/state", "/sys/class/watchdog/watchdog0/timeout"
     )
-    assert watchdog.output == "active\n60\n"
+    assert watchdog.output == "active\n63\n"
     assert device.run("cat", "/proc/sys/kernel/panic").output == "5\n"
     assert "systemd" in device.run("dpkg-query", "--show", "systemd").output
     assert device.run("cat", "/proc/sys/kernel/sched_autogroup_enabled").output == "0\n"

@@ -10,6 +10,8 @@ from abupdate.errors import Code, Error
 
 FILE = "abupdate.lock"
 FORMAT = 1
+# What the first release did not have. A lock need not hold these to be up to date.
+_LATER = {"groups": {"gpio", "i2c", "spi"}, "partitions": {"firmware"}}
 
 
 @dataclass
@@ -20,7 +22,7 @@ class Lock:
     added: dict[str, str] = field(default_factory=dict)  # and of the project's
     users: dict[str, int] = field(default_factory=dict)
     groups: dict[str, int] = field(default_factory=dict)
-    firmware: dict[str, str] = field(default_factory=dict)  # the hashes of that partition's files
+    firmware: dict[str, str] = field(default_factory=dict)  # the hashes of its files outside the boot set
     partitions: dict[str, int] = field(default_factory=dict)  # the smallest in any image so far
 
     def base_pins(self) -> dict[str, str]:
@@ -34,7 +36,18 @@ class Lock:
         """The sections that a build contradicts. Which packages the base has is not the project's choice."""
         sections = [name for name, value in vars(built).items() if value != getattr(self, name)]
         base_holds = self.base and all(built.base.get(name, held) == held for name, held in self.base.items())
-        return [name for name in sections if not (name == "base" and base_holds)]
+        holds = {"base": base_holds, "firmware": self.firmware and not self.changed_firmware(built.firmware)}
+        for section, later in _LATER.items():
+            old, new = getattr(self, section), getattr(built, section)
+            holds[section] = old == {name: new[name] for name in new if name in old or name not in later}
+        return [name for name in sections if not holds.get(name)]
+
+    def changed_firmware(self, now: dict[str, str]) -> list[str]:
+        """The first release also listed the files that have since moved into the boot set."""
+        old = self.firmware
+        if "u-boot.bin" in old:
+            old = {name: old[name] for name in old.keys() & now.keys()}
+        return sorted({name for name, _ in now.items() ^ old.items()})
 
 
 _NUMBERS = ("users", "groups", "partitions")

@@ -1,6 +1,5 @@
 """What the dtoverlay= and dtparam= lines of config.txt do to the board's device tree."""
 
-import copy
 from contextlib import suppress
 
 from abupdate.pi import overlay, parameters
@@ -24,11 +23,17 @@ def overlay_name(line: Line) -> str:
     return line.value.replace(":", ",", 1).partition(",")[0]
 
 
+def _enabled(tree: Tree) -> dict[str, None]:
+    return {node.path: None for node in tree.root.walk() if node.enabled}
+
+
 class Merger:
     """An overlay stays open for the parameters on later lines, until the next one or `close`."""
 
     def __init__(self, tree: Tree, board: PiBoard, read_overlay: Read, problems: list[Problem]) -> None:
         self.tree = tree
+        self.switched_on: dict[str, Line] = {}  # the path of each node that a line has added or enabled
+        self._enabled = _enabled(tree)
         self._board, self._read, self._problems = board, read_overlay, problems
         self._open: tuple[Line, Tree] | None = None
         self._map = Tree()
@@ -42,6 +47,7 @@ class Merger:
     def follow(self, line: Line) -> None:
         if line.name in PARAMETER:
             self._assign(line, line.value)
+            self._note(line)
         elif line.name in OVERLAY:
             self.close()
             if name := overlay_name(line):
@@ -54,13 +60,21 @@ class Merger:
         if not self._open:
             return
         (line, opened), self._open = self._open, None
-        merged = copy.deepcopy(self.tree)
+        merged = Tree.decode(self.tree.encode())  # an overlay that fails leaves nothing behind
         try:
             if not overlay.merge(merged, opened):
                 raise ValueError(f"the overlay needs a parameter: {', '.join(parameters.names(opened))}")
             self.tree = merged
         except ValueError as error:
             self._problems.append(Problem(line, str(error)))
+        self._note(line)
+
+    def _note(self, line: Line) -> None:
+        before, self._enabled = self._enabled, _enabled(self.tree)
+        known = self.switched_on
+        self.switched_on = {
+            path: known.get(path, line) for path in self._enabled if path in known or path not in before
+        }
 
     def _load(self, line: Line, asked: str) -> None:
         name, _, implied = self._mapped(asked).partition(",")

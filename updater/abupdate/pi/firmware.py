@@ -28,7 +28,8 @@ class Handover:
     kernel: bytes
     tree: Tree
     problems: list[Problem]
-    settings: dict[str, str]  # the last value of each that applied
+    lines: list[Line]  # all that applied
+    switched_on: dict[str, Line]  # the path of each node that a line has added or enabled
 
 
 def boot(read: Read, board: PiBoard, *, tryboot: bool = False, wired: bool = False) -> Handover:
@@ -65,7 +66,7 @@ def boot(read: Read, board: PiBoard, *, tryboot: bool = False, wired: bool = Fal
     bootloader.set("tryboot", int(tryboot))
     if board.chip != "bcm2835":
         bootloader.set("capabilities", _CAPABILITIES)
-    return Handover(kernel, merger.tree, problems, settings)
+    return Handover(kernel, merger.tree, problems, lines, merger.switched_on)
 
 
 def start_files(board: PiBoard, settings: dict[str, str]) -> tuple[str, str]:

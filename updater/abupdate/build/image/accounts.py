@@ -13,6 +13,8 @@ from abupdate.build.lock import FILE, Lock
 from abupdate.errors import Code, Error
 
 _HANDED_OUT = range(100, 1000)
+# Its numbers only keep these groups out of the way of others. The lock may hold different ones.
+_SUGGESTED = "zz-abupdate.conf"
 _CAPABILITY = "security.capability"
 
 
@@ -29,7 +31,9 @@ def _ids(tree: Path, name: str) -> dict[str, int]:
 def _chosen(tree: Path) -> set[int]:
     """The numbers that someone wrote into sysusers.d."""
     files = [*tree.glob("usr/lib/sysusers.d/*.conf"), *tree.glob("etc/sysusers.d/*.conf")]
-    text = "\n".join(file.read_text(errors="replace") for file in files if file.is_file())
+    text = "\n".join(
+        file.read_text(errors="replace") for file in files if file.is_file() and file.name != _SUGGESTED
+    )
     return {
         int(n) for ids in re.findall(r"^\s*[ug]!?\s+\S+\s+(\S+)", text, re.M) for n in re.findall(r"\d+", ids)
     }

@@ -4,40 +4,41 @@ import tempfile
 from pathlib import Path
 
 from abupdate import parsing
+from abupdate.build.image import base_trees, kernel
 from abupdate.errors import Code, Error
 from abupdate.process import run
 
 FILE = "usr/lib/abupdate/devicetree"
 
 
+def _lines(tree: Path) -> list[tuple[int, str]]:
+    data = file.read_bytes() if (file := tree / FILE).is_file() else b""
+    return [(number, parsing.unquoted(line)) for number, line in parsing.lines(data)]
+
+
+def is_asked_for(tree: Path) -> bool:
+    return bool(_lines(tree))
+
+
 def merge(tree: Path) -> None:
     """Puts the result beside the kernel, if the tree asks for one."""
-    file = tree / FILE
-    lines = [
-        (n, parsing.unquoted(line)) for n, line in parsing.lines(file.read_bytes() if file.is_file() else b"")
-    ]
-    if not lines:
+    if not is_asked_for(tree):
         return
-    (number, board), *overlays = lines
-    for kernel in tree.glob("usr/lib/modules/*/vmlinuz"):
-        boards = {
-            path.stem: path for path in tree.glob(f"usr/lib/linux-image-{kernel.parent.name}/*/*-rpi-*")
-        }
-        if not (base := boards.get(board.lower().removesuffix(".dtb"))):
-            raise Error(
-                f"/{FILE}, line {number}: the kernel has no board {board[:60]!r}",
-                hint=f"It has: {', '.join(sorted(boards))}.",
-                code=Code.BAD_PROJECT,
-            )
-        (merged := kernel.with_name("devicetree")).write_bytes(base.read_bytes())
-        for at, name in overlays:
-            try:
-                _lay_over(merged, tree, name)
-            except Error as error:
-                hint = (
-                    "Name a .dtbo or a .dtso by its path in the release. It may use Linux's own labels only."
-                )
-                raise Error(f"/{FILE}, line {at}: {error}", hint=hint, code=Code.BAD_PROJECT) from None
+    (number, board), *overlays = _lines(tree)
+    boards = {path.stem: path for path in kernel.device_trees(tree).glob("*/*-rpi-*.dtb")}
+    if not (base := boards.get(board.lower().removesuffix(".dtb"))):
+        raise Error(
+            f"/{FILE}, line {number}: the kernel has no board {board[:60]!r}",
+            hint=f"It has: {', '.join(sorted(boards))}.",
+            code=Code.BAD_PROJECT,
+        )
+    (merged := kernel.folder(tree) / "devicetree").write_bytes(base_trees.adapt(base.read_bytes()))
+    for at, name in overlays:
+        try:
+            _lay_over(merged, tree, name)
+        except Error as error:
+            hint = "Name a .dtbo or a .dtso by its path in the release, and check the labels that it uses."
+            raise Error(f"/{FILE}, line {at}: {error}", hint=hint, code=Code.BAD_PROJECT) from None
 
 
 def _lay_over(merged: Path, tree: Path, name: str) -> None:

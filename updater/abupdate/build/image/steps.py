@@ -12,14 +12,24 @@ from pathlib import Path
 from abupdate import parsing, progress
 from abupdate.boot import entries
 from abupdate.build import devkey, lock, pack
-from abupdate.build.image import accounts, devicetree, disk_image, modules, sbom, shipped
+from abupdate.build.image import (
+    accounts,
+    boot_set,
+    devicetree,
+    disk_image,
+    findings,
+    kernel,
+    modules,
+    sbom,
+    shipped,
+    watchdog,
+)
 from abupdate.errors import Code, Error, explain
-from abupdate.host import uboot
 from abupdate.process import run
 from abupdate.release.manifest import Manifest
 from abupdate.signing import keys
 
-# Where mkosi.finalize gathers what belongs on the firmware partition, in the output folder.
+# In the output folder: the files of the firmware partition that are no part of the boot set.
 _FIRMWARE = "firmware"
 _KIT = Path(os.environ.get("ABUPDATE_KIT") or os.environ["SRCDIR"])
 
@@ -34,14 +44,30 @@ def _locked() -> Iterator[lock.Lock]:
 
 def finalize() -> None:
     tree = Path(os.environ["BUILDROOT"])
+    kernel.unpack(tree)
     _trim(tree)
     devicetree.merge(tree)
+    pi5 = bool({"pi5", "own-kernel"} & set(_setting("Profiles")))
+    found = boot_set.assemble(tree, _KIT / "loaders", Path(os.environ["OUTPUTDIR"], _FIRMWARE), pi5=pi5)
+    findings.report([*found, *watchdog.check(tree)], strict=_is_strict())
     _add_kernel_arguments(tree)
     with _locked() as pins:
         accounts.pin(tree, pins)
     if "ABUPDATE_KIT" not in os.environ and not keys.trusted_by(tree):
         (tree / keys.TRUSTED_FOLDER).mkdir(parents=True, exist_ok=True)
         (tree / keys.TRUSTED_FOLDER / "development.pub").write_bytes(keys.public_pem(devkey.ensure(_KIT)))
+
+
+def _setting(name: str) -> list[str]:
+    words: list[str] = json.loads(Path(os.environ["MKOSI_CONFIG"]).read_text())[name]
+    return words
+
+
+def _is_strict() -> bool:
+    try:
+        return parsing.boolean(os.environ.get(findings.STRICT, "no"))
+    except ValueError as error:
+        raise Error(f"{findings.STRICT} must be {error}", code=Code.BAD_PROJECT) from None
 
 
 def _trim(tree: Path) -> None:
@@ -53,7 +79,7 @@ def _trim(tree: Path) -> None:
 
 
 def _add_kernel_arguments(tree: Path) -> None:
-    if words := json.loads(Path(os.environ["MKOSI_CONFIG"]).read_text())["KernelCommandLine"]:
+    if words := _setting("KernelCommandLine"):
         with (tree / entries.ARGUMENTS_FILE.decode()).open("a") as file:
             print("", *(f'"{word}"' if " " in word else word for word in words), sep="\n", file=file)
 
@@ -110,8 +136,6 @@ def _sizes() -> disk_image.Sizes:
 
 
 def _image(path: Path, tree: Path, release: Manifest, firmware: Path) -> None:
-    loader = firmware / "u-boot.bin"
-    loader.write_bytes(uboot.unattended(loader.read_bytes()))
     systemd_boot = tree / "usr/lib/systemd/boot/efi/systemd-bootaa64.efi"
     disk_image.make_image(
         path,

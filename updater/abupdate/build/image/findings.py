@@ -1,0 +1,35 @@
+"""What a project asks for, and would not get."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from abupdate import progress
+from abupdate.errors import Code, Error, printable
+from abupdate.pi.config import Line
+
+# `abupdate init` sets this. The first release's did not, and its projects must still build.
+STRICT = "ABUPDATE_STRICT"
+
+
+@dataclass(frozen=True)
+class Finding:
+    message: str
+    way_out: str
+
+    @classmethod
+    def of(cls, line: Line, reason: str, way_out: str) -> "Finding":
+        place = f"{line.file}, line {line.number}"
+        return cls(printable(f"{place}: '{line.text[:120]}' has no effect: {reason}"), way_out)
+
+
+def report(findings: Sequence[Finding], *, strict: bool) -> None:
+    """Fails on the first if `strict`, after naming the others."""
+    for finding in findings[1:] if strict else findings:
+        progress.warn(f"{finding.message}. {finding.way_out}")
+    if findings and strict:
+        raise Error(findings[0].message, hint=findings[0].way_out, code=Code.BAD_PROJECT)
+    if findings:
+        progress.warn(
+            f"THE RELEASE DOES NOT DO ALL THAT THE PROJECT ASKS: see the {len(findings)} warning(s) above. "
+            f"To have that fail the build, add Environment={STRICT}=yes under [Build] in mkosi.conf"
+        )
