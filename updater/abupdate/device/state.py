@@ -56,6 +56,7 @@ class SetTrial:
     tries: int  # as the release's trial counts them; an older updater arms a further try without the set
     alone: bool = False  # its release is committed already
     needs_server: bool = False  # when alone
+    requested: bool = False  # when alone: the one-shot is known to have been set
     started: bool = False
     probing: bool = False  # it did not start, and the next boot tests the firmware with the active set
     proven: bool = False  # it becomes the active one as soon as its deployment is the default

@@ -312,7 +312,7 @@ def check_set(device: Device) -> Start:
 
 def _conclude_set(device: Device, trial: SetTrial, reason: str) -> None:
     """A set that did not start may have needed a power cycle, so it gets no further try."""
-    if not trial.started:
+    if trial.requested and not trial.started:
         boot_sets.decline(device, device.running, trial.id, f"it did not start, or {boot_sets.IGNORED}")
     elif trial.tries >= device.config.tries:
         boot_sets.decline(device, device.running, trial.id, reason)
@@ -330,6 +330,9 @@ def arm_set(device: Device, *, needs_server: bool) -> None:
         )
     device.save_state()
     _set_one_shot(device, None, trial)
+    if trial:
+        trial.requested = True  # only now, or a power cut would pass for a set that did not start
+        device.save_state()
 
 
 def commit_set(device: Device, trial: SetTrial) -> None:
