@@ -23,7 +23,8 @@ def tree(tmp_path, key):
     put(tree, "usr/lib/linux-image-6.1/broadcom/bcm2837-rpi-3-b.dtb", compiled(BOARD))
     put(tree, "opt/a b.dtso", HAT % "source")
     put(tree, "opt/hat.dtbo", compiled((HAT % "compiled").encode()))
-    put(tree, "opt/other.dtso", HAT.replace("i2c1", "i2c_arm"))
+    put(tree, "opt/usual.dtso", HAT.replace("i2c1", "i2c_arm") % "usual")
+    put(tree, "opt/other.dtso", HAT.replace("i2c1", "i2c_csi_dsi"))
     put(tree, "opt/broken.dtso", HAT[:-2])
     return tree
 
@@ -33,6 +34,7 @@ def tree(tmp_path, key):
     [
         ("bcm2837-rpi-3-b\n/opt/a b.dtso\nopt/hat.dtbo", b"compiled\n"),
         ('\ufeffBCM2837-rpi-3-b.dtb # a Pi 3\r\n/opt/hat.dtbo\r\n"/opt/a b.dtso"\r\n', b"source\n"),
+        ("bcm2837-rpi-3-b\n/opt/usual.dtso", b"usual\n"),
     ],
 )
 def test_overlays_are_merged_in_order(tree, text, revision):

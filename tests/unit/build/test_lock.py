@@ -1,4 +1,4 @@
-"""A lock file that was written before abupdate's base gained a package."""
+"""A lock file that an earlier abupdate wrote."""
 
 from dataclasses import replace
 
@@ -46,3 +46,42 @@ def test_any_other_change_fails_a_locked_build(tmp_path, before, after, section)
 def test_a_package_that_moves_into_the_base_keeps_its_version():
     pins = Lock(base={"libc6": "1"}, added={"libc6": "2", "libpsl5": "1", "libssh2": "2~bpo13+1"})
     assert pins.base_pins() == {"libc6": "1", "libpsl5": "1"}
+
+
+FIRST = replace(
+    OLD,
+    groups={"video": 44},
+    firmware={
+        "bootcode.bin": "1",
+        "copyright.txt": "1",
+        "config.txt": "1",
+        "u-boot.bin": "1",
+        "start_x.elf": "1",
+    },
+    partitions={"system": 9, "esp": 9},
+)
+TODAY = replace(
+    FIRST,
+    groups={"video": 44, "gpio": 733, "i2c": 734, "spi": 735},
+    firmware={"bootcode.bin": "1", "copyright.txt": "1"},
+    partitions={**FIRST.partitions, "firmware": 9},
+)
+
+
+def test_a_lock_from_before_boot_sets_is_up_to_date(tmp_path):
+    assert finish(tmp_path, FIRST, TODAY, locked=True) == FIRST
+
+
+@pytest.mark.parametrize(
+    ("before", "change"),
+    [
+        (FIRST, {"groups": {**TODAY.groups, "app": 900}}),
+        (replace(FIRST, groups={"video": 44, "gpio": 990}), {"groups": TODAY.groups}),
+        (FIRST, {"firmware": {**TODAY.firmware, "bootcode.bin": "2"}}),
+        (TODAY, {"firmware": {**TODAY.firmware, "logo.bmp": "1"}}),
+        (FIRST, {"partitions": {**TODAY.partitions, "esp": 8}}),
+    ],
+)
+def test_it_still_holds_what_it_held(tmp_path, before, change):
+    with pytest.raises(Error, match=f"out of date, in: {next(iter(change))}$"):
+        finish(tmp_path, before, replace(TODAY, **change), locked=True)

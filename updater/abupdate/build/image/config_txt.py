@@ -70,7 +70,7 @@ class Reader:
             line = setting.line
             if line.name in _REFUSED and (line.text in own or line.text == "auto_initramfs=0"):
                 continue
-            if refusal := self._refusal(line):
+            if refusal := self._refusal(line) or _refusal_in_trial(setting):
                 self._findings.append(Finding.of(line, *refusal))
             else:
                 kept.append(setting)
@@ -94,7 +94,7 @@ class Reader:
             line = Line(f"{FOLDER}/{name}", number, _normalized(text))
             if line.filter is not None:
                 self._enter(line, line.filter)
-            elif self._filters.keys() & {None, "none", "tryboot"}:
+            elif self._filters.keys() & {None, "none"}:
                 continue
             elif line.name != "include":
                 yield Setting(line, tuple(self._filters.values()))
@@ -114,10 +114,16 @@ class Reader:
             self._filters.clear()
             return
         self._filters[kind] = line.text if kind in ("monitor", "port") else line.text.lower()
-        if kind in (None, "tryboot"):
-            reason = "abupdate uses tryboot for its trials" if kind else "the firmware has no such filter"
+        if kind is None:
             way_out = "Write a filter such as [pi4] or [all], on a line of its own."
-            self._findings.append(Finding.of(line, reason, way_out))
+            self._findings.append(Finding.of(line, "the firmware has no such filter", way_out))
+
+
+def _refusal_in_trial(setting: Setting) -> tuple[str, str] | None:
+    """A trial proves nothing about a set that boots differently afterwards."""
+    if "[tryboot]" in setting.filters and setting.line.name != "kernel_watchdog_timeout":
+        return "abupdate uses tryboot for its trials", "Only kernel_watchdog_timeout may be under [tryboot]."
+    return None
 
 
 def _normalized(text: str) -> str:
