@@ -1,6 +1,6 @@
 """Giving Linux's device trees the labels and parameters that Raspberry Pi OS's have.
 
-What is switched on stays as it is in Linux, and as the first release had it.
+Which devices are switched on stays as it is in Linux, and as the first release had it.
 """
 
 from abupdate.pi.fdt import Node, Tree, Value
@@ -55,6 +55,7 @@ def adapt(data: bytes) -> bytes:
         if node := _first(tree, (label, *others)):
             _label(tree, label, node)
     if gpio := tree.labelled("gpio"):
+        _free_header(tree, gpio)
         if spi := tree.labelled("spi0"):
             _wire_spi(tree, spi, gpio)
         if i2c := tree.labelled("rp1_i2c1"):
@@ -98,6 +99,13 @@ def _add(parent: Node, name: str, properties: dict[str, Value]) -> Node:
 def _pins(tree: Tree, gpio: Node, label: str, pins: list[int], function: int) -> int:
     node = _add(gpio, label.replace("_", "-"), {"brcm,pins": pins, "brcm,function": function})
     return _label(tree, label, node)
+
+
+def _free_header(tree: Tree, gpio: Node) -> None:
+    """On the Zero 2 W and the CM3, the controller itself holds GPIO 4 to 11, so no driver could have them."""
+    held = {tree.by_phandle(phandle) for phandle in gpio.cells("pinctrl-0")}
+    if held == {tree.labelled("gpioout"), tree.labelled("alt0")}:
+        del gpio.properties["pinctrl-0"], gpio.properties["pinctrl-names"]
 
 
 def _wire_spi(tree: Tree, spi: Node, gpio: Node) -> None:

@@ -11,6 +11,8 @@ class Drivers:
     def __init__(self, folder: Path) -> None:
         """`folder` holds the kernel, and its modules as depmod has listed them."""
         self._kernel = (folder / "vmlinuz").read_bytes()
+        files = [folder / row.partition(":")[0] for row in (folder / "modules.dep").read_text().splitlines()]
+        self._files = {file.name.partition(".ko")[0].replace("-", "_"): file for file in files}
         self._modules = defaultdict(set)
         aliases = (folder / "modules.alias").read_text()
         for name, module in re.findall(r"^alias (?:of:N\*T\*C|i2c:|spi:)([^*\s]+) (\S+)$", aliases, re.M):
@@ -19,11 +21,19 @@ class Drivers:
     def modules(self, node: Node) -> set[str]:
         return {module for name in self._names(node) for module in self._modules[name]}
 
+    def is_built_in(self, node: Node) -> bool:
+        """Older kernels list no aliases for what is built in."""
+        return _matches(self._kernel, node)
+
     def serve(self, node: Node) -> bool:
-        """Older kernels list no aliases for what is built in, but they hold each name that they match."""
-        return bool(self.modules(node)) or any(
-            pack(name) in self._kernel for name in node.strings("compatible")
-        )
+        if self.modules(node) or self.is_built_in(node):
+            return True
+        # A module such as vc4 is loaded for one node, and then serves others, for which it has no alias.
+        root = node
+        while root.parent:
+            root = root.parent
+        loaded = {module for other in root.walk() if other.enabled for module in self.modules(other)}
+        return any(_matches(self._files[module].read_bytes(), node) for module in loaded)
 
     @staticmethod
     def _names(node: Node) -> list[str]:
@@ -31,3 +41,8 @@ class Drivers:
         names = node.strings("compatible")
         on_bus = node.parent and node.parent.name.startswith(("i2c", "spi"))
         return [*names, *(name.rpartition(",")[2] for name in names[:1] if on_bus)]
+
+
+def _matches(program: bytes, node: Node) -> bool:
+    """Looks for a struct of_device_id, since a bare name may be only a mention, as in a list of quirks."""
+    return any(pack(name).ljust(128, b"\0") in program for name in node.strings("compatible") if name)
