@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 _ENVIRONMENT = {"MTOOLS_SKIP_CHECK": "1", "MTOOLSRC": os.devnull, "MTOOLS_LOCK_TIMEOUT": "60"}
 _DRAFT = "DRAFT.TMP"
 _BLOCK = 128 * 1024
+_REPAIRS = 4
 _FAILING = "The card may be failing; see the kernel's log."
 
 
@@ -181,11 +182,15 @@ class Fat:
             if error.errno != errno.EBUSY:
                 raise
             raise Error(f"{self._name} is mounted", hint="Unmount it first.", code=Code.BUSY) from None
-        if not run("fsck.fat", "-n", self.device, check=False).returncode:
+        if self._is_sound():
             return False
-        run("fsck.fat", "-a", self.device, check=False)
-        self._flush()
-        if run("fsck.fat", "-n", self.device, check=False).returncode:
+        # One repair can uncover the next, as with a folder whose cluster was never written.
+        for _ in range(_REPAIRS):
+            run("fsck.fat", "-a", self.device, check=False)
+            self._flush()
+            if self._is_sound():
+                break
+        else:
             raise Error(
                 f"{self._name} is damaged, and fsck.fat cannot repair it",
                 hint=_FAILING,
@@ -195,6 +200,9 @@ class Fat:
             if re.fullmatch(r"FSCK\d+\.REC", name, re.IGNORECASE):
                 self.delete(name)  # clusters that belonged to no file
         return True
+
+    def _is_sound(self) -> bool:
+        return not run("fsck.fat", "-n", self.device, check=False).returncode
 
     def _flush(self) -> None:
         fd = os.open(self.device, os.O_RDONLY)
