@@ -187,7 +187,7 @@ def test_the_kernel_for_the_pi_5(machines, new_card, release, built, image):
     [modules] = built.glob("tree/usr/lib/modules/*")
     assert not modules.name.startswith("6.12.")
     assert b"sdhci-brcmstb.ko" in (modules / "initrd").read_bytes()
-    assert b"bcm2712-rpi-5-b.dtb" in subprocess.check_output(["mdir", "-b", "-i", f"{image}@@4M", "::"])
+    assert b"bcm2712-rpi-5-b.dtb" in subprocess.check_output(["mdir", "-b", "-i", f"{image}@@4M", "::slot-a"])
     device = machines(new_card)
     device.boot()
     assert device.run("uname", "-r").output.strip() == modules.name

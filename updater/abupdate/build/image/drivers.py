@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from functools import cache, partial
 from pathlib import Path
 
 from abupdate.pi.fdt import Node, pack
@@ -10,7 +11,7 @@ from abupdate.pi.fdt import Node, pack
 class Drivers:
     def __init__(self, folder: Path) -> None:
         """`folder` holds the kernel, and its modules as depmod has listed them."""
-        self._kernel = (folder / "vmlinuz").read_bytes()
+        self._in_kernel = cache(partial(_matches, (folder / "vmlinuz").read_bytes()))
         files = [folder / row.partition(":")[0] for row in (folder / "modules.dep").read_text().splitlines()]
         self._files = {file.name.partition(".ko")[0].replace("-", "_"): file for file in files}
         self._modules = defaultdict(set)
@@ -23,7 +24,7 @@ class Drivers:
 
     def is_built_in(self, node: Node) -> bool:
         """Older kernels list no aliases for what is built in."""
-        return _matches(self._kernel, node)
+        return any(map(self._in_kernel, node.strings("compatible")))
 
     def serve(self, node: Node) -> bool:
         if self.modules(node) or self.is_built_in(node):
@@ -33,7 +34,8 @@ class Drivers:
         while root.parent:
             root = root.parent
         loaded = {module for other in root.walk() if other.enabled for module in self.modules(other)}
-        return any(_matches(self._files[module].read_bytes(), node) for module in loaded)
+        programs = (self._files[module].read_bytes() for module in loaded)
+        return any(_matches(program, name) for program in programs for name in node.strings("compatible"))
 
     @staticmethod
     def _names(node: Node) -> list[str]:
@@ -43,6 +45,9 @@ class Drivers:
         return [*names, *(name.rpartition(",")[2] for name in names[:1] if on_bus)]
 
 
-def _matches(program: bytes, node: Node) -> bool:
+def _matches(program: bytes, name: str) -> bool:
     """Looks for a struct of_device_id, since a bare name may be only a mention, as in a list of quirks."""
-    return any(pack(name).ljust(128, b"\0") in program for name in node.strings("compatible") if name)
+    entry = pack(name).ljust(128, b"\0")
+    return any(
+        program.startswith(entry, found.start()) for found in re.finditer(re.escape(pack(name)), program)
+    )
