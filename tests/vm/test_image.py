@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from abupdate.device import attach
+from abupdate.vm import Board
 from abupdate.vm.storage import CARD_SIZE
 from trees import built_picture, picture
 
@@ -115,3 +116,17 @@ def test_the_firmware_partition_serves_every_board(image):
     assert {f"::/{name}" for name in needed + [f"slot-a/bcm{board}.dtb" for board in boards]} <= set(
         listed.stdout.split()
     )
+
+
+@pytest.mark.full
+@pytest.mark.minutes(3)
+@pytest.mark.strategy("snapshot")
+def test_the_hardwares_groups_have_their_devices(machines, new_card):
+    device = machines(new_card, Board.RASPI3B)
+    device.boot()
+    device.run("udevadm", "settle")
+    groups = {"/dev/gpiochip0": "gpio", "/dev/i2c-1": "i2c", "/dev/ttyAMA0": "dialout", "/dev/fb0": "video"}
+    groups = {path: f"{group} 660" for path, group in groups.items()}
+    groups["/sys/class/pwm/pwmchip0/export"] = "gpio 220"
+    found = device.run("stat", "--format=%n %G %a", *groups, check=False).output.splitlines()
+    assert dict(line.split(" ", 1) for line in found) == groups
