@@ -90,3 +90,21 @@ def test_the_commit_point_retires_a_key(card, release, key, new):
         device.loader.set_default(device.running)  # and then the power fails
     assert card.boot() == 2
     expect_retired(card, key)
+
+
+@pytest.mark.parametrize("way_back", ["downgrade", "repair"])
+def test_only_a_newer_release_retires_a_key(card, release, releases, key, new, way_back):
+    update(card, release(3, signed=key, trusts=[key, new]))
+    if way_back == "downgrade":
+        card.apply(1, allow_downgrade=True)
+    else:
+        card.rollback()
+        card.boot()
+        card.rot((card.root / "usr/share/1/moved").read_bytes())
+        card.boot()
+        assert card.repair(releases.bundle(1)) == "reboot-needed"
+    assert (card.boot(), card.commit()) == (1, "done")
+    # Nor does one that is newer only than the running release.
+    update(card, release(2, signed=key, trusts=[key]))
+    update(card, release(4, signed=new, trusts=[new]))
+    expect_retired(card, key)

@@ -88,6 +88,7 @@ class State:
     fallback: Failure | None = None  # why the device last left a release, until the next commit
     keys: list[str] = field(default_factory=list)  # the trusted ones, in hex; empty until the first trial
     retired_keys: list[str] = field(default_factory=list)
+    newest_version: str = ""  # the highest ever committed; only a higher one retires a key
     tries_used: dict[str, int] = field(default_factory=dict)  # by the release whose trial was called off
     channels: dict[str, int] = field(default_factory=dict)  # the highest serial seen of each
     action: Action | None = None
@@ -126,6 +127,7 @@ def _decode(data: bytes) -> State:
     state.keys, state.retired_keys = (
         [bytes.fromhex(key).hex() for key in values.pop(name, [])] for name in ("keys", "retired_keys")
     )
+    state.newest_version = str(values.pop("newest_version", ""))
     state.tries_used, state.channels = (
         {key: int(number) for key, number in values.pop(name, {}).items()}
         for name in ("tries_used", "channels")

@@ -1,39 +1,56 @@
-"""The keys that a device trusts: those of the last release that it committed, whatever runs now."""
+"""The keys that a device trusts: each commit adds its release's, and only the newest release retires any."""
+
+from functools import cmp_to_key
 
 from abupdate import log
 from abupdate.device.model import Device
 from abupdate.errors import Code, Error
+from abupdate.release.version import compare
 from abupdate.signing import keys
 
 
 def current(device: Device) -> set[bytes]:
-    if adopted := _newly_committed(device) or set(device.state.keys):
+    if adopted := _after_commit(device) or set(device.state.keys):
         return set(map(bytes.fromhex, adopted))
     return keys.trusted_by(device.tree(device.running))
 
 
-def _newly_committed(device: Device) -> set[str]:
+def _newest_before(device: Device) -> str:
+    """The highest version committed before this trial. An older updater commits without noting it."""
+    others = (other.version for other in device.committed if other != device.pending)
+    return max(filter(None, (device.state.newest_version, *others)), key=cmp_to_key(compare), default="")
+
+
+def _is_newest(device: Device, version: str) -> bool:
+    return not (before := _newest_before(device)) or compare(version, before) > 0
+
+
+def _after_commit(device: Device) -> set[str]:
     """Empty unless a trial is past its commit point, and brings a key that was never retired."""
     if (deployment := device.pending) and deployment.committed:
         with log.ignoring("reading the committed release's keys"):
-            return {key.hex() for key in keys.trusted_by(device.tree(deployment))} - set(
-                device.state.retired_keys
-            )
+            brought = {key.hex() for key in keys.trusted_by(device.tree(deployment))}
+            brought -= set(device.state.retired_keys)
+            # A downgrade or a repair lacks the later keys because it has never heard of them.
+            return brought if _is_newest(device, deployment.version) else brought | set(device.state.keys)
     return set()
 
 
 def note(device: Device) -> None:
     """Comes before a trial, so that its commit can tell which keys it drops."""
     device.state.keys = sorted(key.hex() for key in current(device))
+    device.state.newest_version = _newest_before(device)
 
 
 def adopt(device: Device) -> None:
     """Comes after the commit point. It never leaves the device without a key."""
-    if new := _newly_committed(device):
+    if new := _after_commit(device):
         if retired := set(device.state.keys) - new:
             device.state.retired_keys += sorted(retired)
             device.state.channels = {}  # a stolen key may have signed a serial that none can follow
         device.state.keys = sorted(new)
+    if (deployment := device.pending) and _is_newest(device, deployment.version):
+        device.state.newest_version = deployment.version
 
 
 def explained(device: Device, refusal: keys.Untrusted) -> Error:
