@@ -7,11 +7,13 @@ import time
 
 import pytest
 
+from abupdate.build.deltas.writer import write_delta
 from abupdate.errors import Error
 from abupdate.fleet.server import trouble
 from abupdate.release import channel
+from abupdate.release import delta as decoder
 from abupdate.signing import keys
-from trees import put
+from trees import flip, put
 
 pytestmark = pytest.mark.strategy("snapshot")
 
@@ -170,12 +172,14 @@ def test_a_file_has_to_be_the_one_that_the_index_names(card, site, publish, rele
 def test_a_half_finished_upload_is_harmless(card, site, publish):
     index = site.folder / "stable.index"
     before = index.read_bytes()
-    delta = site.folder / publish(2)["releases"][-1]["deltas"][0]["file"]
+    release = publish(2)["releases"][-1]
+    delta = site.folder / release["deltas"][0]["file"]
     after, whole = index.read_bytes(), delta.read_bytes()
     index.write_bytes(before)
     delta.write_bytes(whole[: len(whole) // 2])
     assert card.follow().result.value == "nothing-to-do"
     index.write_bytes(after)  # too early
+    (site.folder / release["file"]).unlink()
     with pytest.raises(Error):
         card.follow()
     assert card.status()["rejected"] == []
@@ -223,3 +227,36 @@ def test_a_card_at_a_workstation_follows_its_own_channel(card, publish, cli):
 def test_without_a_channel_there_is_nothing_to_check(card, cli):
     card.power_off()
     assert "Channel=" in cli("check", "--disk", card.path, status=1).stderr
+
+
+@pytest.mark.parametrize("fault", ["missing", "untrusted", "damaged", "another", "memory"])
+def test_the_bundle_serves_if_the_delta_cannot(card, site, publish, releases, tmp_path, monkeypatch, fault):
+    def run_out(*_):
+        raise MemoryError
+
+    release = publish(2)["releases"][-1]
+    delta = site.folder / release["deltas"][0]["file"]
+    if fault == "missing":
+        delta.unlink()
+    elif fault == "untrusted":
+        write_delta(releases.bundle(1), releases.bundle(2), delta, [keys.generate(tmp_path / "new.key")])
+    elif fault == "damaged":
+        flip(delta, delta.stat().st_size - 1)
+    elif fault == "another":
+        shutil.copy(releases.delta(1, 3), delta)
+    else:
+        monkeypatch.setattr(decoder.Delta, "_decode", run_out)
+    take(card, 2)
+    assert site.hits()[-1].name == release["file"]
+    card.commit()
+    card.expect_whole()
+
+
+def test_an_outage_does_not_lead_to_the_bundle(card, site, releases):
+    card.configure(Channel=f"{site.url}/stable")
+    for number in (1, 2):
+        site.publish(releases.bundle(number))
+    with site.serve("location ~ _from_ { add_header Retry-After 3600 always; return 503; }"):
+        with pytest.raises(Error, match="HTTP 503"):
+            card.follow()
+        assert [hit.status for hit in site.hits()] == [200, 503]

@@ -8,6 +8,7 @@ import pytest
 
 from abupdate.errors import Error
 from abupdate.release import channel
+from abupdate.release.bundle import open_bundle
 from abupdate.signing import keys
 from trees import bundle_of, flip, noise, put
 
@@ -145,3 +146,19 @@ def test_a_wider_rollout_only_adds_devices():
     assert set() == groups[0] < groups[1] < groups[10] < groups[50] < groups[100]
     assert all(abs(len(group) / 200 - share) < 1 for share, group in groups.items())
     assert len(groups[10] & reached("b", 10)) < len(groups[10]) / 5
+
+
+def test_signing_anew_covers_the_deltas(publish, bundle, site, key, key_file, tmp_path):
+    new = keys.generate(tmp_path / "new.key")
+    for version in "123":
+        publish(bundle(version), key=tmp_path / "new.key")
+    [forged] = site.glob("box_2_from_1_*")
+    flip(forged, forged.stat().st_size - 1)
+    before = files_in(site)
+    _, second, third = publish("--key", tmp_path / "new.key")["releases"]
+    assert (second["deltas"][0]["file"], len(third["deltas"])) == (forged.name, 2)
+    for delta in third["deltas"]:
+        with open_bundle(str(site / delta["file"]), {keys.public_of(key)}) as opened:
+            assert (keys.public_of(new) in opened.signers, opened.size) == (True, delta["size"])
+    assert [name for name in before if before[name] != files_in(site)[name]] == ["stable.index"]
+    assert publish("--key", tmp_path / "new.key")["result"] == "nothing-to-do"

@@ -13,8 +13,7 @@ from abupdate.device.lifecycle.change import changing
 from abupdate.device.model import Device
 from abupdate.device.outcome import Outcome, Result
 from abupdate.errors import Code, Error
-from abupdate.fleet import network
-from abupdate.fleet.sources import authenticated
+from abupdate.fleet import network, routes
 from abupdate.fleet.step import Request, Step, server_answered
 from abupdate.net import web
 from abupdate.net.client import Client
@@ -125,13 +124,6 @@ def _apply(device: Device, release: Release, request: Request) -> Outcome:
     if delta and request.look:
         message = f"Release {release.version} is available, as a delta of {format_size(delta.size)}."
         return Outcome(Result.UPDATE_AVAILABLE, release.version, message, {"bytes_to_fetch": delta.size})
-    stored = delta or release
-    with authenticated(device, web.beside(_url(device), stored.file), size=stored.size) as bundle:
-        if bundle.header.id != release.id:
-            raise Error(
-                f"{bundle.source.name} is not the release that the index names",
-                hint="Upload it again.",
-                code=Code.BAD_ANSWER,
-            )
-        options = apply.Options(request.retry, dry_run=request.look, download_only=request.download_only)
-        return apply.apply_bundle(device, bundle, options, server_answered)
+    files = [routes.Route(web.beside(_url(device), f.file), f.size) for f in (delta, release) if f]
+    options = apply.Options(request.retry, dry_run=request.look, download_only=request.download_only)
+    return routes.take(device, release.id, files, options, server_answered)

@@ -13,8 +13,8 @@ from functools import cmp_to_key
 from pathlib import Path
 
 from abupdate import durable, progress
-from abupdate.errors import Code, Error
-from abupdate.release import channel, opening, version
+from abupdate.errors import Code, Error, explain
+from abupdate.release import channel, envelope, opening, version
 from abupdate.release.bundle import open_bundle
 from abupdate.release.channel import Delta, Index, Release
 from abupdate.signing import keys
@@ -165,13 +165,45 @@ class Channel:
             # So that a device can take any delta that it is offered for its cheapest route.
             if (size := draft.stat().st_size) >= _cost_by_blocks(old, new):
                 return None
-            name = _name(draft, f"{self.index.compatible}_{release.version}_from_{base.version}")
-            if not self._holds(name):
-                durable.rename(draft, self._folder / name)
-                self.added.append(name)
+            name = self._adopt(draft, f"{self.index.compatible}_{release.version}_from_{base.version}")
         finally:
             draft.unlink(missing_ok=True)
         return Delta(base.id, name, size)
+
+    def sign_deltas(self, *, thorough: bool) -> None:
+        """A device that trusts the index has to trust its deltas: an older updater tries nothing else."""
+        for release in self.index.releases:
+            for delta in [] if release.withdrawn else release.deltas:
+                try:
+                    self._sign(delta)
+                except (Error, OSError) as error:
+                    if explain(error).code not in (Code.NOT_FOUND, Code.BAD_BUNDLE):
+                        raise
+                    if thorough or (self._folder / delta.file).exists():
+                        progress.warn(f"a delta to {release.version} is not signed anew: {explain(error)}")
+
+    def _sign(self, delta: Delta) -> None:
+        """Into a further file, since a published one never changes."""
+        path, draft = self._folder / delta.file, self._folder / ".delta"
+        with open_bundle(str(path.absolute()), None) as opened:
+            lacking = [signer for signer in self._signers if keys.public_of(signer) not in opened.signers]
+        if not lacking:
+            return
+        try:
+            shutil.copyfile(path, draft)
+            if _name(draft, stem := delta.file.rpartition("_")[0]) != delta.file:
+                raise Error(f"{path} is damaged", code=Code.BAD_BUNDLE)
+            for signer in lacking:
+                envelope.add_signature(draft, signer)
+            delta.size, delta.file = draft.stat().st_size, self._adopt(draft, stem)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def _adopt(self, draft: Path, stem: str) -> str:
+        if not self._holds(name := _name(draft, stem)):
+            durable.rename(draft, self._folder / name)
+            self.added.append(name)
+        return name
 
     def save(self) -> bool:
         """Returns whether the index has changed."""

@@ -45,6 +45,7 @@ def publish(request: Request) -> tuple[Index, list[str]]:
             release.withdrawn |= request.withdraw
             release.rollout = release.rollout if request.rollout is None else request.rollout
             release.required = release.required if request.required is None else request.required
+        channel.sign_deltas(thorough=not request.release)
         changed = channel.save()
     return channel.index, [*channel.added, channel.path.name] if changed else channel.added
 
