@@ -39,8 +39,9 @@ class UserManager:
     def __init__(self, card):
         self.folder = Path(tempfile.mkdtemp(prefix="manager-"))  # short, since it holds a socket
         self.bin = self.folder / "bin"
-        systemctl = f'#!/bin/sh\nXDG_RUNTIME_DIR={self.folder} exec /usr/bin/systemctl --user "$@"\n'
-        put(self.bin, "systemctl", systemctl, 0o755)
+        for tool in ("systemctl", "systemd-run"):
+            wrapper = f'#!/bin/sh\nXDG_RUNTIME_DIR={self.folder} exec /usr/bin/{tool} --user "$@"\n'
+            put(self.bin, tool, wrapper, 0o755)
         environment = {
             "PATH": os.environ["PATH"],
             "PYTHONPATH": os.environ["PYTHONPATH"],
@@ -72,6 +73,7 @@ class UserManager:
         command = f"{sys.executable} -m abupdate boot run-checks {card.run}"
         put(units, f"{checks}.d/here.conf", f"[Service]\nEnvironmentFile=\nExecStart=\nExecStart={command}\n")
         put(units, "boot-complete.target.d/checks.conf", f"[Unit]\nRequires={checks}\n")
+        put(units, "abupdate-auto.service", "[Service]\nType=oneshot\nExecStart=true\n")
         wanted = " ".join(path.name for path in (card.root / UNITS).glob("*.service"))
         put(units, "multi-user.target.d/release.conf", f"[Unit]\nWants={wanted}\n")
         return units

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from abupdate.device import verify
+from abupdate.device import checkup, verify
 from abupdate.device.lifecycle.health import Unhealthy
 from abupdate.disk.fat import Fat
 from crash.boot_sets import await_move, pass_checks
@@ -145,6 +145,13 @@ def test_verify_finds_damage_and_a_repair_goes_through_the_other_slot(pi):
         ("boot", "/EFI/abupdate/slot-a/systemd-boot.efi"),
     ]
     assert pi.repair(pi.releases.bundle(1)) == "done"
+    assert (findings(pi), pi.set_in("config.txt")) == ([], ("b", 1))
+
+
+@snapshot
+def test_the_scrub_mends_the_boot_set(pi):
+    pi.write("slot-a/u-boot.bin", b"rotten")
+    checkup.run(pi.this_boot)
     assert (findings(pi), pi.set_in("config.txt")) == ([], ("b", 1))
 
 

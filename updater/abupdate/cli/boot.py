@@ -63,10 +63,10 @@ def _settle_etc(boot: ThisBoot) -> None:
 
 
 def _scrub(boot: ThisBoot) -> None:
-    from abupdate.device.storage.scrub import scrub_all
+    from abupdate.device import checkup
     from abupdate.fleet import metrics
 
-    scrub_all(boot)
+    checkup.run(boot)
     metrics.renew(boot)
 
 

@@ -19,7 +19,12 @@ _UNITS = {
 
 
 def _check() -> None:
-    from abupdate.fleet import by_hand, server, unattended  # noqa: F401 - proves that their libraries load
+    from abupdate.fleet import (  # noqa: F401 - proves that their libraries load
+        by_hand,
+        mending,
+        server,
+        unattended,
+    )
 
     for program in _PROGRAMS:
         if not shutil.which(program, path=BASE_ENVIRONMENT["PATH"]):

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from abupdate.boot.deployment import Deployment
 from abupdate.device import hooks, verify
 from abupdate.device.install import apply, download
 from abupdate.device.install import plan as planning
@@ -13,6 +14,7 @@ from abupdate.device.outcome import Outcome, Result
 from abupdate.errors import Code, Error
 from abupdate.release import opening
 from abupdate.release.bundle import Bundle
+from abupdate.release.manifest import Manifest
 from abupdate.release.reader import Unfit
 
 
@@ -48,10 +50,14 @@ def _mend(device: Device, reaches_server: ServerProbe, bundle: Bundle) -> Outcom
         hooks.run_before(device, version)
         plan = planning.from_files(device, reader, planning.without(release.entries, damage))
         return apply.arm(device, apply.install(device, reader, plan), reaches_server, name=name)
-    # The default's entry names these too, so a trial would prove nothing.
-    mended = device.loader.restore_files(running, release, device.tree(running))
-    if not device.state.boot_sets.trial and verify.boot_set_damage(device, running):
-        mended = boot_sets.renew(device)
-    if mended:
+    if mend_boot_files(device, running, release):
         return Outcome(Result.DONE, version, f"The boot files of release {version} are mended.")
     return Outcome(Result.NOTHING_TO_DO, version, f"Release {version} is intact.")
+
+
+def mend_boot_files(device: Device, deployment: Deployment, release: Manifest) -> bool:
+    """In place: the entry names them already, so a trial would prove nothing. Returns whether any was bad."""
+    mended = device.loader.restore_files(deployment, release, device.tree(deployment))
+    if deployment != device.running or device.state.boot_sets.trial:
+        return mended
+    return boot_sets.renew(device) if verify.boot_set_damage(device, deployment) else mended

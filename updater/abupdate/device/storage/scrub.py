@@ -8,22 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from abupdate import durable, log
-from abupdate.device import attach
 from abupdate.device.model import Device
 from abupdate.device.storage import btrfs, error_counters
-from abupdate.device.thisboot import ThisBoot
 from abupdate.errors import Error
 
 FORMAT = 1
 _FILE = "scrub.json"
-
-
-def scrub_all(boot: ThisBoot) -> None:
-    # An update waits for the system partitions, since it may add and remove devices, but not for the data.
-    with attach.running(boot, write=True, wait=True) as device:
-        results = scrub_systems(device)
-    results |= {name: scrub(mount, repair=True) for name, mount in other_mounts(device)}
-    save(device.state_folder, results)
 
 
 def scrub_systems(device: Device) -> dict[str, Any]:
@@ -57,12 +47,28 @@ def scrub(mount: Path, *, repair: bool) -> dict[str, Any]:
     }
 
 
-def save(state: Path, partitions: dict[str, Any]) -> None:
+def save(state: Path, partitions: dict[str, Any], deployments: list[int]) -> None:
+    """`deployments` are those that only their bundle can mend."""
     when = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
-    durable.write(
-        state / _FILE, json.dumps({"format": FORMAT, "time": when, "partitions": partitions}).encode()
-    )
+    _write(state, {"format": FORMAT, "time": when, "partitions": partitions, "damaged": deployments})
+
+
+def _write(state: Path, values: dict[str, Any]) -> None:
+    durable.write(state / _FILE, json.dumps(values).encode())
     durable.sync_filesystem(state)
+
+
+def damaged(device: Device) -> list[int]:
+    """The numbers of the deployments that the last scrub has left to be mended."""
+    if (path := device.state_folder / _FILE).exists():
+        with log.ignoring(f"reading {_FILE}", OSError, ValueError, AttributeError, TypeError):
+            return [int(number) for number in json.loads(path.read_bytes()).get("damaged", [])]
+    return []
+
+
+def note_mended(device: Device, number: int) -> None:
+    others = [other for other in damaged(device) if other != number]
+    _write(device.state_folder, {"format": FORMAT, **(last(device) or {}), "damaged": others})
 
 
 def last(device: Device) -> dict[str, Any] | None:
