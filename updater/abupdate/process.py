@@ -3,7 +3,8 @@
 import os
 import subprocess
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 
 from abupdate import log
 from abupdate.errors import Code, Error
@@ -23,6 +24,35 @@ _PACKAGES = {
     "bmaptool": "bmaptool",
     **dict.fromkeys(["mcopy", "mdel", "mdir", "mmd", "mshowfat", "mtype"], "mtools"),
 }
+# How long a killed program may take to go. One that is stuck in the kernel never does.
+_GRACE = 30
+_time_limit: ContextVar[float | None] = ContextVar("time_limit", default=None)
+
+
+@contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """Sets the timeout of each program that the block runs without one of its own."""
+    token = _time_limit.set(seconds)
+    try:
+        yield
+    finally:
+        _time_limit.reset(token)
+
+
+def _end(program: subprocess.Popen[bytes]) -> None:
+    program.kill()
+    with suppress(subprocess.TimeoutExpired):
+        program.wait(_GRACE)
+    for pipe in filter(None, (program.stdin, program.stdout, program.stderr)):
+        with suppress(BrokenPipeError):
+            pipe.close()
+
+
+def failure(name: str, status: int, printed: bytes) -> Error:
+    said = printed.decode(errors="replace").strip().splitlines()
+    return Error(
+        f"{name} failed: {'; '.join(map(str.strip, said[-3:])) or f'exit {status}'}", code=Code.PROGRAM_FAILED
+    )
 
 
 def run(
@@ -39,26 +69,29 @@ def run(
     """
     log.program(command)
     name = os.fspath(command[0])
+    timeout = _time_limit.get() if timeout is None else timeout
     try:
-        result = subprocess.run(
+        # Not subprocess.run, which waits without end for a program that it has killed.
+        program = subprocess.Popen(
             command,
-            input=stdin,
-            capture_output=True,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
             env={**BASE_ENVIRONMENT, **(environment or {})},
-            timeout=timeout,
         )
     except FileNotFoundError:
         hint = f"Install the package {_PACKAGES[name]}." if name in _PACKAGES else "Install it."
         raise Error(f"the program {name} is missing", hint=hint, code=Code.MISSING_DEPENDENCY) from None
+    try:
+        printed = program.communicate(stdin, timeout)
     except subprocess.TimeoutExpired:
         raise Error(f"{name} did not finish within {timeout:g} s", code=Code.TIMEOUT) from None
+    finally:
+        _end(program)
+    result = subprocess.CompletedProcess(command, program.returncode, *printed)
     log.program_output(result.returncode, None if secret else result.stdout, result.stderr)
     if check and result.returncode:
-        said = (result.stderr or result.stdout).decode(errors="replace").strip().splitlines()
-        raise Error(
-            f"{name} failed: {'; '.join(map(str.strip, said[-3:])) or f'exit {result.returncode}'}",
-            code=Code.PROGRAM_FAILED,
-        )
+        raise failure(name, result.returncode, result.stderr or result.stdout)
     return result
 
 
@@ -66,14 +99,18 @@ def run(
 def background(*command: Argument) -> Iterator[subprocess.Popen[bytes]]:
     """Runs a program beside the block, and no longer. `communicate` gives all that it has printed."""
     log.program(command)
-    with subprocess.Popen(
+    program = subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=BASE_ENVIRONMENT
-    ) as program:
-        try:
-            yield program
-        finally:
-            program.kill()
-            log.program_output(program.wait(), program.communicate()[0] if log.debugging else None)
+    )
+    try:
+        yield program
+    finally:
+        program.kill()
+        if log.debugging:
+            with suppress(subprocess.TimeoutExpired):
+                printed, _ = program.communicate(timeout=_GRACE)
+                log.program_output(program.returncode, printed)
+        _end(program)
 
 
 def lower_priority() -> None:

@@ -1,5 +1,6 @@
 """What only the seed strategy does."""
 
+import fcntl
 import os
 import shutil
 import signal
@@ -8,7 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from abupdate.device.storage import seed
 from abupdate.errors import Error
+from abupdate.process import BASE_ENVIRONMENT
 from cards import make_tree, script, sh
 from trees import bundle_of, flip, noise, picture, put
 
@@ -157,3 +160,21 @@ def test_a_merge_that_is_killed_midway_is_finished(card, large, releases, reboot
     card.update(3)
     assert picture(card.run / "system/releases/3/root") == picture(releases.tree(3))
     assert card.digest("system-b") == proven
+
+
+def test_no_wait_for_the_kernel_is_endless(card, monkeypatch, tmp_path):
+    monkeypatch.setattr(seed, "_STALL_LIMIT", 0.5)
+    earlier = os.open(card.run / "partitions", os.O_RDONLY)
+    fcntl.flock(earlier, fcntl.LOCK_EX)  # as a `btrfs device add` does that a killed updater has left
+    with pytest.raises(Error, match="earlier 'btrfs device add' has not ended"):
+        card.apply(2)
+    os.close(earlier)
+
+    stuck = f'#!/bin/sh\n[ "$2" != remove ] || exec sleep 600\nexec {shutil.which("btrfs")} "$@"\n'
+    programs = put(tmp_path, "bin/btrfs", stuck, 0o755).parent
+    with monkeypatch.context() as patch, pytest.raises(Error, match="merge has written nothing"):
+        patch.setitem(BASE_ENVIRONMENT, "PATH", f"{programs}:{BASE_ENVIRONMENT['PATH']}")
+        card.apply(2)
+    monkeypatch.undo()
+    card.update(2)
+    card.expect_whole()

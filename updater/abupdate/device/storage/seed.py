@@ -12,24 +12,30 @@ import re
 import shutil
 import struct
 import subprocess
+import time
 from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
-from abupdate import progress
+from abupdate import locking, progress, shield
 from abupdate.boot.deployment import Deployment
 from abupdate.device.storage import btrfs
 from abupdate.device.storage.store import Draft, Store
 from abupdate.device.storage.strategy import System
 from abupdate.disk import initrd, layout
 from abupdate.errors import Code, Error
-from abupdate.process import background, output, run
+from abupdate.process import background, output, run, time_limit
 
 _SUPERBLOCK_FLAGS = 0x10000 + 0x38
 _SEEDING = 1 << 32
 # Btrfs hands out space in block groups, and a merge needs some of them spare.
 _USABLE = 0.8
+# In seconds. A Btrfs that has hit a bug in the kernel answers nothing, and would keep the updater for ever.
+_STEP_LIMIT = 1800
+_SCRUB_LIMIT = 2 * 3600
+_STALL_LIMIT = 600  # for a merge that writes nothing
+_REBOOT = "Reboot, and run the command again."
 
 
 class Seeds:
@@ -45,6 +51,7 @@ class Seeds:
         self._apart = Store(system.mount.with_name("other"))
         self._has_mounted = False
 
+    @time_limit(_STEP_LIMIT)
     def _in_use(self, device: Path) -> bool:
         """Whether a partition is a part of the running filesystem."""
         listed = re.findall(r"^\[(.+)\]\.", output("btrfs", "device", "stats", self._system.mount), re.M)
@@ -63,11 +70,13 @@ class Seeds:
             self._mount_apart("ro,rescue=nologreplay")
         return self._apart.folder(deployment.number)
 
+    @time_limit(_STEP_LIMIT)
     def _mount_apart(self, options: str) -> None:
         self._apart.mount.mkdir(exist_ok=True)
         run("mount", "--no-mtab", "-t", "btrfs", "-o", options, self._other, self._apart.mount)
         self._has_mounted = True
 
+    @time_limit(_STEP_LIMIT)
     def _unmount_apart(self) -> None:
         if self._apart.mount.is_mount():
             run("umount", "--no-mtab", self._apart.mount)
@@ -79,7 +88,20 @@ class Seeds:
         return deployment.partition == self._other_name
 
     def can_share(self) -> bool:
-        return self._in_use(self._other) or self._is_sound_seed
+        with self._sprout_lock():
+            sprouted = self._in_use(self._other)
+        return sprouted or self._is_sound_seed
+
+    @contextmanager
+    def _sprout_lock(self) -> Iterator[int]:
+        """`btrfs device add` holds this too, since it outlives an updater that is killed."""
+        fd = os.open(self._system.devices, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            if not locking.acquire(fd, timeout=_STALL_LIMIT):
+                raise Error("an earlier 'btrfs device add' has not ended", hint=_REBOOT, code=Code.TIMEOUT)
+            yield fd
+        finally:
+            os.close(fd)
 
     @cached_property
     def _is_sound_seed(self) -> bool:
@@ -89,20 +111,31 @@ class Seeds:
             return False  # adding a device would write to it
         # One bad block would fail the merge, after the fallback has been given up.
         progress.say("Scrubbing the running partition")
-        if btrfs.scrub(self._system.mount).returncode:
-            progress.warn("the running partition is damaged; the release goes onto a fresh filesystem")
-            return False
-        return True
+        try:
+            with time_limit(_SCRUB_LIMIT):
+                if not btrfs.scrub(self._system.mount).returncode:
+                    return True
+            problem = "the running partition is damaged"
+        except Error as error:
+            if error.code is not Code.TIMEOUT:
+                raise
+            problem = "the scrub did not finish"
+        progress.warn(f"{problem}; the release goes onto a fresh filesystem")
+        return False
 
+    @time_limit(_STEP_LIMIT)
     def free(self, *, sharing: bool) -> int:
         usable = int(int(output("blockdev", "--getsize64", self._other)) * _USABLE)
         if sharing:
             return max(0, usable - shutil.disk_usage(self._system.mount).used)
         return 0 if self._in_use(self._other) else usable
 
-    def stage(self, number: int, base: int | None) -> AbstractContextManager[Draft]:
+    @contextmanager
+    def stage(self, number: int, base: int | None) -> Iterator[Draft]:
         self._unmount_apart()
-        return self._stage_afresh(number) if base is None else self._stage_on_sprout(number, base)
+        staging = self._stage_afresh(number) if base is None else self._stage_on_sprout(number, base)
+        with time_limit(_STEP_LIMIT), staging as draft:
+            yield draft
 
     @contextmanager
     def _stage_afresh(self, number: int) -> Iterator[Draft]:
@@ -117,15 +150,21 @@ class Seeds:
 
     @contextmanager
     def _stage_on_sprout(self, number: int, base: int) -> Iterator[Draft]:
-        if not self._in_use(self._other):
-            self._wipe()
-            run("btrfs", "device", "add", "--force", "--nodiscard", self._other, self._system.mount)
+        self._add_sprout()
         with btrfs.writable(self._system.mount):
             # The seed still has the release that it was itself made from. That is not carried on.
             self._store.remove(self._store.other_than([base]))
             with self._store.draft(number, base) as draft:
                 yield draft
             self._merge()
+
+    def _add_sprout(self) -> None:
+        with self._sprout_lock() as lock:
+            if not self._in_use(self._other):
+                self._wipe()
+                # A fatal signal in the middle of this hits a BUG in the kernel, and Btrfs then hangs.
+                command = ["btrfs", "device", "add", "--force", "--nodiscard"]
+                shield.run(*command, self._other, self._system.mount, timeout=_STEP_LIMIT, holding=[lock])
 
     def _wipe(self) -> None:
         # Without --force, this refuses a partition that anything has mounted.
@@ -146,21 +185,24 @@ class Seeds:
             progress.step("Merging", shutil.disk_usage(self._system.mount).used) as advance,
             background(*command) as merge,
         ):
-            before = written()
+            before, moved = written(), time.monotonic()
             while merge.returncode is None:
                 try:
                     said, _ = merge.communicate(timeout=0.25)
                 except subprocess.TimeoutExpired:
-                    advance((now := written()) - before)
-                    before = now
+                    if (now := written()) != before:
+                        advance(now - before)
+                        before, moved = now, time.monotonic()
+                    elif time.monotonic() - moved > _STALL_LIMIT:
+                        raise Error(
+                            f"the merge has written nothing for {_STALL_LIMIT} s",
+                            hint=_REBOOT,
+                            code=Code.TIMEOUT,
+                        ) from None
         btrfs.sync(self._system.mount)
         if self._in_use(self._seed):
             cause = said.decode(errors="replace").strip()
-            raise Error(
-                f"the merge failed: {cause}",
-                hint="Reboot, and run the command again.",
-                code=Code.PROGRAM_FAILED,
-            )
+            raise Error(f"the merge failed: {cause}", hint=_REBOOT, code=Code.PROGRAM_FAILED)
 
     def retain(self, numbers: Collection[int]) -> None:
         pass  # the next update overwrites all that is not running
