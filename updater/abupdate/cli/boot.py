@@ -62,6 +62,12 @@ def _settle_etc(boot: ThisBoot) -> None:
     changes.follow_release(boot)
 
 
+def _populate(boot: ThisBoot) -> None:
+    from abupdate.device.populate import populate
+
+    populate(boot)
+
+
 def _scrub(boot: ThisBoot) -> None:
     from abupdate.device import checkup
     from abupdate.fleet import metrics
@@ -78,5 +84,6 @@ _STEPS = {
     "set-up": _set_up,
     "settle-data": _settle_data,
     "settle-etc": _settle_etc,
+    "populate": _populate,
     "scrub": _scrub,
 }

@@ -227,7 +227,7 @@ def make_parser() -> argparse.ArgumentParser:
     # What the device's initrd and systemd units call.
     sub = verbs.add_parser("boot")
     sub.set_defaults(handler="boot:boot")
-    steps = "supervise run-checks explain-reset set-up check-release settle-data settle-etc scrub"
+    steps = "supervise run-checks explain-reset set-up check-release settle-data settle-etc populate scrub"
     sub.add_argument("step", choices=steps.split())
     sub.add_argument("runtime", type=Path, nargs="?", default=Path(initrd.RUNTIME))
     steps_of_fleet = verbs.add_parser("fleet").add_subparsers(required=True)

@@ -30,5 +30,6 @@ TRIALS = "trials"
 RESTORE_REQUEST = "restore"
 
 # In a release.
+FACTORY = "usr/share/factory"  # has what it ships in /var, /home and /root
 TRIAL_DATA = "usr/lib/abupdate/trial-data"
 DATA_OPENER = "usr/lib/abupdate/open-data"  # a release that has this program encrypts the data partition
