@@ -83,13 +83,21 @@ def read(source: Source, trusted: Collection[bytes] | None) -> Envelope:
     return envelope
 
 
-def add_signature(path: Path, key: keys.Signer) -> None:
+def _of_file(path: Path) -> Envelope:
     with closing(FileSource(path)) as source:
-        old = read(source, None)
-    new = replace(old, signatures={**old.signatures, **keys.sign(old.header, [key])})
-    if new != old:
-        with path.open("rb") as body, durable.replacing(path) as file:
-            file.write(new.encode())
-            body.seek(len(old.encode()))
-            shutil.copyfileobj(body, file)
-            shutil.copymode(path, file.name)
+        return read(source, None)
+
+
+def add_signature(path: Path, key: keys.Signer) -> None:
+    seen = _of_file(path)
+    signature = keys.sign(seen.header, [key])
+    if signature.items() <= seen.signatures.items():
+        return
+    with durable.replacing(path) as file, path.open("rb") as body:
+        old = _of_file(path)  # until now, another command could replace it
+        if old.header != seen.header:
+            raise Error(f"{path} was replaced while it was signed", hint="Sign it again.", code=Code.BUSY)
+        file.write(replace(old, signatures={**old.signatures, **signature}).encode())
+        body.seek(len(old.encode()))
+        shutil.copyfileobj(body, file)
+        shutil.copymode(path, file.name)
