@@ -18,6 +18,7 @@ class Code(StrEnum):
     PERMISSION_DENIED = "permission-denied"
     BUSY = "busy"
     NO_SPACE = "no-space"
+    NO_MEMORY = "no-memory"
     IO_ERROR = "io-error"
     MISSING_DEPENDENCY = "missing-dependency"
     PROGRAM_FAILED = "program-failed"
@@ -92,6 +93,7 @@ class Outage(Error):
 _SYSTEM_ERRORS = {
     errno.ENOSPC: (Code.NO_SPACE, "Free some space and run the command again."),
     errno.EDQUOT: (Code.NO_SPACE, "Free some space and run the command again."),
+    errno.ENOMEM: (Code.NO_MEMORY, "Free some memory and run the command again."),
     errno.EACCES: (Code.PERMISSION_DENIED, "Check its permissions, or run the command as root."),
     errno.EPERM: (Code.PERMISSION_DENIED, "Run the command as root."),
     errno.ENOENT: (Code.NOT_FOUND, "Check the path."),

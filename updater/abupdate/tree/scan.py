@@ -74,6 +74,12 @@ def _walk(root: bytes, base: bytes, known: Mapping[bytes, Entry]) -> Iterator[En
         status = os.lstat(full)
         entry = describe(full, path, status)
         listing.check_limits(path, entry.size)
+        if not -(2**63) <= entry.mtime < 2**63:
+            raise Error(
+                f"{os.fsdecode(full)} has a date outside the years 1678 to 2261, which a release cannot hold",
+                hint="Correct it with touch.",
+                code=Code.BAD_RELEASE,
+            )
         if entry.type == "dir":
             prefix = b"" if path == ROOT else path + b"/"
             pending += (prefix + name for name in sorted(os.listdir(full), reverse=True))
