@@ -81,6 +81,7 @@ def test_the_shipped_file_states_the_defaults():
         ),
         ("channel = 'HTTP://[::1]:8080/beta/'", {"channel": "HTTP://[::1]:8080/beta/"}),
         ("RateLimit=20K/s", {"rate_limit": 20 << 10}),
+        ("RateLimit=256kB/s", {"rate_limit": 256 << 10}),
         ("DownloadLimit=", {}),
         ("TokenKind=GatewayToken", {"token_kind": "GatewayToken"}),
     ],
@@ -136,3 +137,10 @@ def test_declared_subvolumes(tmp_path):
     (tmp_path / "twin").hardlink_to(app)
     with pytest.raises(Error, match="hard link /twin crosses"):
         declare("/opt")
+
+
+@pytest.mark.parametrize("rate", ["256kb/s", "256 Kb", "1Mbps", "2 Mbit/s"])
+def test_a_rate_that_may_be_in_bits_is_refused(rate):
+    with pytest.raises(Error, match="line 1: RateLimit") as refusal:
+        config.parse("f", f"RateLimit={rate}".encode(), Config())
+    assert "may mean bits" in refusal.value.hint

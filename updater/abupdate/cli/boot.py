@@ -23,8 +23,9 @@ def _supervise(boot: ThisBoot) -> None:
 
 def _run_checks(boot: ThisBoot) -> None:
     from abupdate.device.lifecycle import health
-    from abupdate.fleet import checks
+    from abupdate.fleet import checks, proxies
 
+    proxies.adopt_exported(boot.root)
     try:
         checks.run(boot)
     except health.TryAgain as unsure:

@@ -3,11 +3,13 @@
 from argparse import Namespace
 
 from abupdate.device.thisboot import ThisBoot
+from abupdate.fleet import proxies
 
 
 def auto(_: Namespace) -> None:
     from abupdate.fleet import metrics, unattended
 
+    proxies.adopt_exported(ThisBoot().root)
     try:
         unattended.run(ThisBoot())
     finally:
@@ -17,10 +19,12 @@ def auto(_: Namespace) -> None:
 def run_hooks(_: Namespace) -> None:
     from abupdate.device import hooks
 
+    proxies.adopt_exported(ThisBoot().root)
     hooks.run_queued(ThisBoot())
 
 
 def from_usb(args: Namespace) -> None:
     from abupdate.fleet import usb
 
+    proxies.adopt_exported(ThisBoot().root)
     usb.on_insertion(ThisBoot(), args.partition)

@@ -74,6 +74,15 @@ def _limit(text: str) -> int:
     return parsing.size(text.removesuffix("/s") or "0")
 
 
+def _rate(text: str) -> int:
+    # Links are sold in bits, and downloads shown in bytes.
+    if re.search(r"(b|(?i:bits?))(/s|ps)?$", text):
+        raise ValueError(
+            "in bytes a second, such as 32K or 32KB/s; a small b may mean bits, which are an eighth"
+        )
+    return _limit(text)
+
+
 _URL = r"(?i:https?)://(?:[^/?#\[\]\s]+|\[[0-9a-fA-F:.]+\](?::[0-9]+)?)/[^?#\s]*[^/?#\s]/?(?:\?\S*)?"
 _path = _like(r"/.*[^/]", "a file's path, starting with /")
 # These may hold a secret, if only by mistake.
@@ -101,7 +110,7 @@ _SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "CAFile": ("ca_file", _path),
     "ClientCertificate": ("client_certificate", _path),
     "ClientKey": ("client_key", _path),
-    "RateLimit": ("rate_limit", _limit),
+    "RateLimit": ("rate_limit", _rate),
     "DownloadLimit": ("download_limit", _limit),
     "NetworkTimeout": ("network_timeout", _at_least(1, parsing.seconds)),
 }
