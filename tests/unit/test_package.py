@@ -119,8 +119,8 @@ def test_the_initrd_uses_the_names_that_the_updater_does():
     demoted, committed = (
         entries.SORT_KEYS[entries.DeploymentState[name]] for name in ("DEMOTED", "COMMITTED")
     )
-    assert f"printf 'sort-key {demoted}'" in code
-    assert f"grep -qx 'sort-key {committed}'" in code
+    assert f"printf {demoted} | dd" in code
+    assert f'$2 == "{committed}"' in code
 
 
 def test_status_loads_no_heavy_library():

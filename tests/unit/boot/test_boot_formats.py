@@ -33,6 +33,30 @@ def test_only_a_whole_entry_under_its_own_name_counts():
     assert not any(entries.decode("abupdate-7.conf", data[:length]) for length in range(len(data)))
 
 
+@pytest.mark.parametrize("entry", [ENTRY, ENTRY.committed(rank=3)])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda data: data.replace(b"\n", b"\r\n"),
+        lambda data: data.replace(b"\n", b"\r"),
+        lambda data: b"# caf\xe9\n\n" + data.replace(b"\n", b" \t\n  "),
+        lambda data: data.replace(b"linux /k", b'linux\t"\\k"').replace(b"initrd /", b"initrd "),
+        lambda data: b"".join(reversed(data.splitlines(keepends=True))),
+        lambda data: data.replace(b"\noptions x", b" x"),
+        lambda data: b"\xef\xbb\xbf" + data,
+    ],
+)
+def test_an_entry_is_read_as_systemd_boot_reads_it(entry, edit):
+    assert entries.decode(entry.name, edit(entry.encode())) == entry
+
+
+def test_what_was_added_to_an_entry_is_kept():
+    edited = entries.decode(ENTRY.name, ENTRY.encode() + b'initrd /more\noptions a="b  c"')
+    assert edited == ENTRY._replace(arguments=f'{ENTRY.arguments} a="b  c"', added=(("initrd", "/more"),))
+    assert entries.decode(ENTRY.name, edited.encode()) == edited
+    assert edited.files == {"k", "i", "more"}
+
+
 def test_an_entry_of_a_later_format_is_not_taken_for_garbage():
     with pytest.raises(Error, match="format 2"):
         entries.decode(ENTRY.name, ENTRY.encode().replace(b"format=1", b"format=2"))

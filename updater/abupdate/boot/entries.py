@@ -3,11 +3,14 @@
 import re
 import struct
 from collections.abc import Callable
+from functools import cmp_to_key
 from typing import TYPE_CHECKING, NamedTuple
 
 from abupdate import parsing, progress
 from abupdate.boot.deployment import Deployment, DeploymentState
+from abupdate.disk.layout import SYSTEM_PARTITIONS
 from abupdate.errors import Code, Error
+from abupdate.release.version import compare
 
 if TYPE_CHECKING:
     from abupdate.release.manifest import Manifest
@@ -39,6 +42,7 @@ class BootEntry(NamedTuple):
     initrd: str
     arguments: str
     devicetree: str = ""  # without one, the firmware's serves
+    added: tuple[tuple[str, str], ...] = ()  # further keys with their values, which someone wrote by hand
 
     @property
     def name(self) -> str:
@@ -46,7 +50,8 @@ class BootEntry(NamedTuple):
 
     @property
     def files(self) -> set[str]:
-        return {self.kernel, self.initrd, self.devicetree} - {""}
+        added = (_path(word) for _, value in self.added for word in value.split())
+        return {self.kernel, self.initrd, self.devicetree, *added} - {""}
 
     def committed(self, rank: int) -> "BootEntry":
         return self._replace(deployment=self.deployment._replace(state=DeploymentState.COMMITTED), rank=rank)
@@ -54,6 +59,7 @@ class BootEntry(NamedTuple):
     def encode(self) -> bytes:
         deployment = self.deployment
         devicetree = self.devicetree and f"devicetree /{self.devicetree}\n"
+        added = "".join(f"{key} {value}\n" for key, value in self.added)
         # All that ever changes is in the first three lines, whose length is fixed: one sector rewrites them.
         return (
             f"sort-key {SORT_KEYS[deployment.state]}\n"
@@ -65,43 +71,93 @@ class BootEntry(NamedTuple):
             f"options abupdate.format={FORMAT} abupdate.install={deployment.number} "
             f"abupdate.id={deployment.id} abupdate.partition={deployment.partition} "
             f"abupdate.local={int(deployment.local)}\n"
-            f"options {self.arguments}\n"
+            f"options {self.arguments}\n{added}"
         ).encode()
 
 
-_ENTRY = re.compile(
-    r"sort-key ([ayz])\nversion (\d{10})\noptions abupdate\.trial=[01]\ntitle (\S+) (\S+)\n"
-    r"linux /(\S+)\ninitrd /(\S+)\n(?:devicetree /(\S+)\n)?"
-    r"options abupdate\.format=1 abupdate\.install=(\d+) abupdate\.id=([0-9a-f]{64}) "
-    r"abupdate\.partition=(\S+) abupdate\.local=([01])\noptions (.*)\n"
-)
+_OWN_ARGUMENT = re.compile(r"(?:^|[ \t]+)abupdate\.(format|install|id|partition|local|trial)=(\S*)")
+_OWN_KEYS = ("sort-key", "version", "options", "title", "linux", "devicetree")
 
 
-def is_ours(name: str) -> bool:
-    return bool(re.fullmatch(r"abupdate-\d+\.conf", name))
+def number_of(name: str) -> int | None:
+    """None for an entry that is not abupdate's."""
+    match = re.fullmatch(r"abupdate-([1-9][0-9]{0,17})\.conf", name)
+    return int(match[1]) if match else None
+
+
+def _lines(data: bytes) -> list[tuple[str, str]]:
+    """Keys and values by systemd-boot's rules, which know no byte order mark and no comment after a value."""
+    found = []
+    for line in re.split(r"[\r\n]", data.partition(b"\0")[0].decode(errors="replace")):
+        if match := re.fullmatch(r"([^# \t][^ \t]*)[ \t]+(.+)", line.strip(" \t")):
+            key, value = match.groups()
+            found.append((key, value[1:-1] if value[0] == value[-1] == '"' else value))
+    return found
+
+
+def _path(value: str) -> str:
+    return value.replace("\\", "/").lstrip("/")
+
+
+def rank_of(data: bytes) -> int:
+    match = re.match(r"[0-9]{1,18}", dict(_lines(data)).get("version", ""))
+    return int(match[0]) if match else 0
 
 
 def decode(name: str, data: bytes) -> BootEntry | None:
-    """None for what a power cut left of an entry."""
-    text = data.decode(errors="replace")
-    if not (match := _ENTRY.fullmatch(text)):
-        if (found := re.search(r"^options abupdate\.format=(\d+) ", text, re.M)) and found[1] != str(FORMAT):
-            hint = "It needs a newer abupdate."
-            raise Error(
-                f"the boot entry {name} has format {found[1]}, and this abupdate reads {FORMAT}",
-                hint=hint,
-                code=Code.UNSUPPORTED_FORMAT,
-            )
+    """None for what a power cut left of an entry, and for one that no longer says what it starts."""
+    lines = _lines(data)
+    values, options = dict(lines), [value for key, value in lines if key == "options"]
+    own = dict(pair for line in options for pair in _OWN_ARGUMENT.findall(line))
+    if own.get("format", "").isdecimal() and own["format"] != str(FORMAT):
+        raise Error(
+            f"the boot entry {name} has format {own['format']}, and this abupdate reads {FORMAT}",
+            hint="It needs a newer abupdate.",
+            code=Code.UNSUPPORTED_FORMAT,
+        )
+    initrd = next((line for line in lines if line[0] == "initrd"), None)
+    if not (
+        (number := number_of(name))
+        and initrd
+        and "linux" in values
+        and own.get("install") == str(number)
+        and re.fullmatch(r"[0-9a-f]{64}", own.get("id", ""))
+        and any(own.get("partition") in names for names in SYSTEM_PARTITIONS.values())
+        and own.get("local") in ("0", "1")
+    ):
         return None
-    key, rank, compatible, version, kernel, initrd, devicetree, *options = match.groups("")
-    number, release, partition, local, arguments = options
-    deployment = Deployment(int(number), compatible, version, release, partition, local == "1", _STATES[key])
-    entry = BootEntry(deployment, int(rank), kernel, initrd, arguments, devicetree)
-    return entry if entry.name == name else None
+    title = values.get("title", "").split()
+    compatible, version = title if len(title) == 2 else ("unknown", "unknown")
+    by_flag = DeploymentState.UNCOMMITTED if own.get("trial") == "1" else DeploymentState.COMMITTED
+    state = _STATES.get(values.get("sort-key", ""), by_flag)
+    entry = BootEntry(
+        Deployment(number, compatible, version, own["id"], own["partition"], own["local"] == "1", state),
+        rank=rank_of(data),
+        kernel=_path(values["linux"]),
+        initrd=_path(initrd[1]),
+        arguments=" ".join(filter(None, (_OWN_ARGUMENT.sub("", line).strip() for line in options))),
+        devicetree=_path(values.get("devicetree", "")),
+        # A byte order mark has hidden its line from systemd-boot.
+        added=tuple(line for line in lines if line != initrd and line[0].lstrip("\ufeff") not in _OWN_KEYS),
+    )
+    return None if entry.deployment.uncommitted and _is_torn(entry, data) else entry
 
 
-def boot_order(entry: BootEntry) -> tuple[str, int]:
-    return SORT_KEYS[entry.deployment.state], -entry.rank
+def _is_torn(entry: BootEntry, data: bytes) -> bool:
+    """An entry is created uncommitted, and every later write is atomic. So no other can be torn."""
+    whole = entry.encode()
+    is_cut = data != whole and whole.startswith(data.rstrip(b" "))
+    return is_cut or not entry.arguments or bool(re.search(rb"[\0-\x08\x0e-\x1f]", data))
+
+
+def boot_order(name: str, data: bytes) -> tuple[object, ...]:
+    """A key that sorts entries as systemd-boot does."""
+    values = dict(_lines(data))
+    newest_first: Callable[[str], object] = cmp_to_key(lambda a, b: -compare(str(a), str(b)))
+    if not (key := values.get("sort-key")):
+        return (True, newest_first(name))
+    version = newest_first(values.get("version", ""))
+    return (False, key, values.get("machine-id", ""), version, newest_first(name))
 
 
 def boot_file(kind: str, sha256: bytes) -> str:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from abupdate import log, progress
 from abupdate.boot import entries, oneshot
@@ -12,6 +12,7 @@ from abupdate.boot.deployment import Deployment
 from abupdate.boot.entries import BootEntry
 from abupdate.boot.slots import Slots
 from abupdate.disk.fat import Fat
+from abupdate.disk.table import SECTOR
 from abupdate.errors import Code, Error
 
 if TYPE_CHECKING:
@@ -24,13 +25,21 @@ _BootFiles = Mapping[str, "Entry"]  # by name on the boot partition
 _SLACK = 256 * 1024
 
 
+class _Stored(NamedTuple):
+    """The file of an entry."""
+
+    data: bytes
+    entry: BootEntry | None = None
+    later_format: bool = False
+
+
 class BootLoader:
     def __init__(self, partitions: Path, root: Path | None) -> None:
         """`partitions` has the disk's partitions by name. `root` is None for a disk on a workstation."""
         self._fat, self._root = Fat(partitions / "esp"), root
         self.slots = Slots(Fat(partitions / "firmware", "firmware"), self._fat, root)
         self._one_shot = oneshot.choose(root, self._fat)
-        self._cache: dict[str, BootEntry | None] | None = None
+        self._cache: dict[str, _Stored] | None = None
         self._repaired = False
 
     def repair(self) -> bool:
@@ -54,14 +63,51 @@ class BootLoader:
 
     def set_default(self, deployment: Deployment) -> None:
         """One sector, in place. This is the commit point of a commit and of a rollback."""
-        entry = self._entry(deployment).committed(max(other.rank for other in self._entries()) + 1)
+        self._write(self._entry(deployment).committed(self._next_rank()))
+
+    def edited(self) -> list[Deployment]:
+        """Those whose entries are understood, but are not as abupdate writes them."""
+        return [
+            entry.deployment for entry in self._entries() if entry.encode() != self._all()[entry.name].data
+        ]
+
+    def not_understood(self, *, later_formats: bool = True) -> set[int]:
+        """The numbers of the entries that give no deployment."""
+        return {
+            entries.number_of(name) or 0
+            for name, stored in self._all().items()
+            if not stored.entry and (later_formats or not stored.later_format)
+        }
+
+    def normalize(self, corrected: Collection[Deployment]) -> None:
+        """Gives every entry abupdate's own form, which older updaters need, and keeps the default."""
+        by_number = {deployment.number: deployment for deployment in corrected}
+        found = [
+            e._replace(deployment=by_number.get(e.deployment.number, e.deployment)) for e in self._entries()
+        ]
+        committed = [entry for entry in found if entry.deployment.committed]
+        if any(other.rank >= committed[0].rank for other in committed[1:]):
+            found[found.index(committed[0])] = committed[0].committed(self._next_rank())
+        for entry in found:
+            self._write(entry)
+
+    def rebuild(self, deployment: Deployment, release: "Manifest", tree: Path, *, default: bool) -> None:
+        """Writes the entry of an installed release anew."""
+        from abupdate.tree.listing import CHUNK_SIZE  # not for `status`
+
+        def start_of(file: "Entry") -> bytes:
+            with (tree / os.fsdecode(file.path)).open("rb") as stream:
+                return stream.read(CHUNK_SIZE)
+
+        entry = self.make_entry(deployment, release, start_of)
+        self._copy(self._lacking(entry, release), tree)
+        self._write(entry.committed(self._next_rank()) if default else entry)
+
+    def discard(self, number: int) -> None:
+        """Removes an entry that is not understood."""
+        [name] = (name for name in self._all() if entries.number_of(name) == number)
         self._cache = None
-        if not self._fat.overwrite(f"{entries.FOLDER}/{entry.name}", entry.encode()):
-            raise Error(
-                f"cannot rewrite the boot entry {entry.name} in place",
-                hint="Flash the card anew.",
-                code=Code.DAMAGED_DISK,
-            )
+        self._fat.delete(f"{entries.FOLDER}/{name}")
 
     def one_shot(self) -> Deployment | None:
         """What the next boot starts in place of the default, and the boot after it does not."""
@@ -118,10 +164,12 @@ class BootLoader:
         """Removes the entries of all other deployments, and after that the files that no entry names."""
         if (armed := self.one_shot()) and armed.number not in numbers:
             self.set_one_shot(None)
-        for name, entry in self._all().items():
-            if not entry or entry.deployment.number not in numbers:
+        for entry in self._entries():
+            if entry.deployment.number not in numbers:
                 self._cache = None
-                self._fat.delete(f"{entries.FOLDER}/{name}")
+                self._fat.delete(f"{entries.FOLDER}/{entry.name}")
+        if self.not_understood():
+            return  # it may name any of the files
         used = {name for entry in self._entries() for name in entry.files}
         for name in self._stored_files() - used:
             if name.rpartition(".")[2] in entries.KINDS:
@@ -135,26 +183,50 @@ class BootLoader:
         names = self._root / "sys/firmware/devicetree/base/compatible"
         return names.read_bytes().partition(b"\0")[0] if names.exists() else b""
 
-    def _all(self) -> dict[str, BootEntry | None]:
+    def _all(self) -> dict[str, _Stored]:
+        """In the order of systemd-boot."""
         if self._cache is None:
-            names = filter(entries.is_ours, self._fat.names(entries.FOLDER))
-            self._cache = {name: self._read(name) for name in names}
+            found = {
+                name: self._read(name) for name in filter(entries.number_of, self._fat.names(entries.FOLDER))
+            }
+            self._cache = dict(
+                sorted(found.items(), key=lambda item: entries.boot_order(item[0], item[1].data))
+            )
         return self._cache
 
-    def _read(self, name: str) -> BootEntry | None:
+    def _read(self, name: str) -> _Stored:
         try:
             data = self._fat.read(f"{entries.FOLDER}/{name}")
         except Error as error:
-            # Before the repair, that is what a power cut leaves. After it, it is an I/O error,
-            # and taking the entry for garbage would have its release removed.
+            # Before the repair, that is what a power cut leaves. After it, it is an I/O error.
             if self._repaired:
                 raise
             log.ignored(f"reading the boot entry {name}", error)
-            return None
-        return entries.decode(name, data)
+            return _Stored(b"")
+        try:
+            return _Stored(data, entries.decode(name, data))
+        except Error as error:
+            log.ignored(f"reading the boot entry {name}", error)
+            return _Stored(data, later_format=True)
+
+    def _write(self, entry: BootEntry) -> None:
+        """One sector decides: the entry's first, or else the one that says where its file lies."""
+        path, new, stored = f"{entries.FOLDER}/{entry.name}", entry.encode(), self._all().get(entry.name)
+        if stored and stored.data == new:
+            return
+        self._cache = None
+        if not stored:
+            self._fat.create(path, new)
+            return
+        in_place = len(stored.data) == len(new) and stored.data[SECTOR:] == new[SECTOR:]
+        if not (in_place and self._fat.overwrite(path, new)):
+            self._fat.replace(path, new)
+
+    def _next_rank(self) -> int:
+        return max((entries.rank_of(stored.data) for stored in self._all().values()), default=0) + 1
 
     def _entries(self) -> list[BootEntry]:
-        return sorted(filter(None, self._all().values()), key=entries.boot_order)
+        return [stored.entry for stored in self._all().values() if stored.entry]
 
     def _entry(self, deployment: Deployment) -> BootEntry:
         return next(entry for entry in self._entries() if entry.deployment.number == deployment.number)

@@ -8,13 +8,14 @@ from pathlib import Path
 
 from abupdate import log, progress
 from abupdate.boot.loader import BootLoader
+from abupdate.device import entry_repair
 from abupdate.device.data import Data
 from abupdate.device.model import Device
 from abupdate.device.storage import strategies
 from abupdate.device.storage.strategy import System
 from abupdate.device.thisboot import ThisBoot
 from abupdate.disk import initrd
-from abupdate.errors import Code, Error
+from abupdate.errors import Code, Error, explain
 
 
 @contextmanager
@@ -43,7 +44,9 @@ def running(boot: ThisBoot, *, write: bool, wait: bool = False) -> Iterator[Devi
         log.use_journal(boot.root)
         data = Data(boot.data, persistent="data" not in boot.warnings())
         with closing(strategies.of(System(boot.system, boot.partition, boot.partitions))) as strategy:
-            yield Device(BootLoader(boot.partitions, boot.root), strategy, data, boot.state, boot, write)
+            yield _ready(
+                Device(BootLoader(boot.partitions, boot.root), strategy, data, boot.state, boot, write)
+            )
 
 
 @contextmanager
@@ -86,4 +89,14 @@ def disk(path: Path, *, write: bool) -> Iterator[Device]:
         partition = loader.default().partition
         system = System(mount(partition, "system", f"ro,{initrd.SYSTEM_OPTIONS}"), partition, devices)
         strategy = stack.enter_context(closing(strategies.of(system)))
-        yield Device(loader, strategy, data, mount("state", "state", "noatime"), None, write)
+        yield _ready(Device(loader, strategy, data, mount("state", "state", "noatime"), None, write))
+
+
+def _ready(device: Device) -> Device:
+    """Before anything asks which release is running."""
+    if device.locked:
+        try:
+            entry_repair.repair(device)
+        except (Error, OSError) as error:
+            progress.warn(f"the boot entries could not be repaired: {explain(error)}")
+    return device

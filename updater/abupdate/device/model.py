@@ -84,7 +84,7 @@ class Device:
 
     def next_number(self) -> int:
         """The data partition's records count too, since the first release noted no removed deployment."""
-        numbers = (deployment.number for deployment in self.deployments)
+        numbers = {deployment.number for deployment in self.deployments} | self.loader.not_understood()
         return max(self.state.last_deployment, self.data.records.highest_number(), *numbers) + 1
 
     @property
@@ -104,7 +104,7 @@ class Device:
         if not (deployment := self.deployment(self.boot.number)):
             raise Error(
                 "the running release has lost its boot entry",
-                hint="Reboot, to start one that has it.",
+                hint="Run 'abupdate commit', which writes it anew, or reboot to start another release.",
                 code=Code.REBOOT_FIRST,
             )
         return deployment

@@ -121,23 +121,30 @@ class Fat:
         return True
 
     def replace(self, name: str, data: bytes) -> None:
-        """Changes a file in the top folder, whatever its size, by the write of a single sector."""
+        """Changes a file, whatever its size, by the write of a single sector."""
         if not self._clusters(name):
             self.create(name, data)  # it is empty, so nothing can be lost
             return
         self.create(_DRAFT, data)
         [old, *_], [new, *_] = self._clusters(name), self._clusters(_DRAFT)
+        folder = name.rpartition("/")[0]
+        within = self._clusters(folder)[0] if folder else None
         with self._direct() as fd:
             # The draft loses its name first: fsck.fat would cut short a file that shares its clusters.
             self._edit_record(fd, new, lambda record: b"\xe5" + record[1:])
             place = struct.pack("<H4xHI", new >> 16, new & 0xFFFF, len(data))
-            self._edit_record(fd, old, lambda record: record[:20] + place[:2] + record[22:26] + place[6:])
+            self._edit_record(
+                fd, old, lambda record: record[:20] + place[:2] + record[22:26] + place[6:], within
+            )
         self._read_back(name, _hasher(data).digest())
         self.check()  # frees the old clusters
 
-    def _edit_record(self, fd: int, first: int, edit: Callable[[bytes], bytes]) -> None:
+    def _edit_record(
+        self, fd: int, first: int, edit: Callable[[bytes], bytes], folder: int | None = None
+    ) -> None:
+        """`first` and `folder` are the first clusters of the file and of its folder; None is the top."""
         origin, size, root = _geometry(fd)
-        table, cluster = _table(fd), root
+        table, cluster = _table(fd), folder or root
         while 2 <= cluster < len(table):
             records = _read_sectors(fd, origin + cluster * size, size)
             if (at := _record_of(records, first)) is not None:

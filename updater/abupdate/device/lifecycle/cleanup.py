@@ -25,7 +25,7 @@ def collect_garbage(
         device.state.last_deployment = max(highest, device.state.last_deployment)
         device.save_state()
     device.loader.retain(numbers)
-    device.strategy.retain(numbers)
+    device.strategy.retain(numbers | device.loader.not_understood())
     trial.finish_commit(device)
 
 
