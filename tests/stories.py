@@ -45,6 +45,7 @@ def check_unit(command):
 def with_app(number, healthy=True):
     """The service starts as early as one can that writes to /var."""
     unit = "[Unit]\nDefaultDependencies=no\nBefore=sysinit.target\n[Service]\nType=oneshot\n"
+    unit += "RemainAfterExit=yes\n"  # or each later job that needs sysinit.target would run it again
     return {
         **app.DECLARED,
         "opt/app.py": Path(app.__file__).read_text(),
