@@ -98,6 +98,18 @@ def test_a_set_brings_spi_a_broken_one_falls_back_and_a_rollback_takes_it_away(
 
 @pytest.mark.full
 @pytest.mark.minutes(6)
+@pytest.mark.strategy("snapshot")
+def test_a_pi_4_commits_a_set(machines, new_card, release, cli, scratch):
+    card = copy_of(new_card, scratch / "card.img")
+    cli("apply", release("2", SPI), "--disk", card)
+    device = machines(card, Board.RASPI4B)
+    device.boot()
+    boot_set = device.expect_release("2")["boot_set"]
+    assert (boot_set["slot"], boot_set["booted_slot"], has_spi(device)) == ("b", "b", True)
+
+
+@pytest.mark.full
+@pytest.mark.minutes(6)
 @pytest.mark.strategy("seed")
 def test_firmware_that_ignores_the_request_costs_nothing(machines, new_card, release, cli, scratch):
     card = copy_of(new_card, scratch / "card.img")

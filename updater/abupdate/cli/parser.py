@@ -218,7 +218,7 @@ def make_parser() -> argparse.ArgumentParser:
     sub.set_defaults(handler="vm:vm")
     sub.add_argument("--debug", action="store_true", default=argparse.SUPPRESS, help=_DEBUG)
     sub.add_argument("image", metavar="IMAGE", type=Path, help="a .img or .img.zst")
-    boards = ["virt", "edk2", "raspi3b", "multipath"]
+    boards = ["virt", "edk2", "raspi3b", "raspi4b", "multipath"]
     sub.add_argument("--board", choices=boards, default="virt", help="default: %(default)s")
     sub.add_argument(
         "--offer", type=Path, action="append", default=[], metavar="FILE", help="serve this file to the guest"

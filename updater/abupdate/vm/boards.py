@@ -14,17 +14,22 @@ class Board(Enum):
     VIRT = "virt"  # with U-Boot
     EDK2 = "edk2"  # the same machine, with EDK2's UEFI
     RASPI3B = "raspi3b"  # with the image's own boot set, loaded by a model of the firmware; it has no network
+    RASPI4B = "raspi4b"  # likewise
     MULTIPATH = "multipath"  # two SCSI paths to the disk; EDK2, since U-Boot cannot boot from them
 
     @property
     def paths(self) -> int:
         return 2 if self is Board.MULTIPATH else 0
 
+    @property
+    def is_pi(self) -> bool:
+        return self in (Board.RASPI3B, Board.RASPI4B)
+
 
 def arguments(board: Board, tools: Tools, work: Path, pi: Firmware) -> list[str]:
     """They use the block node "disk", the network "net", and the chardevs "console" and "agent"."""
-    if board is Board.RASPI3B:
-        return _raspi3b(pi)
+    if board.is_pi:
+        return _pi(board, pi)
     firmware = (
         ["-bios", str(loaders.ensure(loaders.VIRT) / "u-boot.bin")]
         if board is Board.VIRT
@@ -53,9 +58,10 @@ def _edk2(tools: Tools, work: Path) -> list[str]:
     ]
 
 
-def _raspi3b(pi: Firmware) -> list[str]:
+def _pi(board: Board, pi: Firmware) -> list[str]:
     return [
-        *("-machine", "raspi3b", "-accel", "tcg,thread=single", *pi.arguments()),
+        *("-machine", board.value, "-accel", "tcg,thread=single", *pi.arguments()),
+        *("-global", "bcm283x-base.enabled-cpus=1"),  # the others would spin, and take its time
         *("-serial", "chardev:agent", "-serial", "chardev:console"),
         *("-device", "sd-card,drive=disk"),
     ]

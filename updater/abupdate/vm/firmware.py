@@ -12,12 +12,21 @@ from abupdate.vm.qemu import escaped
 from abupdate.vm.storage import Storage
 
 _SET_REBOOT_FLAGS = "tag:0x00038064"
+# Of a Pi 4's devices. An access to one that QEMU lacks locks the kernel up.
+_NOT_IN_QEMU = (
+    *("/emmc2bus/mmc@7e340000", "/scb", "/gpu", "/soc/avs-monitor@7d5d2000", "/soc/rng@7e104000"),
+    *("/soc/clock@7ef00000", "/soc/interrupt-controller@7ef00100", "/soc/hvs@7e400000", "/soc/txp@7e004000"),
+    *("/soc/hdmi@7ef00700", "/soc/hdmi@7ef05700", "/soc/i2c@7ef04500", "/soc/i2c@7ef09500"),
+    *("/soc/pixelvalve@7e206000", "/soc/pixelvalve@7e207000", "/soc/pixelvalve@7e20a000"),
+    *("/soc/pixelvalve@7e216000", "/soc/pwm@7e20c800", "/soc/mmc@7e300000/wifi@1", "/wifi-pwrseq"),
+)
 
 
 class Firmware:
     """The attributes can be changed at any time, and count from the next boot."""
 
-    def __init__(self, tools: Tools, storage: Storage, work: Path) -> None:
+    def __init__(self, tools: Tools, storage: Storage, work: Path, *, pi4: bool) -> None:
+        self._pi4, self._board = pi4, BOARDS["pi4b" if pi4 else "pi3b"]
         self._tools, self._storage, self._work = tools, storage, work
         self._trace = work / "mailbox.log"
         self.honours_tryboot = True
@@ -39,10 +48,10 @@ class Firmware:
         handover = None
         if asked and self.honours_tryboot:
             try:
-                handover = firmware.boot(read, BOARDS["pi3b"], tryboot=True)
+                handover = firmware.boot(read, self._board, tryboot=True)
             except firmware.DoesNotBoot as halt:
                 self.halts.append(str(halt))
-        handover = handover or firmware.boot(read, BOARDS["pi3b"])
+        handover = handover or firmware.boot(read, self._board)
         self._fit_to_qemu(handover.tree)
         (kernel := self._work / "kernel.img").write_bytes(handover.kernel)
         (tree := self._work / "tree.dtb").write_bytes(handover.tree.encode())
@@ -66,6 +75,14 @@ class Firmware:
         for path in ("/cpus/cpu@1", "/cpus/cpu@2", "/cpus/cpu@3", "/soc/serial@7e201000/bluetooth"):
             if tree.find(path):
                 tree.delete(path)
-        if self.card_is_second:
+        if self._pi4:
+            for path in filter(tree.find, _NOT_IN_QEMU):
+                tree[path].set("status", "disabled")
+            # The console's own interrupt never ends there, and locks the kernel up. The card's serves.
+            tree["/soc/serial@7e215040"].set("interrupts", tree["/soc/mmc@7e300000"].cells("interrupts"))
+            # QEMU has the card on the controller of a board's Wi-Fi.
+            for name in ("mmc-pwrseq", "non-removable"):
+                tree["/soc/mmc@7e300000"].properties.pop(name, None)
+        elif self.card_is_second:
             tree["/aliases"].set("mmc0", "/soc/mmc@7e300000")
             tree["/aliases"].set("mmc1", "/soc/mmc@7e202000")

@@ -69,11 +69,11 @@ class Machine:
             self._work,
             paths=board.paths,
             log=log,
-            has_pci=board is not Board.RASPI3B,
+            has_pci=not board.is_pi,
         )
-        self.firmware = Firmware(self._tools, self._storage, self._work)  # of a Pi
+        self.firmware = Firmware(self._tools, self._storage, self._work, pi4=board is Board.RASPI4B)
         self._holders = keyholders.KeyHolders(self._tools, self._work)
-        self._holders.stick = board is not Board.RASPI3B and keyholders.is_encrypted(self._tools, self._disk)
+        self._holders.stick = not board.is_pi and keyholders.is_encrypted(self._tools, self._disk)
         self.console = console or self._work / "console.log"
         self.console.touch()
         self.link = GuestAgent(self._start_qemu, self._storage.renew_faults, self.console)
