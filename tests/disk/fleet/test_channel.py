@@ -13,7 +13,8 @@ from abupdate.fleet.server import trouble
 from abupdate.release import channel
 from abupdate.release import delta as decoder
 from abupdate.signing import keys
-from trees import flip, put
+from cards import make_tree
+from trees import bundle_of, flip, put
 
 pytestmark = pytest.mark.strategy("snapshot")
 
@@ -260,3 +261,29 @@ def test_an_outage_does_not_lead_to_the_bundle(card, site, releases):
         with pytest.raises(Error, match="HTTP 503"):
             card.follow()
         assert [hit.status for hit in site.hits()] == [200, 503]
+
+
+def test_the_network_check_asks_what_the_next_update_would(card, site, publish, releases, key, tmp_path):
+    def complaint():
+        with card.device(write=False) as device:
+            return trouble(device)
+
+    index, new = site.folder / "stable.index", keys.generate(tmp_path / "new.key")
+    stale = index.read_bytes()
+    publish(2)
+    take(card, 2)
+    kiosk = channel.Index("kiosk", "kiosk", 1)
+    put(site.folder, "kiosk.index", channel.encode(kiosk, [key]))
+    put(site.folder, "old/stable.index", stale)
+    for name, cause in (("kiosk", "is for 'kiosk'"), ("old/stable", "older than one seen")):
+        card.configure(Channel=f"{site.url}/{name}")
+        assert cause in complaint()
+    card.configure(Channel=f"{site.url}/stable")
+    card.commit()
+
+    # Release 3 would retire the only key that signs the index.
+    site.publish(bundle_of(make_tree(tmp_path / "3", 3, new), tmp_path / "3.abu", key, version="3"))
+    take(card, 3)
+    assert "no trusted signature" in complaint()
+    site.publish("--key", tmp_path / "new.key")
+    assert complaint() is None

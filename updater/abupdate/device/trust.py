@@ -3,6 +3,7 @@
 from functools import cmp_to_key
 
 from abupdate import log
+from abupdate.boot.deployment import Deployment
 from abupdate.device.model import Device
 from abupdate.errors import Code, Error
 from abupdate.release.version import compare
@@ -27,13 +28,23 @@ def _is_newest(device: Device, version: str) -> bool:
 
 def _after_commit(device: Device) -> set[str]:
     """Empty unless a trial is past its commit point, and brings a key that was never retired."""
-    if (deployment := device.pending) and deployment.committed:
-        with log.ignoring("reading the committed release's keys"):
-            brought = {key.hex() for key in keys.trusted_by(device.tree(deployment))}
-            brought -= set(device.state.retired_keys)
-            # A downgrade or a repair lacks the later keys because it has never heard of them.
-            return brought if _is_newest(device, deployment.version) else brought | set(device.state.keys)
+    deployment = device.pending
+    return _left_by(device, deployment) if deployment and deployment.committed else set()
+
+
+def _left_by(device: Device, deployment: Deployment) -> set[str]:
+    with log.ignoring("reading the release's keys"):
+        brought = {key.hex() for key in keys.trusted_by(device.tree(deployment))}
+        brought -= set(device.state.retired_keys)
+        # A downgrade or a repair lacks the later keys because it has never heard of them.
+        return brought if _is_newest(device, deployment.version) else brought | set(device.state.keys)
     return set()
+
+
+def for_next_update(device: Device) -> set[bytes]:
+    """In a trial, the keys that its commit would leave."""
+    left = _left_by(device, device.running) if device.pending == device.running else set()
+    return set(map(bytes.fromhex, left)) or current(device)
 
 
 def note(device: Device) -> None:

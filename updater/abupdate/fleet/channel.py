@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -32,9 +33,9 @@ def _url(device: Device) -> str:
     return parts._replace(path=parts.path.rstrip("/").removesuffix(channel.SUFFIX) + channel.SUFFIX).geturl()
 
 
-def fetch(device: Device, http: HttpSettings, *, keep: bool = False) -> Index:
+def _fetch(device: Device, http: HttpSettings, trusted: set[bytes], *, keep: bool = False) -> Index:
     """The last index is kept, so that asking for an unchanged one costs only headers."""
-    client, trusted = Client(url := _url(device), http), trust.current(device)
+    client = Client(url := _url(device), http)
     name = unquote(urlsplit(url).path.rpartition("/")[2]).removesuffix(channel.SUFFIX)
     kept, known, headers = device.data.mount / "channel.json", None, {}
     with log.ignoring("reading the last index", Error, OSError, ValueError, KeyError, TypeError):
@@ -59,20 +60,38 @@ def _keep(path: Path, values: dict[str, str]) -> None:
             path.write_text(json.dumps(values))
 
 
-def _accept(device: Device, index: Index) -> None:
+def _check(device: Device, index: Index, serials: Mapping[str, int]) -> None:
     if index.compatible != device.running.compatible:
         raise Error(
             f"the channel is for {index.compatible!r}, and this device is {device.running.compatible!r}",
             hint="Check Channel=.",
             code=Code.INCOMPATIBLE,
         )
-    if index.serial < (seen := device.state.channels.get(index.channel, 0)):
+    if index.serial < (seen := serials.get(index.channel, 0)):
         raise Error(
             f"the index of {index.channel} is older than one seen before: serial {index.serial}, not {seen}",
-            hint="A cache may be stale. If the folder was restored from a backup, publish a change.",
+            hint="A cache may be stale. If the folder was lost or restored, or a publisher's clock was "
+            f"ahead, run 'abupdate publish --serial {seen + 1}'.",
             code=Code.STALE_INDEX,
         )
-    if index.serial > seen:
+
+
+def fetch(device: Device, http: HttpSettings, *, keep: bool = False) -> Index:
+    """Raises unless the index is one that this device follows."""
+    index = _fetch(device, http, trust.current(device), keep=keep)
+    _check(device, index, device.state.channels)
+    return index
+
+
+def probe(device: Device, http: HttpSettings) -> None:
+    """Asks all that the next update would. In a trial, that is an update after the commit."""
+    trusted = trust.for_next_update(device)
+    forgets_serials = bool(trust.current(device) - trusted)  # as it retires a key
+    _check(device, _fetch(device, http, trusted), {} if forgets_serials else device.state.channels)
+
+
+def _note_serial(device: Device, index: Index) -> None:
+    if index.serial > device.state.channels.get(index.channel, 0):
         device.state.channels[index.channel] = index.serial
         device.save_state()
 
@@ -96,7 +115,7 @@ def choose(device: Device, index: Index, *, retry: bool = False) -> tuple[Releas
 
 def follow(device: Device, request: Request) -> Step:
     index = fetch(device, network.http_settings(device), keep=True)
-    _accept(device, index)
+    _note_serial(device, index)
     choice, why = choose(device, index, retry=request.retry)
     running, staged = device.running, device.staged
     if staged and choice and staged.id == choice.id:

@@ -3,7 +3,7 @@
 import time
 from dataclasses import replace
 
-from abupdate import progress
+from abupdate import log, progress
 from abupdate.device import attach
 from abupdate.device.lifecycle import health, trial
 from abupdate.device.model import Device
@@ -30,25 +30,28 @@ class Server:
                 session = hawkbit.Session(device, request)
             step = session.follow() if session else channel.follow(device, request)
         except (Error, OSError) as error:
-            if device.boot:
-                device.boot.note_check("error", str(explain(error)))
+            self._note("error", str(explain(error)))
             raise
         finally:
             self.interval = (session and session.interval) or self.interval
-        if device.boot:
-            device.boot.note_check(step.outcome.result.value, step.outcome.message)
+        self._note(step.outcome.result.value, step.outcome.message)
         return step
+
+    def _note(self, result: str, message: str) -> None:
+        if boot := self._device.boot:
+            with log.ignoring("noting the check", OSError):
+                boot.note_check(result, message)
 
 
 def trouble(device: Device) -> str | None:
-    """Why the device cannot reach its server just now. A captive portal's page does not pass for it."""
+    """Why the device could not update from its server just now. A captive portal's page does not pass."""
     try:
         http = network.http_settings(device)
         http = replace(http, patient=False, timeout=min(http.timeout, _PROBE_TIMEOUT), limit=0)
         if device.config.hawkbit:
             hawkbit.connect(device, http).poll()
         else:
-            channel.fetch(device, http)
+            channel.probe(device, http)
     except (Error, OSError) as error:
         return printable(str(explain(error)))
     return None
