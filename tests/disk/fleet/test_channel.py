@@ -3,13 +3,15 @@
 import json
 import os
 import shutil
+import signal
 import time
 
 import pytest
 
 from abupdate.build.deltas.writer import write_delta
 from abupdate.errors import Error
-from abupdate.fleet.server import trouble
+from abupdate.fleet.server import Server, trouble
+from abupdate.fleet.step import Request
 from abupdate.release import channel
 from abupdate.release import delta as decoder
 from abupdate.signing import keys
@@ -166,7 +168,7 @@ def test_a_server_that_reuses_an_etag_holds_a_device_back_for_a_week_at_most(car
 
 def test_a_file_has_to_be_the_one_that_the_index_names(card, site, publish, releases):
     shutil.copy(releases.bundle(3), site.folder / publish(2, "--deltas", 0)["releases"][-1]["file"])
-    with pytest.raises(Error, match="not the release that the index names"):
+    with pytest.raises(Error, match="not the release that was offered"):
         card.follow()
 
 
@@ -287,3 +289,56 @@ def test_the_network_check_asks_what_the_next_update_would(card, site, publish, 
     assert "no trusted signature" in complaint()
     site.publish("--key", tmp_path / "new.key")
     assert complaint() is None
+
+
+@pytest.mark.parametrize("what", ["repair", "downgrade", "skip"])
+def test_what_is_staged_by_hand_stays_though_the_channel_lists_it(card, publish, releases, what):
+    if what == "repair":
+        card.rot((card.root / "usr/share/1/moved").read_bytes())
+        card.boot()
+        card.repair(releases.bundle(1))
+    elif what == "downgrade":
+        publish(2)
+        card.update(2)
+        card.apply(1, allow_downgrade=True)
+    else:
+        publish(2, "--required")
+        publish(3)
+        card.apply(3)
+    staged = card.one_shot()
+    with card.device() as device:
+        step = Server(device).follow(Request())
+    # It takes the reboot that the channel's own release would have had, or it would stand in that one's way.
+    assert (step.outcome.result.value, step.ready) == ("reboot-needed", what == "skip")
+    assert card.one_shot() == staged is not None
+
+
+def test_a_downgrade_gives_way_to_a_new_release_and_says_so(card, publish, capsys):
+    card.update(2)
+    card.apply(1, allow_downgrade=True)
+    publish(3)
+    take(card, 3)
+    assert "release 1 gives way: the channel offers release 3" in capsys.readouterr().err
+
+
+def test_a_staged_release_gives_way_to_one_that_has_become_required(card, site, publish):
+    publish(2)
+    publish(3)
+    assert card.follow().version == "3"
+    site.publish("2", "--required")
+    take(card, 2)
+
+
+def test_the_bundle_serves_if_the_delta_gets_the_updater_killed(card, site, publish, monkeypatch):
+    release = publish(2)["releases"][-1]
+    monkeypatch.setattr(decoder.Delta, "_text", lambda _: os.kill(os.getpid(), signal.SIGKILL))
+    for _ in range(3):
+        if not (child := os.fork()):
+            try:
+                card.follow()
+            finally:
+                os._exit(1)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+    assert release["file"] not in {hit.name for hit in site.hits()}
+    monkeypatch.setattr(decoder.Delta, "_text", lambda _: pytest.fail("the delta is tried again"))
+    take(card, 2)

@@ -7,7 +7,7 @@ import pytest
 from abupdate.fleet import usb
 from abupdate.signing import keys
 from cards import sh
-from trees import bundle_of, put
+from trees import bundle_of, flip, put
 
 pytestmark = pytest.mark.strategy("snapshot")
 
@@ -63,3 +63,12 @@ def test_an_ext4_stick_is_not_written_to(card, releases, stick, tmp_path):
     with usb.mounted(image) as top:
         assert insert(card, top) == ("reboot-needed", "2")
     assert (top.exists(), image.read_bytes() == before) == (False, True)
+
+
+def test_the_bundle_serves_if_the_delta_is_damaged(card, releases, stick, capsys):
+    shutil.copy(releases.bundle(2), stick / "ABUpdate/renamed.abu")
+    delta = stick / "delta.abu"
+    shutil.copy(releases.delta(1, 2), delta)
+    flip(delta, delta.stat().st_size - 1)
+    assert insert(card, stick) == ("reboot-needed", "2")
+    assert "delta.abu is damaged" in capsys.readouterr().err

@@ -89,6 +89,7 @@ class State:
     keys: list[str] = field(default_factory=list)  # the trusted ones, in hex; empty until the first trial
     retired_keys: list[str] = field(default_factory=list)
     newest_version: str = ""  # the highest ever committed; only a higher one retires a key
+    staged_by_hand: int = 0  # the last deployment that came from a stick or a named bundle
     tries_used: dict[str, int] = field(default_factory=dict)  # by the release whose trial was called off
     channels: dict[str, int] = field(default_factory=dict)  # the highest serial seen of each
     action: Action | None = None
@@ -128,6 +129,7 @@ def _decode(data: bytes) -> State:
         [bytes.fromhex(key).hex() for key in values.pop(name, [])] for name in ("keys", "retired_keys")
     )
     state.newest_version = str(values.pop("newest_version", ""))
+    state.staged_by_hand = int(values.pop("staged_by_hand", 0))
     state.tries_used, state.channels = (
         {key: int(number) for key, number in values.pop(name, {}).items()}
         for name in ("tries_used", "channels")

@@ -3,15 +3,33 @@
 from collections.abc import Sequence
 from functools import partial
 
+from abupdate import log
 from abupdate.device.install.apply import Options, apply_bundle
 from abupdate.device.model import Device
-from abupdate.device.outcome import Outcome
+from abupdate.device.outcome import Outcome, Result
+from abupdate.fleet import routes
 from abupdate.fleet.sources import authenticated
 
 
 def apply(device: Device, source: str, **options: bool) -> Outcome:
     with authenticated(device, source) as bundle:
-        return apply_bundle(device, bundle, Options(**options), partial(_reaches_server, device))
+        outcome = apply_bundle(device, bundle, Options(**options), partial(_reaches_server, device))
+    return _noted(device, outcome)
+
+
+def apply_first(device: Device, release_id: str, sources: Sequence[str]) -> Outcome:
+    """From the first of a release's files that serves."""
+    files = [routes.Route(source) for source in sources]
+    return _noted(device, routes.take(device, release_id, files, Options(), partial(_reaches_server, device)))
+
+
+def _noted(device: Device, outcome: Outcome) -> Outcome:
+    """So that the channel leaves the release staged, though it would not have offered it yet."""
+    if outcome.result is Result.REBOOT_NEEDED and device.staged and device.config.channel:
+        device.state.staged_by_hand = device.staged.number
+        with log.ignoring("noting who has staged the release"):
+            device.save_state()
+    return outcome
 
 
 def repair(device: Device, source: str) -> Outcome:

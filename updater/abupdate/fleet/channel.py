@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from abupdate import log
+from abupdate import log, progress
+from abupdate.boot.deployment import Deployment
 from abupdate.device import trust
 from abupdate.device.install import apply
 from abupdate.device.lifecycle import rollback
@@ -117,24 +118,52 @@ def follow(device: Device, request: Request) -> Step:
     index = fetch(device, network.http_settings(device), keep=True)
     _note_serial(device, index)
     choice, why = choose(device, index, retry=request.retry)
-    running, staged = device.running, device.staged
-    if staged and choice and staged.id == choice.id:
-        if not request.look and not request.download_only and device.armed != staged:
-            with changing(device):
-                return Step(apply.arm(device, staged, server_answered), ready=True)
-        return Step(apply.waiting(staged), ready=True)
-    if staged and any(release.id == staged.id for release in index.releases):
+    running, dropped = device.running, ""
+    if staged := device.staged:
+        if not (reason := _reason_to_drop(device, staged, index, choice)):
+            # With nothing on offer, the reboot is left to whoever has staged it.
+            return _keep_staged(device, staged, request) if choice else Step(apply.waiting(staged))
         if not request.look:
-            rollback.unstage(device, "the channel no longer offers it to this device")
-    elif staged and not (choice and compare(choice.version, staged.version) > 0):
-        return Step(apply.waiting(staged))  # someone has staged it by hand
+            progress.warn(dropped := f"The staged release {staged.version} gives way: {reason}.")
+            # Any other stays until its successor is ready to be written.
+            if _is_listed(staged, index) and compare(staged.version, running.version) > 0:
+                rollback.unstage(device, reason)
     if not choice:
         if any(release.withdrawn and release.id == running.id for release in index.releases):
             why += " The running release is withdrawn."
-        message = f"The channel {index.channel} has nothing for release {running.version}. {why.strip()}"
-        return Step(Outcome(Result.NOTHING_TO_DO, running.version, message.strip()))
+        parts = (
+            f"The channel {index.channel} has nothing for release {running.version}.",
+            why.strip(),
+            dropped,
+        )
+        return Step(Outcome(Result.NOTHING_TO_DO, running.version, " ".join(filter(None, parts))))
     outcome = _apply(device, choice, request)
     return Step(outcome, ready=outcome.result is Result.REBOOT_NEEDED)
+
+
+def _is_listed(staged: Deployment, index: Index) -> bool:
+    return any(release.id == staged.id for release in index.releases)
+
+
+def _reason_to_drop(device: Device, staged: Deployment, index: Index, choice: Release | None) -> str:
+    """Empty if the staged release stays."""
+    if choice and compare(choice.version, staged.version) > 0:
+        return f"the channel offers release {choice.version}"
+    # A channel stages neither a repair nor a downgrade.
+    if (choice and choice.id == staged.id) or compare(staged.version, device.running.version) <= 0:
+        return ""
+    if any(release.withdrawn and release.id == staged.id for release in index.releases):
+        return "it is withdrawn from the channel"
+    if _is_listed(staged, index) and device.state.staged_by_hand != staged.number:
+        return "the channel no longer offers it to this device"
+    return ""
+
+
+def _keep_staged(device: Device, staged: Deployment, request: Request) -> Step:
+    if not request.look and not request.download_only and device.armed != staged:
+        with changing(device):
+            return Step(apply.arm(device, staged, server_answered), ready=True)
+    return Step(apply.waiting(staged), ready=True)
 
 
 def _apply(device: Device, release: Release, request: Request) -> Outcome:

@@ -43,3 +43,11 @@ def fitting(device: Device, locations: Iterable[str]) -> tuple[list[Offer], list
         return compare(b.header.version, a.header.version) or a.header.size - b.header.size
 
     return sorted(offers, key=cmp_to_key(order)), refusals
+
+
+def by_release(found: Iterable[Offer]) -> list[tuple[Header, list[str]]]:
+    """Each release with the locations of its files, in the order given."""
+    releases: dict[str, tuple[Header, list[str]]] = {}
+    for location, header in found:
+        releases.setdefault(header.id, (header, []))[1].append(location)
+    return list(releases.values())

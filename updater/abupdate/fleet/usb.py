@@ -82,12 +82,12 @@ def update_from(device: Device, top: Path) -> Outcome:
     for refusal in refusals:
         progress.warn(printable(str(refusal)))
     running, staged = device.running, device.staged
-    for location, header in found:
+    for header, locations in offers.by_release(found):
         outdone = staged and compare(header.version, staged.version) < 0
         if outdone or compare(header.version, running.version) <= 0 or device.state.rejection(header.id):
             continue
         try:
-            return by_hand.apply(device, location)
+            return by_hand.apply_first(device, header.id, locations)
         except Unfit as unfit:
             progress.warn(printable(str(unfit)))
     return Outcome(
