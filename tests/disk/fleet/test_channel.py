@@ -9,6 +9,7 @@ import time
 import pytest
 
 from abupdate.build.deltas.writer import write_delta
+from abupdate.device.state import Failure
 from abupdate.errors import Error
 from abupdate.fleet.server import Server, trouble
 from abupdate.fleet.step import Request
@@ -342,3 +343,35 @@ def test_the_bundle_serves_if_the_delta_gets_the_updater_killed(card, site, publ
     assert release["file"] not in {hit.name for hit in site.hits()}
     monkeypatch.setattr(decoder.Delta, "_text", lambda _: pytest.fail("the delta is tried again"))
     take(card, 2)
+
+
+def test_the_hint_leads_back_from_a_serial_that_is_years_ahead(card, site, publish):
+    site.publish("--serial", int(time.time()) + 10**8)
+    card.follow()
+    (site.folder / "stable.index").unlink()
+    publish(2)
+    with pytest.raises(Error, match="older than one seen") as refusal:
+        card.follow()
+    site.publish(*refusal.value.hint.split("'")[-2].split()[2:])
+    take(card, 2)
+
+
+def test_a_required_release_that_was_rejected_can_be_replaced(card, site, publish):
+    publish(2, "--required")
+    take(card, 2)
+    card.fail()
+    card.boot()
+    publish(3, "--required")
+    site.publish("2", "--withdraw")
+    take(card, 3)
+
+
+def test_the_list_of_rejections_is_bounded_and_loses_its_lowest_version(card):
+    with card.device() as device:
+        device.state.rejected = [Failure(f"1.{n}", f"{n:064}", "it failed") for n in range(100, 0, -1)]
+        device.save_state()
+    card.apply(2)
+    card.rollback()
+    with card.device() as device:
+        versions = [failure.version for failure in device.state.rejected]
+    assert (len(versions), versions[-2:]) == (100, ["1.2", "2"])

@@ -1,11 +1,14 @@
 """Keeping a channel."""
 
 import json
+import re
 import shutil
+import time
 from functools import cache
 
 import pytest
 
+from abupdate.build.publishing import serials
 from abupdate.errors import Error
 from abupdate.release import channel
 from abupdate.release.bundle import open_bundle
@@ -162,3 +165,31 @@ def test_signing_anew_covers_the_deltas(publish, bundle, site, key, key_file, tm
             assert (keys.public_of(new) in opened.signers, opened.size) == (True, delta["size"])
     assert [name for name in before if before[name] != files_in(site)[name]] == ["stable.index"]
     assert publish("--key", tmp_path / "new.key")["result"] == "nothing-to-do"
+
+
+def test_names_have_only_what_every_host_keeps(publish, bundle, site):
+    for version in ("1..0", "1.1~rc1", "1.1^rc2", "1.1+rc3"):
+        answer = publish(bundle(version, "a+b"))
+    assert [len(release["deltas"]) for release in answer["releases"]] == [0, 1, 2, 3]
+    assert all(re.fullmatch(r"[\w-]+(\.[\w-]+)+", name) for name in files_in(site))
+    assert publish(bundle("1.1^rc2", "a+b"))["result"] == "nothing-to-do"
+
+
+def test_a_clock_that_is_years_ahead_is_caught(capsys):
+    now, year = int(time.time()), 365 * 86400
+    assert (serials.following(now - year // 2, None) >= now, capsys.readouterr().err) == (True, "")
+    assert serials.following(now - 2 * year, None) == now - 2 * year + 1
+    assert "if the date is right" in capsys.readouterr().err
+    assert serials.following(now - 2 * year, now) == now
+    serials.following(0, None, bundle_date=now - 2 * year)
+    assert "delete the new index" in capsys.readouterr().err
+    assert serials.following(now + year, None) == now + year + 1
+    assert "--serial well above" in capsys.readouterr().err
+
+
+def test_a_serial_can_be_raised_but_not_lowered(publish, bundle):
+    publish(bundle("1"))
+    assert publish("--serial", 10**12)["serial"] == 10**12
+    assert publish("--serial", 10**12)["result"] == "nothing-to-do"
+    assert publish(bundle("2"), "--serial", 5)["serial"] == 10**12 + 1
+    assert "at most" in publish("--serial", 2**53, status=1)["error"]

@@ -29,6 +29,12 @@ def _partition_size(text: str) -> tuple[str, int]:
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form system=3G") from None
 
 
+def _serial(text: str) -> int:
+    if not (text.isascii() and text.isdecimal()):
+        raise argparse.ArgumentTypeError("it must be a whole number")
+    return int(text)
+
+
 def _percentage(text: str) -> float:
     with suppress(ValueError):
         if 0 <= (share := float(text.removesuffix("%"))) <= 100:
@@ -165,6 +171,8 @@ def make_parser() -> argparse.ArgumentParser:
         "--rollout", type=_percentage, metavar="PERCENT", help="offer it to this share of devices"
     )
     sub.add_argument("--required", action=argparse.BooleanOptionalAction, help="no device may skip it")
+    at_least = "give the index at least this serial, for devices that have seen a higher one"
+    sub.add_argument("--serial", type=_serial, metavar="N", help=at_least)
     sub.add_argument(
         "--deltas",
         type=parsing.count,

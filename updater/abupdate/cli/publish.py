@@ -11,7 +11,7 @@ from abupdate.release.channel import Release
 def publish(args: Namespace) -> None:
     from abupdate.build.publishing.publish import Request, publish
 
-    names = ("release", "key", "trust", "origin", "withdraw", "rollout", "required", "deltas")
+    names = ("release", "key", "trust", "origin", "withdraw", "rollout", "required", "deltas", "serial")
     request = Request(args.to, args.channel, **{name: getattr(args, name) for name in names})
     index, files = publish(request)
     data = {"result": "done" if files else "nothing-to-do", "files": files, **asdict(index)}

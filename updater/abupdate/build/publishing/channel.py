@@ -3,8 +3,8 @@
 import fcntl
 import hashlib
 import os
+import re
 import shutil
-import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
@@ -13,6 +13,7 @@ from functools import cmp_to_key
 from pathlib import Path
 
 from abupdate import durable, progress
+from abupdate.build.publishing import serials
 from abupdate.errors import Code, Error, explain
 from abupdate.release import channel, envelope, opening, version
 from abupdate.release.bundle import open_bundle
@@ -36,6 +37,11 @@ class Channel:
         self.index = self._read(name) if self.path.exists() else Index(name, "")
         self._saved = deepcopy(self.index)
         self.added: list[str] = []
+        self._bundle_date: float | None = None
+        if not self.path.exists() and _portable(name) != name:
+            progress.warn(
+                f"some hosts would rename {self.path.name}; a name such as {_portable(name)} is safe"
+            )
 
     def _path(self, name: str) -> Path:
         return self._folder / (version.check_name("channel", name) + channel.SUFFIX)
@@ -80,7 +86,8 @@ class Channel:
             opened.fetch(opening.reader_of(opened).all_pieces())
         if self._own.isdisjoint(opened.signers):
             progress.warn("the index gets another key than the bundle has; devices have to trust both")
-        name = _name(bundle, f"{header.compatible}_{header.version}")
+        self._bundle_date = bundle.stat().st_mtime
+        name = _name(bundle, _portable(f"{header.compatible}_{header.version}"))
         if not self._holds(name):
             with bundle.open("rb") as source, durable.replacing(self._folder / name) as file:
                 shutil.copyfileobj(source, file)
@@ -165,7 +172,8 @@ class Channel:
             # So that a device can take any delta that it is offered for its cheapest route.
             if (size := draft.stat().st_size) >= _cost_by_blocks(old, new):
                 return None
-            name = self._adopt(draft, f"{self.index.compatible}_{release.version}_from_{base.version}")
+            stem = f"{self.index.compatible}_{release.version}_from_{base.version}"
+            name = self._adopt(draft, _portable(stem))
         finally:
             draft.unlink(missing_ok=True)
         return Delta(base.id, name, size)
@@ -205,8 +213,8 @@ class Channel:
             self.added.append(name)
         return name
 
-    def save(self) -> bool:
-        """Returns whether the index has changed."""
+    def save(self, serial: int | None = None) -> bool:
+        """Returns whether the index has changed. Its serial is then at least `serial`."""
         index = self.index
         if not index.compatible:
             raise Error(
@@ -218,14 +226,19 @@ class Channel:
         kept = [*index.releases[-_LISTED:], *for_all]
         index.releases = [r for r in index.releases if r in kept or (r.required and not r.withdrawn)]
         with suppress(FileNotFoundError):
-            if index == self._saved and self.path.read_bytes() == channel.encode(index, self._signers):
+            is_same = index == self._saved and index.serial >= (serial or 0)
+            if is_same and self.path.read_bytes() == channel.encode(index, self._signers):
                 return False
-        # By the clock too, so that a channel whose folder was lost can be started again.
-        index.serial = max(index.serial + 1, int(time.time()))
+        index.serial = serials.following(index.serial, serial, bundle_date=self._bundle_date)
         durable.write(self.path, channel.encode(index, self._signers))
         # nginx makes its ETag from the size and the second, so no two indexes may share a second.
-        os.utime(self.path, (index.serial, index.serial))
+        os.utime(self.path, (index.serial % 2**32,) * 2)
         return True
+
+
+def _portable(name: str) -> str:
+    """GitHub renames a file with ~ or ^ or two dots in a row, and S3 reads + as a space."""
+    return re.sub(r"[^A-Za-z0-9._-]|\.\.+", "-", name)
 
 
 def _name(path: Path, stem: str) -> str:

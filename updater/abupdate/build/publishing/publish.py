@@ -23,6 +23,7 @@ class Request:
     rollout: float | None
     required: bool | None
     deltas: int
+    serial: int | None = None
 
     @property
     def bundle(self) -> Path | None:
@@ -46,7 +47,7 @@ def publish(request: Request) -> tuple[Index, list[str]]:
             release.rollout = release.rollout if request.rollout is None else request.rollout
             release.required = release.required if request.required is None else request.required
         channel.sign_deltas(thorough=not request.release)
-        changed = channel.save()
+        changed = channel.save(request.serial)
     return channel.index, [*channel.added, channel.path.name] if changed else channel.added
 
 

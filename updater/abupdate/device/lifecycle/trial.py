@@ -20,6 +20,7 @@ updater does, the set has a trial alone: arm_set, begin_set, and then commit_set
 """
 
 from enum import Enum, auto
+from functools import cmp_to_key
 
 from abupdate.boot.deployment import Deployment, DeploymentState
 from abupdate.device import hooks, journal
@@ -27,6 +28,9 @@ from abupdate.device.lifecycle import boot_sets, history
 from abupdate.device.lifecycle.history import Event
 from abupdate.device.model import Device
 from abupdate.device.state import Failure, SetTrial, State, Trial
+from abupdate.release.version import compare
+
+MOST_REJECTIONS = 100
 
 
 class Phase(Enum):
@@ -86,6 +90,9 @@ def _forgive(state: State, release_id: str) -> None:
 
 def _reject(state: State, failure: Failure) -> None:
     _forgive(state, failure.id)
+    while len(state.rejected) >= MOST_REJECTIONS:
+        # The lowest version is the last that any source would offer again.
+        state.rejected.remove(min(state.rejected, key=lambda old: cmp_to_key(compare)(old.version)))
     state.rejected.append(Failure(failure.version, failure.id, failure.reason))
     state.fallback = failure
 
