@@ -28,5 +28,13 @@ def start(root, release, note=None):
         return [text for [text] in database.execute(f"SELECT text FROM notes{release}")]
 
 
+def notes(root):
+    """The database's schema and its notes, read without a write."""
+    path = Path(root, "var/lib/app/app.db")
+    with closing(sqlite3.connect(f"{path.as_uri()}?immutable=1", uri=True)) as database:
+        [schema] = database.execute("PRAGMA user_version").fetchone()
+        return schema, [text for [text] in database.execute(f"SELECT text FROM notes{schema}")]
+
+
 if __name__ == "__main__":
     print(*start("/", int(sys.argv[1]), *sys.argv[2:]))

@@ -17,7 +17,7 @@ from abupdate.build.image import disk_image
 from abupdate.device import attach, reset
 from abupdate.device.lifecycle import supervisor, trial
 from abupdate.device.lifecycle.commit import commit
-from abupdate.device.lifecycle.rollback import rollback
+from abupdate.device.lifecycle.rollback import rollback, unstage
 from abupdate.device.status import status
 from abupdate.device.thisboot import ThisBoot
 from abupdate.disk import mounts, table
@@ -276,6 +276,10 @@ class Card:
     def rollback(self, version=None, **options):
         with self.device() as device:
             return rollback(device, version, **options).result.value
+
+    def unstage(self):
+        with self.device() as device:
+            unstage(device, "it was withdrawn")
 
     def factory_reset(self):
         with self.device() as device:

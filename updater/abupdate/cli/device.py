@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
-from abupdate import process
+from abupdate import process, progress
 from abupdate.cli import report
 from abupdate.device import attach
 from abupdate.device.model import Device
@@ -25,6 +25,8 @@ def attached(args: Namespace, *, write: bool) -> Iterator[Device]:
         if args.disk
         else attach.running(ThisBoot(), write=write) as device
     ):
+        for mistake in device.ignored_settings if write else ():
+            progress.warn(mistake)
         try:
             yield device
         finally:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from abupdate import parsing
-from abupdate.errors import Code, Error
+from abupdate.errors import Code, Error, explain
 
 RELEASE_FILE = "usr/lib/abupdate/abupdate.conf"
 LOCAL_FILE = "etc/abupdate/abupdate.conf"
@@ -19,6 +19,7 @@ class Config(NamedTuple):
     health_deadline: int = 300
     commit_deadline: int = 3600
     download_reserve: int = 256 * 1024**2
+    keep_set_aside: int = 0
     allow_run: bool = False
     setup_file: bool = True
     channel: str = ""
@@ -95,6 +96,7 @@ _SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "HealthDeadline": ("health_deadline", _at_least(1, parsing.seconds)),
     "CommitDeadline": ("commit_deadline", _at_least(1, parsing.seconds)),
     "DownloadReserve": ("download_reserve", parsing.size),
+    "KeepSetAside": ("keep_set_aside", lambda text: _at_least(1, parsing.count)(text) if text else 0),
     "AllowRun": ("allow_run", parsing.boolean),
     "SetupFile": ("setup_file", parsing.boolean),
     "Channel": ("channel", _like(_URL, "a URL that ends with the channel, as https://example.com/stable")),
@@ -122,51 +124,58 @@ def _start_of(text: str) -> str:
     return repr(word if word == text else f"{word}...")
 
 
-def parse(name: str, data: bytes, config: Config) -> Config:
-    """`config`, with what the file `name` sets."""
-    known = {key.lower(): key for key in _SETTINGS}
+def _apply(config: Config, name: str, number: int, line: str) -> Config:
+    def mistake(text: str, hint: str) -> Error:
+        return Error(f"{name}, line {number}: {text}", hint=hint, code=Code.BAD_SETTING)
+
+    key, equals, value = (part.strip() for part in line.partition("="))
+    if not equals:
+        raise mistake(f"cannot read {_start_of(line)}", "Write Setting=value, under [Update].")
+    if not (setting := next((known for known in _SETTINGS if known.lower() == key.lower()), None)):
+        raise mistake(f"unknown setting {_start_of(key)}", f"There are: {', '.join(_SETTINGS)}.")
+    if setting == "AllowRun" and name == f"/{LOCAL_FILE}":
+        raise mistake("only a release may set AllowRun", f"It belongs in /{RELEASE_FILE}.")
+    field, convert = _SETTINGS[setting]
+    try:
+        return config._replace(**{field: convert(parsing.unquoted(value))})
+    except ValueError as error:
+        shown = "that" if setting in _NEVER_SHOWN else repr(value[:60])
+        raise mistake(f"{key} cannot be {shown}", f"It must be {error}.") from None
+
+
+def parse(name: str, data: bytes, config: Config, ignored: list[str] | None = None) -> Config:
+    """`config`, with what the file `name` sets. With `ignored`, a bad line is noted there and left out."""
     for number, line in parsing.lines(data):
         if line.lower().replace(" ", "") == "[update]":
             continue
-        key, equals, value = (part.strip() for part in line.partition("="))
-        where = f"{name}, line {number}"
-        if not equals:
-            raise Error(
-                f"{where}: cannot read {_start_of(line)}",
-                hint="Write Setting=value, under [Update].",
-                code=Code.BAD_SETTING,
-            )
-        if key.lower() not in known:
-            raise Error(
-                f"{where}: unknown setting {_start_of(key)}",
-                hint=f"There are: {', '.join(_SETTINGS)}.",
-                code=Code.BAD_SETTING,
-            )
-        if known[key.lower()] == "AllowRun" and name == f"/{LOCAL_FILE}":
-            raise Error(
-                f"{where}: only a release may set AllowRun",
-                hint=f"It belongs in /{RELEASE_FILE}.",
-                code=Code.BAD_SETTING,
-            )
-        field, convert = _SETTINGS[known[key.lower()]]
         try:
-            config = config._replace(**{field: convert(parsing.unquoted(value))})
-        except ValueError as error:
-            shown = "that" if known[key.lower()] in _NEVER_SHOWN else repr(value[:60])
-            raise Error(
-                f"{where}: {key} cannot be {shown}", hint=f"It must be {error}.", code=Code.BAD_SETTING
-            ) from None
+            config = _apply(config, name, number, line)
+        except Error as error:
+            if ignored is None:
+                raise
+            ignored.append(f"{error}, so the line is ignored. {error.hint}")
     return config
 
 
-def load(files: Iterable[tuple[str, Path]]) -> Config:
-    """Reads the files that exist; later ones override. Each comes with its name on the device."""
-    config = Config()
+def load(files: Iterable[tuple[str, Path]], ignored: list[str] | None = None) -> Config:
+    """Reads the files that exist; later ones override. Each comes with its name on the device.
+
+    A device passes `ignored`, since no update could mend a file that stopped its updater.
+    """
+    config = earlier = Config()
     for name, path in files:
-        if path.is_file():
-            config = parse(f"/{name}", path.read_bytes(), config)
-    if config.channel and config.hawkbit:
-        raise Error(
-            "both Channel= and HawkBit= are set", hint="Leave one of them empty.", code=Code.BAD_SETTING
-        )
-    return config
+        earlier = config
+        try:
+            config = parse(f"/{name}", path.read_bytes(), config, ignored) if path.is_file() else config
+        except (Error, OSError) as error:
+            if ignored is None:
+                raise
+            ignored.append(f"/{name} is ignored: {explain(error)}")
+    if not (config.channel and config.hawkbit):
+        return config
+    both, hint = "both Channel= and HawkBit= are set", "Leave one of them empty."
+    if ignored is None:
+        raise Error(both, hint=hint, code=Code.BAD_SETTING)
+    # The release's own choice is the one that an update can change.
+    ignored.append(f"{both}, so {'Channel' if earlier.hawkbit else 'HawkBit'}= is ignored. {hint}")
+    return config._replace(channel="") if earlier.hawkbit else config._replace(hawkbit="")

@@ -1,6 +1,5 @@
 """The updater's part of the data partition: downloads, and the /etc changes of a trial."""
 
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from abupdate import durable
+from abupdate.device.storage.reserve import Reserve
+from abupdate.device.userdata import walking
 from abupdate.device.userdata.records import Records
 from abupdate.disk import initrd
 from abupdate.errors import Code, Error
@@ -15,6 +16,8 @@ from abupdate.progress import format_size
 
 # Btrfs needs room for metadata beside the bytes themselves.
 _SLACK = 4 * 1024**2
+# For the snapshots and renames of a boot, whatever DownloadReserve= is.
+_METADATA_RESERVE = 16 * 1024**2
 
 
 class Data(NamedTuple):
@@ -33,11 +36,8 @@ class Data(NamedTuple):
             raise Error(f"the data partition {why}", hint=hint, code=Code.DATA_UNAVAILABLE)
 
     @property
-    def _reserve(self) -> Path:
-        return self.mount / "reserve"
-
-    def _reserved(self) -> int:
-        return self._reserve.stat().st_size if self._reserve.exists() else 0
+    def reserve(self) -> Reserve:
+        return Reserve(self.mount)
 
     def spool(self, release_id: str) -> Path:
         return self.mount / "downloads" / release_id
@@ -45,39 +45,28 @@ class Data(NamedTuple):
     def drop_downloads(self, *, but: str = "") -> None:
         for folder in self.mount.glob("downloads/*"):
             if folder.name != but:
-                shutil.rmtree(folder)
+                walking.remove(folder)
 
-    def make_room(self, size: int, *, dry_run: bool = False) -> None:
-        """Gives up the reserve if a download of `size` bytes needs it."""
-        free = shutil.disk_usage(self.mount).free
+    def lack_of_space(self, size: int) -> Error | None:
+        """For a download, which may use the reserve."""
+        free = shutil.disk_usage(self.mount).free + self.reserve.size
         if not size or size + _SLACK <= free:
-            return
-        if size + _SLACK > free + self._reserved():
-            raise Error(
-                f"too little space on the data partition: {format_size(size + _SLACK)} needed "
-                f"for the download, {format_size(free + self._reserved())} free",
-                hint="Free some under /var, or apply the bundle from a file.",
-                code=Code.NO_SPACE,
-            )
-        if not dry_run:
-            self.give_up_reserve()
+            return None
+        return Error(
+            f"too little space on the data partition: {format_size(size + _SLACK)} needed "
+            f"for the download, {format_size(free)} free",
+            hint="Free some under /var, or install the release at once.",
+            code=Code.NO_SPACE,
+        )
 
-    def give_up_reserve(self) -> bool:
-        """Returns whether there was one."""
-        if held := self._reserve.exists():
-            self._reserve.unlink()
-            durable.sync_filesystem(self.mount)
-        return held
+    def make_room(self, size: int) -> None:
+        """Gives up as much of the reserve as a download needs."""
+        if size:
+            self.reserve.make_free(size + _SLACK)
 
     def keep_reserve(self, size: int) -> None:
-        """Holds space for the next download, unless that would take the last of it. This writes no data."""
-        missing = size - self._reserved()
-        if self.persistent and missing and 2 * missing < shutil.disk_usage(self.mount).free:
-            with self._reserve.open("ab") as file:
-                if missing > 0:
-                    os.posix_fallocate(file.fileno(), 0, size)
-                else:
-                    file.truncate(size)
+        if self.persistent:
+            self.reserve.take(size, _METADATA_RESERVE)
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
@@ -90,8 +79,7 @@ class Data(NamedTuple):
             self.drop_scratch()
 
     def drop_scratch(self) -> None:
-        if (self.mount / "scratch").exists():
-            shutil.rmtree(self.mount / "scratch")
+        walking.remove(self.mount / "scratch")
 
     def _trial_etc(self, number: int) -> Path:
         return self.mount / initrd.ETC / f"{initrd.ETC_TRIAL}{number}"
@@ -104,7 +92,7 @@ class Data(NamedTuple):
     def adopt_etc(self, number: int) -> None:
         """Makes the /etc changes of a committed trial the device's own."""
         if (trial := self._trial_etc(number)).exists():
-            durable.rename(trial, trial.with_name(initrd.ETC_NEXT))
+            self.reserve.lend(lambda: durable.rename(trial, trial.with_name(initrd.ETC_NEXT)))
 
     def etc_changes(self, number: int) -> Path:
         """The folder whose `upper` is, or will be, on top of this deployment's /etc."""

@@ -43,12 +43,19 @@ class Device:
         state.save(self.state_folder, self.state)
 
     @cached_property
-    def config(self) -> Config:
-        return config.load((name, self.path(f"/{name}")) for name in (config.RELEASE_FILE, config.LOCAL_FILE))
+    def _settings(self) -> tuple[Config, list[str]]:
+        ignored: list[str] = []
+        files = ((name, self.path(f"/{name}")) for name in (config.RELEASE_FILE, config.LOCAL_FILE))
+        return config.load(files, ignored), ignored
 
-    def validate_config(self) -> Config:
-        """Has a bad file reported now, and not in the middle of the work."""
-        return self.config
+    @property
+    def config(self) -> Config:
+        return self._settings[0]
+
+    @property
+    def ignored_settings(self) -> list[str]:
+        """A sentence for each mistake in the files."""
+        return self._settings[1]
 
     def path(self, name: str) -> Path:
         """Where a file of the device's can be reached, also from a workstation."""

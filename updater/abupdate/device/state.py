@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from abupdate import durable, progress
+from abupdate.device.storage.reserve import Reserve
 from abupdate.errors import Code, Error
 
 FORMAT = 1
 _FILE = "state.json"
+_RESERVE = 8 * 1024**2
 
 
 @dataclass
@@ -158,11 +160,20 @@ def load(folder: Path) -> State:
         return State()
 
 
+def keep_reserve(folder: Path) -> None:
+    """Applications have folders on this partition too. Its data and metadata share their space."""
+    Reserve(folder).take(_RESERVE, 0)
+
+
+def _write(path: Path, data: bytes) -> None:
+    Reserve(path.parent).lend(lambda: durable.write(path, data))
+
+
 def save(folder: Path, state: State) -> None:
     if state != load(folder):
         values = asdict(state)
         values = {"format": FORMAT, **values.pop("unknown"), **values}
-        durable.write(folder / _FILE, json.dumps(values, indent=1).encode() + b"\n")
+        _write(folder / _FILE, json.dumps(values, indent=1).encode() + b"\n")
         # fsync leaves it in the log of Btrfs, which a read-only card cannot replay.
         durable.sync_filesystem(folder)
 
@@ -170,7 +181,7 @@ def save(folder: Path, state: State) -> None:
 def check_writable(folder: Path) -> None:
     """By trying, since a full Btrfs may still show free space."""
     try:
-        durable.write(folder / "probe", bytes(65536))
+        _write(folder / "probe", bytes(65536))
         (folder / "probe").unlink()
     except OSError as error:
         hint = "Remove what does not belong there, or see the kernel's log."

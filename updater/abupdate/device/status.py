@@ -52,7 +52,6 @@ def status(device: Device) -> dict[str, Any]:
     if state.trial and deployment and not deployment.committed:
         trial = {"version": deployment.version, "try": state.trial.tries, "tries": device.config.tries}
         trial["armed"] = armed == deployment
-    device.validate_config()
     target = device.default if running != device.default else device.rollback_target
     return {
         "result": (Result.REBOOT_NEEDED if reboot else Result.NOTHING_TO_DO).value,
@@ -84,5 +83,5 @@ def status(device: Device) -> dict[str, Any]:
         "scrub": scrub.last(device),
         "disk_errors": scrub.counters(device),
         "last_check": device.boot and device.boot.last_check,
-        "warnings": list(device.boot.warnings().values()) if device.boot else [],
+        "warnings": [*(device.boot.warnings().values() if device.boot else ()), *device.ignored_settings],
     }

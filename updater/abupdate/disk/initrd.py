@@ -27,6 +27,7 @@ ETC_UNCHANGED = "unchanged.json"
 ETC_VERSION = "version"
 SET_ASIDE = "set-aside"
 TRIALS = "trials"
+RESERVE = "reserve"
 RESTORE_REQUEST = "restore"
 
 # In a release.

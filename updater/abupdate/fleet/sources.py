@@ -13,7 +13,6 @@ from abupdate.signing import keys
 
 @contextmanager
 def authenticated(device: Device, source: str, *, size: int = 0) -> Iterator[Bundle]:
-    device.validate_config()
     http = network.http_settings(device) if is_web(source) else None
     try:
         with open_bundle(source, trust.current(device), http, size=size) as bundle:

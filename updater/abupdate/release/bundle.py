@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from abupdate import progress
+from abupdate import log, progress
+from abupdate.errors import Error, explain
 from abupdate.net.settings import HttpSettings
 from abupdate.release import envelope, header
 from abupdate.release.header import Piece
@@ -27,6 +28,8 @@ class Bundle:
             raise envelope.damaged(source, f"it has {source.size} bytes, and should have {self.size}")
         self._spool: Path | None = None
         self._adding = False
+        # Why the spool takes no more. Each further piece is then fetched when it is needed.
+        self.overflow: Error | None = None
         self._taken = self._start
 
     def spool_in(self, folder: Path, *, add: bool = True) -> None:
@@ -35,8 +38,19 @@ class Bundle:
 
     def _spooled(self, piece: Piece) -> bytes | None:
         path = self._spool and self._spool / piece.sha256.hex()
-        data = path.read_bytes() if path and path.exists() else None
-        return data if data is not None and digest(data) == piece.sha256 else None
+        with log.ignoring("reading an earlier download"):
+            if path and path.exists() and digest(data := path.read_bytes()) == piece.sha256:
+                return data
+        return None
+
+    def _keep(self, piece: Piece, data: bytes) -> None:
+        if self._spool and self._adding and not self.overflow:
+            try:
+                # No fsync: a file is hashed again before it is used.
+                self._spool.mkdir(parents=True, exist_ok=True)
+                (self._spool / piece.sha256.hex()).write_bytes(data)
+            except OSError as error:
+                self.overflow = explain(error)
 
     def read(self, piece: Piece, until: int = 0) -> bytes:
         if (data := self._spooled(piece)) is not None:
@@ -48,10 +62,7 @@ class Bundle:
             raise envelope.damaged(self.source, "it is cut short")
         if digest(data) != piece.sha256:
             raise envelope.damaged(self.source, f"the bytes at offset {offset} do not match their hash")
-        if self._spool and self._adding:
-            # No fsync: a file is hashed again before it is used.
-            self._spool.mkdir(parents=True, exist_ok=True)
-            (self._spool / piece.sha256.hex()).write_bytes(data)
+        self._keep(piece, data)
         return data
 
     def unspooled(self, pieces: Iterable[Piece]) -> list[Piece]:
@@ -87,6 +98,8 @@ class Bundle:
         with progress.step(label, total) as advance:
             for run in self._runs(pieces):
                 for piece in run:
+                    if self.overflow:
+                        return
                     self.read(piece, _end(run))
                     advance(piece.size)
                     done += piece.size

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import struct
 import subprocess
@@ -76,14 +77,19 @@ def test_an_older_release_is_taken_on_request(card):
     card.expect_whole()
 
 
-@pytest.mark.parametrize("verb", ["status", "commit", "rollback", "apply"])
 @pytest.mark.strategy("snapshot")
-def test_a_bad_configuration_file_is_named_with_its_line(card, releases, cli, verb):
-    put(card.root, "etc/abupdate/abupdate.conf", "[Update]\nKeep=two\n")
+def test_a_bad_setting_is_named_with_its_line_and_stops_no_verb(card, releases, cli):
+    lines = "[Update]\nNewSetting=1\nTries=three\nCheckInterval=\nTries=5\nTries=\n"
+    put(card.root, "etc/abupdate/abupdate.conf", lines)
+    card.update(2)
     card.power_off()
-    source = [releases.bundle(2)] if verb == "apply" else []
-    result = cli(verb, *source, "--disk", card.path, status=1)
-    assert "/etc/abupdate/abupdate.conf, line 2: Keep cannot be 'two'" in result.stderr
+    disk, named = ["--disk", card.path], "/etc/abupdate/abupdate.conf, line 3: Tries cannot be 'three'"
+    assert named in cli("apply", releases.bundle(3), *disk).stderr
+    status = json.loads(cli("status", "--json", *disk).stdout)
+    assert [re.search(r"line (\d)", warning)[1] for warning in status["warnings"]] == list("2346")
+    assert status["trial"]["tries"] == 5
+    assert named in cli("status", *disk).stdout
+    assert named in cli("rollback", *disk).stderr
 
 
 def test_a_full_boot_partition_is_found_before_anything_is_written(card):
@@ -107,26 +113,9 @@ def test_a_full_system_partition_is_found_before_anything_is_written(card):
 
 
 @pytest.mark.strategy("snapshot")
-def test_a_full_data_partition_has_room_for_a_download_only_in_its_reserve(card, variant, server):
-    url = f"http://127.0.0.1:{server.server_port}"
-    url += server.offer(variant(lambda tree: put(tree, "payload", noise(1, 8 << 20))))
-    config = put(card.root, "etc/abupdate/abupdate.conf", "DownloadReserve=32M")
-    card.boot()
-    fill(card.root / "var/filler", 2 << 20)
-    assert card.apply(url) == "reboot-needed"
-
-    card.apply(2)
-    config.write_text("DownloadReserve=0")
-    (card.run / "data/reserve").unlink(missing_ok=True)
-    sh("sync", "-f", card.run / "data")
-    fill(card.root / "var/more", 6 << 20)
-    with pytest.raises(Error, match="too little space on the data partition"):
-        card.apply(url)
-    assert card.states() == {"1": "committed", "2": "staged"}
-
-
-@pytest.mark.strategy("snapshot")
 def test_a_full_state_partition_is_found_before_anything_is_written(card):
+    (card.run / "state/reserve").unlink()
+    sh("sync", "-f", card.run / "state")
     subprocess.run(["dd", "if=/dev/zero", f"of={card.run}/state/filler", "bs=64k"], capture_output=True)
     sh("sync", "-f", card.run / "state")
     with pytest.raises(Error, match="state partition cannot be written: No space"):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import app
-from abupdate.device.userdata import copying
+from abupdate.device.userdata import walking
 from abupdate.errors import Error
 from cards import Releases, enter_private_mounts, fill, make_tree, sh
 from trees import ACL, bundle_of, noise, picture, put
@@ -151,7 +151,7 @@ def test_the_folders_come_back_exactly_whatever_the_trial_did(card, deed):
     assert timeless(folder) == before
     put(card.root, "var/lib/app/new", "made in the trial")
     for path in list(folder.iterdir()) if deed == "empties" else [folder]:
-        copying.remove(path)
+        walking.remove(path)
     if deed == "replaces":
         put(folder, "other", "")
     elif deed == "links":
@@ -201,6 +201,16 @@ def test_folders_that_cannot_be_restored_are_kept_from_the_old_release(card):
     card.apply(2)
     boot(card)
     card.fail()
-    put(card.run, "data/trials/2/about.json", "rotten")
+    put(card.run, "data/trials/2/about.json", '{"format": 2}')
     assert boot(card) == (1, [])
-    assert "about.json is damaged" in card.status()["warnings"][0]
+    assert "trials/2 has format 2" in card.status()["warnings"][0]
+
+
+@snapshot_only
+def test_folders_come_back_though_their_list_is_damaged(card):
+    app.start(card.root, 1, "old")
+    card.apply(2)
+    boot(card, "trial")
+    card.fail()
+    put(card.run, "data/trials/2/about.json", "rotten")
+    assert (boot(card), card.status()["warnings"]) == ((1, ["old"]), [])

@@ -5,13 +5,14 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import NamedTuple
 
-from abupdate import log
+from abupdate import log, progress
 from abupdate.boot.deployment import Deployment
 from abupdate.device import hooks, trust
 from abupdate.device.etc.changes import Etc
+from abupdate.device.housekeeping import housekeeping
 from abupdate.device.install import download, staging
 from abupdate.device.install import plan as planning
-from abupdate.device.lifecycle import trial
+from abupdate.device.lifecycle import cleanup, trial
 from abupdate.device.lifecycle.change import changing
 from abupdate.device.model import Device
 from abupdate.device.outcome import Outcome, Result
@@ -69,6 +70,8 @@ def install(device: Device, reader: BundleReader, plan: planning.Plan) -> Deploy
     reader.bundle.check_quota(pieces)
     staging.make_room(device, plan)
     download.fetch(device, reader.bundle, pieces)
+    if reader.bundle.overflow:
+        progress.warn(f"{reader.bundle.overflow}; the release is fetched as it is written")
     return staging.stage(device, reader, plan)
 
 
@@ -95,9 +98,9 @@ def metered(device: Device, bundle: Bundle, *, add: bool = True) -> AbstractCont
 
 
 def drop_downloads(device: Device) -> None:
-    device.data.drop_downloads()
-    with log.ignoring("reserving space for the next download", OSError):
-        device.data.keep_reserve(device.config.download_reserve)
+    with housekeeping("deleting old downloads", device.boot):
+        device.data.drop_downloads()
+    cleanup.keep_reserves(device)
 
 
 def _already_staged(device: Device, bundle: Bundle) -> Deployment | None:

@@ -1,7 +1,12 @@
-"""Getting the pieces of a bundle that a device lacks. They wait on the data partition."""
+"""Getting the pieces of a bundle that a device lacks.
 
-from abupdate import durable
+They wait on the data partition. If that cannot take them, each is fetched as the release is written.
+"""
+
+from abupdate import durable, log
+from abupdate.device.housekeeping import housekeeping
 from abupdate.device.install import plan as planning
+from abupdate.device.install import staging
 from abupdate.device.model import Device
 from abupdate.release import opening
 from abupdate.release.bundle import Bundle
@@ -12,8 +17,9 @@ from abupdate.release.reader import Base, BundleReader
 def open_reader(device: Device, bundle: Bundle, base: Base | None) -> BundleReader:
     header = bundle.header
     if bundle.source.remote:
-        device.data.drop_downloads(but=header.id)
-        device.data.make_room(header.manifest.size + header.index.size)
+        with housekeeping("deleting old downloads", device.boot):
+            device.data.drop_downloads(but=header.id)
+        _make_room(device, bundle, header.manifest.size + header.index.size)
         bundle.spool_in(device.data.spool(header.id))
     return opening.reader_of(bundle, base)
 
@@ -24,14 +30,23 @@ def lacking(reader: BundleReader, plan: planning.Plan) -> list[Piece]:
 
 def fetch(device: Device, bundle: Bundle, pieces: list[Piece]) -> None:
     if bundle.source.remote:
-        device.data.make_room(sum(piece.size for piece in pieces))
+        _make_room(device, bundle, sum(piece.size for piece in pieces))
     bundle.fetch(pieces)
+
+
+def _make_room(device: Device, bundle: Bundle, size: int) -> None:
+    bundle.overflow = device.data.lack_of_space(size)
+    if not bundle.overflow:
+        with log.ignoring("making room for the download"):
+            device.data.make_room(size)
 
 
 def only(device: Device, bundle: Bundle, base: Base | None) -> None:
     """Fetches all that a later `apply` needs."""
     reader = open_reader(device, bundle, base)
     fetch(device, bundle, lacking(reader, planning.make(device, reader, base)))
+    if bundle.overflow:
+        raise bundle.overflow
     durable.sync_filesystem(device.data.mount)
 
 
@@ -40,10 +55,8 @@ def estimate(device: Device, bundle: Bundle, base: Base | None) -> tuple[int, in
     bundle.spool_in(device.data.spool(bundle.header.id), add=False)
     reader = opening.reader_of(bundle, base)
     plan = planning.make(device, reader, base)
-    if error := planning.lack_of_space(device, plan):
+    if (error := planning.lack_of_space(device, plan)) and not staging.dispensable(device, plan):
         raise error
     pieces = lacking(reader, plan)
     bundle.check_quota(pieces)
-    if bundle.source.remote:
-        device.data.make_room(sum(piece.size for piece in pieces), dry_run=True)
     return bundle.cost(pieces), plan.space

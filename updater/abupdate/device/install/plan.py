@@ -145,7 +145,7 @@ def _space(old: list[Entry], new: list[Entry]) -> int:
 
 
 def lack_of_space(device: Device, plan: Plan) -> Error | None:
-    smaller = "lower Keep=, or make the release smaller"
+    smaller = "or make the release smaller"
     if device.pending:
         smaller = f"drop the staged release with 'abupdate rollback', {smaller}"
     for where, needed, free in (

@@ -1,6 +1,6 @@
 """Writing a release to the device: the tree, then the boot files, and the entry last."""
 
-from abupdate import log
+from abupdate import log, progress
 from abupdate.boot.deployment import Deployment
 from abupdate.device import state
 from abupdate.device.install.plan import ChunkSource, Plan, lack_of_space
@@ -14,14 +14,26 @@ from abupdate.tree.listing import Entry
 from abupdate.tree.writer import write_tree
 
 
+def dispensable(device: Device, plan: Plan) -> list[Deployment]:
+    """What gives way to a release that does not fit, in that order: rejected releases, then the oldest."""
+    needed = [device.running, device.default, device.rollback_target, device.pending]
+    older = device.committed[1 if device.rollback_target else 2 :]
+    # The plan may take files from an earlier deployment of the same release.
+    older = [deployment for deployment in older if deployment.version != plan.release.version]
+    rejected = [deployment for deployment in device.deployments if not deployment.committed]
+    return [deployment for deployment in (*rejected, *reversed(older)) if deployment not in needed]
+
+
 def make_room(device: Device, plan: Plan) -> None:
-    """Raises unless the release fits. A rejected release gives way to it, a staged one does not."""
+    """Raises unless the release fits."""
     state.check_writable(device.state_folder)
     collect_garbage(device)
-    if lack_of_space(device, plan) and not device.pending:
-        collect_garbage(device, keep_uncommitted=False)
-    if error := lack_of_space(device, plan):
-        raise error
+    candidates = dispensable(device, plan)
+    while error := lack_of_space(device, plan):
+        if not candidates:
+            raise error
+        progress.say(f"Removing release {(spare := candidates.pop(0)).version}, to make room")
+        collect_garbage(device, give_up=spare.__eq__)
 
 
 def stage(device: Device, source: ChunkSource, plan: Plan) -> Deployment:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from abupdate import progress
+from abupdate.device.housekeeping import housekeeping
 from abupdate.device.lifecycle import trial
 from abupdate.device.model import Device
 
@@ -21,6 +22,7 @@ def recover(device: Device) -> None:
     """Finishes what a power cut, a reset or a killed command has left."""
     if device.loader.repair():
         progress.warn("the boot partition needed a repair")
-        device.restore_boot_files(device.default)
+        with housekeeping("restoring the boot files", device.boot):
+            device.restore_boot_files(device.default)
     trial.reject_if_final(device)
     trial.finish_commit(device)

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 
-from abupdate import progress
+from abupdate import log
 from abupdate.boot.deployment import Deployment
+from abupdate.device import state
+from abupdate.device.housekeeping import housekeeping
 from abupdate.device.lifecycle import trial
 from abupdate.device.model import Device
-from abupdate.errors import Error, explain
+from abupdate.device.userdata import saved
 
 
 def collect_garbage(
@@ -25,18 +27,25 @@ def collect_garbage(
         device.state.last_deployment = max(highest, device.state.last_deployment)
         device.save_state()
     device.loader.retain(numbers)
-    device.strategy.retain(numbers | device.loader.not_understood())
+    with housekeeping("deleting old releases", device.boot):
+        device.strategy.retain(numbers | device.loader.not_understood())
     trial.finish_commit(device)
 
 
 def clean_or_warn(device: Device) -> None:
     """For when the real work is done, and its success must not be reported as a failure."""
-    try:
+    with housekeeping("the clean-up", device.boot):
         collect_garbage(device)
+    with housekeeping("deleting old data", device.boot):
         device.data.drop_scratch()
+        saved.limit_set_aside(device.data.records, device.config.keep_set_aside)
         device.data.records.retain([deployment.number for deployment in device.committed])
+    keep_reserves(device)
+
+
+def keep_reserves(device: Device) -> None:
+    with log.ignoring("reserving space on the data partition"):
         device.data.keep_reserve(device.config.download_reserve)
-    except (Error, OSError) as error:
-        progress.warn(text := f"the clean-up failed: {explain(error)}")
-        if device.boot:
-            device.boot.warn("clean-up", text)
+    if not device.boot or "state" not in device.boot.warnings():
+        with log.ignoring("reserving space on the state partition"):
+            state.keep_reserve(device.state_folder)

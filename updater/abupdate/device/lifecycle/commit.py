@@ -9,7 +9,6 @@ from abupdate.errors import Code, Error
 
 
 def commit(device: Device, *, force: bool = False) -> Outcome:
-    device.validate_config()
     with changing(device):
         if not (pending := device.pending):
             return _nothing_to_commit(device)
@@ -43,7 +42,7 @@ def _nothing_to_commit(device: Device) -> Outcome:
             hint="Reboot to leave it.",
             code=Code.REJECTED,
         )
-    cleanup.collect_garbage(device)
+    cleanup.clean_or_warn(device)
     return Outcome(Result.NOTHING_TO_DO, running.version, f"Release {running.version} is committed already.")
 
 

@@ -1,6 +1,7 @@
 """Leaving a release on request."""
 
 from abupdate.boot.deployment import Deployment
+from abupdate.device.housekeeping import housekeeping
 from abupdate.device.lifecycle import cleanup, trial
 from abupdate.device.lifecycle.change import changing
 from abupdate.device.model import Device
@@ -9,7 +10,6 @@ from abupdate.errors import Code, Error
 
 
 def rollback(device: Device, version: str | None = None, *, with_data: bool = False) -> Outcome:
-    device.validate_config()
     with changing(device):
         pending = device.pending
         target = _previous(device) if version is None else _named(device, version)
@@ -20,7 +20,8 @@ def rollback(device: Device, version: str | None = None, *, with_data: bool = Fa
         if with_data and (leaving or version is not None or not _is_trial_left(device)):
             _ask_for_data(device, target)
         elif leaving:
-            device.data.records.set_request(None)
+            with housekeeping("withdrawing the request for old data", device.boot):
+                device.data.records.set_request(None)
         trial.roll_back(device, target)
 
     if device.running != device.default or (leaving and not device.boot) or device.restores_data:

@@ -5,7 +5,7 @@ from pathlib import Path
 from abupdate import log
 from abupdate.device import journal
 from abupdate.device.etc import origins
-from abupdate.device.lifecycle import trial
+from abupdate.device.lifecycle import cleanup, trial
 from abupdate.device.lifecycle.change import changing
 from abupdate.device.lifecycle.trial import Phase, Start
 from abupdate.device.model import Device
@@ -22,6 +22,7 @@ def start_up(device: Device) -> Start:
         with changing(device):
             _read_failure_note(device)
             _conclude_last_trial(device, device.boot)
+    cleanup.keep_reserves(device)  # the initrd may have needed one, and the applications have yet to start
     with log.ignoring("noting what the changes to /etc cover"):
         origins.note_release(device)
     if (start := trial.check_set(device)) is Start.SET_ON_TRIAL and device.running.committed:

@@ -24,6 +24,7 @@ from functools import cmp_to_key
 
 from abupdate.boot.deployment import Deployment, DeploymentState
 from abupdate.device import hooks, journal
+from abupdate.device.housekeeping import housekeeping
 from abupdate.device.lifecycle import boot_sets, history
 from abupdate.device.lifecycle.history import Event
 from abupdate.device.model import Device
@@ -242,13 +243,15 @@ def finish_commit(device: Device) -> None:
     """All that follows the commit point. It also forgets a trial whose deployment is gone."""
     _finish_set(device)
     if device.running.committed:
-        device.data.adopt_etc(device.running.number)
+        with housekeeping("adopting the changes to /etc", device.boot):
+            device.data.adopt_etc(device.running.number)
         if device.boot and not boot_sets.running_trial(device):
             device.boot.stay_up()
     state, pending, default, records = device.state, device.pending, device.default, device.data.records
-    # The trial's own record serves as well, should the state partition have forgotten it.
-    if default.committed and (pending == default or (records.trials / str(default.number)).exists()):
-        records.commit(device.committed[1].number if device.committed[1:] else 0, default.number)
+    with housekeeping("keeping the data from before the trial", device.boot):
+        # The trial's own record serves as well, should the state partition have forgotten it.
+        if default.committed and (pending == default or (records.trials / str(default.number)).exists()):
+            records.commit(device.committed[1].number if device.committed[1:] else 0, default.number)
     if state.trial and (not pending or pending.id != state.trial.id):
         state.trial = None
     elif pending and pending.committed:

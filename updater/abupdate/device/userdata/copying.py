@@ -1,75 +1,144 @@
-"""Exact copies of folders, which share all their data with the original."""
+"""Exact copies of folders, which share all their data with the original. A folder's copy is a subvolume.
 
+A subvolume takes one snapshot. A plain folder is cloned file by file. If it is too large for that, or
+the partition too full, the subvolume around it is snapshotted and cut down, which takes no space.
+"""
+
+import errno
 import fcntl
 import os
+import stat
 import uuid
-from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
+from abupdate import log
 from abupdate.device.storage import btrfs
+from abupdate.device.userdata import walking
+from abupdate.device.userdata.walking import get_flags, opened, set_flags
 from abupdate.process import run
 from abupdate.tree import scan
 from abupdate.tree.writer import set_attributes
 
-_GET_FLAGS, _SET_FLAGS = 0x80086601, 0x40086602
-_STAND_IN_INODE = 2
-
-
-def is_folder(path: Path) -> bool:
-    return not path.is_symlink() and path.is_dir()
-
-
-def remove(path: Path) -> None:
-    btrfs.remove(path) if is_folder(path) else path.unlink(missing_ok=True)
+_NO_COPY_ON_WRITE = 0x00800000
+_CLONE = 0x40049409
+_MOST_CLONES = 50_000
 
 
 def copy(source: Path, target: Path) -> None:
-    """A folder's copy is a subvolume. Unlike cp, this keeps nested subvolumes and chattr's flags."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    if not is_folder(source):
-        run("cp", "-aT", "--reflink=auto", "--", source, target)
+    with walking.unprotected(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if not walking.is_folder(source):
+            run("cp", "-aT", "--reflink=auto", "--", source, target)
+        elif btrfs.is_subvolume(source):
+            _Copier(source, target).run()
+        else:
+            _copy_plain(source, target)
+
+
+def _copy_plain(source: Path, target: Path) -> None:
+    btrfs.create(target)
+    try:
+        _Copier(source, target).run()
         return
-    holder = next(filter(btrfs.is_subvolume, (source, *source.parents)))
-    btrfs.snapshot(holder, target)
-    if holder != source:
-        _keep_only(target, source.relative_to(holder))
-    for nested in _subvolumes_in(source):
-        with suppress(FileNotFoundError):
-            (target / nested.relative_to(source)).rmdir()
-        copy(nested, target / nested.relative_to(source))
-    _copy_attributes(source, target)
+    except OSError as error:
+        log.ignored(f"cloning {source}", error)
+    walking.remove(target)
+    btrfs.reclaim(target.parent)
+    holder = next(filter(btrfs.is_subvolume, source.parents))
+    walking.snapshot(holder, target)
+    _keep_only(target, source.relative_to(holder))
+    _Copier(source, target, has_files=True).run()
 
 
 def _keep_only(snapshot: Path, folder: Path) -> None:
-    kept = (snapshot / folder).rename(snapshot / uuid.uuid4().hex)
-    run("find", snapshot, "-mindepth", "1", "!", "-path", f"*/{kept.name}*", "-delete")
-    for child in list(kept.iterdir()):
-        # What a snapshot has in place of a nested subvolume cannot be renamed.
-        if child.lstat().st_ino == _STAND_IN_INODE:
-            child.rmdir()
+    with opened(snapshot) as fd:
+        set_flags(fd, 0)
+    walking.rename(snapshot / folder, kept := snapshot / uuid.uuid4().hex)
+    for child in set(snapshot.iterdir()) - {kept}:
+        walking.remove(child)
+    for name in os.listdir(kept):
+        if not walking.is_stand_in(kept / name):
+            walking.rename(kept / name, snapshot / name)
+    walking.remove(kept)
+
+
+class _Copier:
+    def __init__(self, source: Path, target: Path, *, has_files: bool = False) -> None:
+        """With `has_files`, the target lacks only the nested subvolumes."""
+        self._source, self._target = source, target
+        self._snapshots = int(has_files)  # around the place that is being walked
+        self._clones = 0
+        self._links = target / uuid.uuid4().hex  # a short path to each file that has several names
+        self._flags: dict[str, int] = {}  # of those files
+
+    def run(self) -> None:
+        walking.traverse([self._source, self._target], self._enter, self._leave)
+
+    def _enter(self, old: Path, new: Path) -> bool:
+        if btrfs.is_subvolume(old):
+            with walking.unprotected(new):
+                if os.path.lexists(new):
+                    new.rmdir()
+                walking.snapshot(old, new)
+            self._snapshots += 1
+            if walking.has_nested(old):
+                return True
+            self._leave(old, new)
+            return False
+        if self._snapshots or old == self._source:
+            return walking.is_folder(old) and not walking.is_stand_in(old)
+        self._clones += 1
+        if self._clones > _MOST_CLONES:
+            raise OSError(errno.E2BIG, "it has too many files")
+        if not walking.is_folder(old):
+            self._clone(old, new)
+            return False
+        new.mkdir()
+        return not walking.is_stand_in(old)
+
+    def _leave(self, old: Path, new: Path) -> None:
+        if btrfs.is_subvolume(old):
+            self._snapshots -= 1
+            walking.copy_read_only(old, new)
+        elif old == self._source or not self._snapshots:
+            if old == self._source:
+                self._drop_links()
+            _copy_attributes(old, new)
+            with opened(old) as source, opened(new) as target:
+                set_flags(target, get_flags(source))
+
+    def _clone(self, old: Path, new: Path) -> None:
+        status = old.lstat()
+        if (name := str(status.st_ino)) in self._flags:
+            os.link(self._links / name, new, follow_symlinks=False)
+            return
+        flags = 0
+        if stat.S_ISREG(status.st_mode):
+            with opened(old) as source, new.open("xb") as target:
+                # Btrfs clones only between files that agree in this, and sets it only while one is empty.
+                set_flags(target.fileno(), (flags := get_flags(source)) & _NO_COPY_ON_WRITE)
+                fcntl.ioctl(target, _CLONE, source)
+        elif stat.S_ISLNK(status.st_mode):
+            new.symlink_to(os.readlink(old))
         else:
-            child.rename(snapshot / child.name)
-    kept.rmdir()
+            os.mknod(new, status.st_mode, status.st_rdev)
+        _copy_attributes(old, new)
+        if status.st_nlink > 1:
+            self._links.mkdir(exist_ok=True)
+            os.link(new, self._links / name, follow_symlinks=False)
+            self._flags[name] = flags  # an immutable file would take no further name
+        elif flags:
+            with opened(new) as fd:
+                set_flags(fd, flags)
+
+    def _drop_links(self) -> None:
+        for name, flags in self._flags.items():
+            if flags:
+                with opened(self._links / name) as fd:
+                    (self._links / name).unlink()
+                    set_flags(fd, flags)
+        walking.remove(self._links)
 
 
 def _copy_attributes(source: Path, target: Path) -> None:
     set_attributes(bytes(target), scan.describe(bytes(source), b"", source.lstat()))
-    old, new = (os.open(path, os.O_RDONLY) for path in (source, target))
-    try:
-        fcntl.ioctl(new, _SET_FLAGS, fcntl.ioctl(old, _GET_FLAGS, bytes(8)))
-    finally:
-        os.close(old)
-        os.close(new)
-
-
-def _subvolumes_in(folder: Path) -> Iterator[Path]:
-    pending = [folder]
-    while pending:
-        with os.scandir(pending.pop()) as children:
-            folders = [Path(child) for child in children if child.is_dir(follow_symlinks=False)]
-        for child in folders:
-            if btrfs.is_subvolume(child):
-                yield child
-            else:
-                pending.append(child)

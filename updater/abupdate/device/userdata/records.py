@@ -1,13 +1,16 @@
 """Where the saved folders lie on the data partition, from a trial's start until someone deletes them."""
 
 import json
+import os
 import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from abupdate import durable
+from abupdate import durable, log
 from abupdate.device.storage import btrfs
+from abupdate.device.storage.reserve import Reserve
+from abupdate.device.userdata import walking
 from abupdate.disk import initrd
 from abupdate.errors import Code, Error
 
@@ -40,6 +43,20 @@ def read_about(record: Path) -> About:
         raise Error(f"{record / ABOUT} is damaged: {error}", code=Code.DATA_UNAVAILABLE) from None
 
 
+def rebuild_about(record: Path) -> About:
+    """From what was saved, for a record whose list is lost. Plain folders only lead to the saved ones."""
+    found, pending = [], [record / BEFORE]
+    while pending:
+        path = pending.pop()
+        if walking.is_folder(path) and not btrfs.is_subvolume(path):
+            pending += path.iterdir()
+        elif os.path.lexists(path):
+            found.append(path.relative_to(record / BEFORE))
+    walking.remove(record / ABOUT)
+    write_about(record, about := About("", sorted(path for path in found if path.parts)))
+    return about
+
+
 class Kept(NamedTuple):
     """The folders as the deployment `old` left them, before the trial of `new`, which was committed."""
 
@@ -60,51 +77,62 @@ class Records:
         found = (Kept(int(name[1]), int(name[2]), self._kept / name[0]) for name in names if name)
         return sorted(kept for kept in found if kept.old >= since)
 
+    def open_trials(self) -> list[int]:
+        return sorted(int(path.name) for path in self.trials.glob("*/") if re.fullmatch("[0-9]+", path.name))
+
     def highest_number(self) -> int:
         """Of the deployments that a record is about."""
-        names = (path.name for path in self.trials.glob("[0-9]*"))
-        return max([0, *(kept.new for kept in self.kept()), *map(int, names)])
+        with log.ignoring("listing the saved data"):
+            return max([0, *(kept.new for kept in self.kept()), *self.open_trials()])
+        return 0
 
     def commit(self, old: int, new: int) -> None:
         """Comes after the commit point. What was kept for releases that were rolled back from goes."""
-        for kept in self.kept(old):
-            if kept.new != new:
-                self.discard(kept.path)
-        if (record := self.trials / str(new)).exists():
-            self._kept.mkdir(exist_ok=True)
-            record.rename(self._kept / f"{old}-{new}")
+        is_open = (self.trials / str(new)).exists()
+        stale = [kept.path for kept in self.kept(old) if kept.new != new or is_open]
+        # The first release could give a number out twice.
+        if (place := self._kept / f"{old}-{new}") in stale:
+            stale.remove(place)
+            self._move(place, self._trash / os.urandom(8).hex())
+        if is_open:
+            self._move(self.trials / str(new), place)
             durable.sync_filesystem(self.mount)
+        self.discard(*stale)
 
     def retain(self, numbers: Collection[int]) -> None:
-        for kept in self.kept():
-            if not any(number <= kept.old for number in numbers):
-                self.discard(kept.path)
-        self.discard(self._trash)
+        self.discard(*(kept.path for kept in self.kept() if not any(n <= kept.old for n in numbers)))
 
-    def discard(self, record: Path) -> None:
+    def discard(self, *records: Path) -> None:
         """Half of a record would be taken for a whole one whose folders did not exist."""
-        if self._trash.exists():
-            btrfs.remove(self._trash)
-        if record.exists():
-            btrfs.remove(record.rename(self._trash))
+        for record in records:
+            self._move(record, self._trash / os.urandom(8).hex())
+        Reserve(self.mount).lend(lambda: walking.remove(self._trash))
+
+    def _move(self, record: Path, place: Path) -> None:
+        def move() -> None:
+            if not walking.is_folder(place.parent):
+                walking.remove(place.parent)
+                place.parent.mkdir(0o700)
+            walking.rename(record, place)
+
+        Reserve(self.mount).lend(move)
 
     def set_aside(self, record: Path) -> None:
-        self.aside.mkdir(exist_ok=True)
-        taken = {path.name for path in self.aside.iterdir()}
-        number = next(n for n in range(1, len(taken) + 2) if f"data-{n}" not in taken)
-        record.rename(self.aside / f"data-{number}")
+        names = (re.fullmatch("data-([0-9]+)", path.name) for path in self.aside.glob("*"))
+        self._move(record, self.aside / f"data-{max((int(n[1]) for n in names if n), default=0) + 1}")
 
     @property
     def request(self) -> int | None:
         """The deployment that is to have its data back, if it is the next to boot."""
-        text = self._request.read_text(errors="replace").strip() if self._request.exists() else ""
-        return int(text) if text.isdecimal() else None
+        with log.ignoring("reading the request for old data", OSError, ValueError):
+            return int(self._request.read_bytes()) if self._request.exists() else None
+        return None
 
     def set_request(self, number: int | None) -> None:
         if number is not None:
-            durable.write(self._request, b"%d\n" % number)
+            Reserve(self.mount).lend(lambda: durable.write(self._request, b"%d\n" % number))
         elif self._request.exists():
-            self._request.unlink()
+            walking.remove(self._request)
         else:
             return
         durable.sync_filesystem(self.mount)

@@ -8,44 +8,43 @@ import os
 from pathlib import Path
 
 from abupdate import durable, log
-from abupdate.device.data import Data
+from abupdate.device import state
+from abupdate.device.lifecycle.history import Event
 from abupdate.device.storage import btrfs
 from abupdate.device.thisboot import ThisBoot
-from abupdate.device.userdata import copying, declared, records
+from abupdate.device.userdata import copying, declared, records, walking
 from abupdate.device.userdata.records import AFTER, BEFORE, About, Records
 from abupdate.disk.initrd import TREE
-from abupdate.errors import Error
+from abupdate.errors import Code, Error, explain
 from abupdate.process import run
 
 _DRAFT = "draft"
 
 
 def restore_and_save(boot: ThisBoot) -> None:
-    data = Data(boot.data, persistent=True)
-    try:
-        _restore_and_save(boot, data.records)
-    except (Error, OSError) as error:
-        # The trial may have failed by filling the disk.
-        if not data.give_up_reserve():
-            raise
-        log.ignored("the first attempt at the trial's data", error)
-        _restore_and_save(boot, data.records)
-
-
-def _restore_and_save(boot: ThisBoot, store: Records) -> None:
-    on_trial = boot.resets_on_failure
+    store, on_trial = Records(boot.data), boot.resets_on_failure
     store.trials.mkdir(0o700, exist_ok=True)
-    copying.remove(store.trials / _DRAFT)
+    walking.remove(store.trials / _DRAFT)
     if store.request == boot.number and not on_trial:
         for kept in store.kept(boot.number):
-            kept.path.rename(store.trials / str(kept.new))
+            if not (store.trials / str(kept.new)).exists():
+                kept.path.rename(store.trials / str(kept.new))
     store.set_request(None)
-    for number in sorted((int(record.name) for record in store.trials.glob("[0-9]*")), reverse=True):
-        if on_trial or number != boot.number:
-            _restore(store, store.trials / str(number))
+    for number in reversed(store.open_trials()):
+        record = store.trials / str(number)
+        if on_trial and _was_committed(boot, record):
+            store.discard(record)
+        elif on_trial or number != boot.number:
+            _restore(store, record)
     if on_trial and (folders := declared.read(boot.release / TREE)):
         _save(store, boot.number, About(boot.version, declared.places(store.mount, folders)))
     durable.sync_filesystem(store.mount)
+
+
+def _was_committed(boot: ThisBoot, record: Path) -> bool:
+    """A commit leaves its record here if it cannot write to the partition."""
+    events = [event.event for event in state.load(boot.state).history if str(event.deployment) == record.name]
+    return events[-1:] == [Event.COMMITTED]
 
 
 def _save(store: Records, number: int, about: About) -> None:
@@ -61,11 +60,12 @@ def _save(store: Records, number: int, about: About) -> None:
     # As a subvolume, a folder is saved by one snapshot next time, and set aside by one rename.
     for folder in about.folders:
         live = store.mount / folder
-        if copying.is_folder(live) and not btrfs.is_subvolume(live):
-            copying.remove(spare := _spare(live))
+        if walking.is_folder(live) and not btrfs.is_subvolume(live):
+            walking.remove(spare := _spare(live))
             copying.copy(record / BEFORE / folder, spare)
-            run("mv", "-T", "--exchange", "--", spare, live)
-            copying.remove(spare)
+            with walking.unprotected(spare, live):
+                run("mv", "-T", "--exchange", "--", spare, live)
+            walking.remove(spare)
 
 
 def _spare(live: Path) -> Path:
@@ -73,18 +73,24 @@ def _spare(live: Path) -> Path:
 
 
 def _restore(store: Records, record: Path) -> None:
-    folders = records.read_about(record).folders
+    try:
+        folders = records.read_about(record).folders
+    except (Error, OSError) as error:
+        if explain(error).code is Code.UNSUPPORTED_FORMAT:
+            raise
+        log.ignored("reading the list of saved folders", error)
+        folders = records.rebuild_about(record).folders
     if not (record / AFTER).exists():
         (taken := record / "taken").mkdir(exist_ok=True)
         for folder in folders:
             # The trial may have put a link on the way, which must not be followed.
             place = declared.reach(store.mount, folder)
-            copying.remove(_spare(store.mount / place))
+            walking.remove(_spare(store.mount / place))
             _move(store.mount / place, taken / place, record / _DRAFT)
         taken.rename(record / AFTER)
     for folder in folders:
         _move(record / BEFORE / folder, store.mount / folder, _spare(store.mount / folder))
-    copying.remove(record / BEFORE)
+    walking.remove(record / BEFORE)
     store.set_aside(record)
 
 
@@ -93,12 +99,13 @@ def _move(source: Path, target: Path, draft: Path) -> None:
     if not os.path.lexists(source):
         return
     if not os.path.lexists(target):
-        target.parent.mkdir(parents=True, exist_ok=True)
+        with walking.unprotected(target):
+            target.parent.mkdir(parents=True, exist_ok=True)
         if btrfs.is_subvolume(source):
-            source.rename(target)
+            walking.rename(source, target)
             return
-        copying.remove(draft)
+        walking.remove(draft)
         copying.copy(source, draft)
         durable.sync_filesystem(draft.parent)
-        draft.rename(target)
-    copying.remove(source)
+        walking.rename(draft, target)
+    walking.remove(source)

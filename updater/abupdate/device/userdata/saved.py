@@ -38,7 +38,12 @@ def _saved(name: str, kind: str, record: Path, files: Path) -> Item:
         log.ignored(f"reading the record of {name}", error)
         return Item(name, kind, None, [], record, files)  # it can still be read, and deleted
     return Item(
-        name, kind, version, [f"/{path}" for path in folders if (files / path).exists()], record, files
+        name,
+        kind,
+        version or None,
+        [f"/{path}" for path in folders if (files / path).exists()],
+        record,
+        files,
     )
 
 
@@ -67,8 +72,13 @@ def named(store: Records, name: str) -> Item:
 
 
 def delete(store: Records, names: list[str]) -> None:
-    for item in [named(store, name) for name in names]:
-        store.discard(item.record)
+    store.discard(*{named(store, name).record for name in names})
     if store.request is not None and not store.kept(store.request):
         store.set_request(None)
     durable.sync_filesystem(store.mount)
+
+
+def limit_set_aside(store: Records, count: int) -> None:
+    """Keeps the newest `count` of each kind. 0 keeps all."""
+    for kind in ("data-", "etc-") if count else ():
+        store.discard(*[item.record for item in set_aside(store) if item.name.startswith(kind)][:-count])

@@ -1,0 +1,207 @@
+"""Neither an application's files nor the updater's own leftovers stand before an update or a fallback."""
+
+import os
+import shutil
+
+import pytest
+
+import app
+import mischief
+from abupdate.device.userdata import copying
+from abupdate.errors import Error
+from cards import Releases, enter_private_mounts, sh
+from trees import noise, put
+
+pytestmark = pytest.mark.strategy("snapshot")
+
+
+@pytest.fixture(scope="module")
+def releases(tmp_path_factory, key):
+    def more(number):
+        return {**app.DECLARED, "usr/payload": noise(number, 6 << 20 if number in (7, 8) else 1)}
+
+    enter_private_mounts()
+    return Releases(tmp_path_factory.mktemp("releases"), key, more)
+
+
+@pytest.fixture
+def url(server, releases):
+    return lambda number: f"http://127.0.0.1:{server.server_port}{server.offer(releases.bundle(number))}"
+
+
+def expect_sound(card, number):
+    assert (card.boot(), card.status()["warnings"]) == (number, [])
+
+
+def test_odd_files_in_and_beside_a_declared_folder_survive_a_fallback_and_a_commit(card):
+    app.start(card.root, 1, "old")
+    folders = [card.root / "var/lib/app", card.root / "var/lib"]
+    for folder in folders:
+        for oddity in mischief.ODDITIES:
+            oddity(folder)
+    sh("chattr", "+i", card.root / "var/lib", card.root / "root")
+    for number, end in ((2, card.fail), (3, card.commit), (4, card.commit)):
+        card.apply(number)
+        expect_sound(card, number)
+        app.start(card.root, number, str(number))
+        end()
+        expect_sound(card, number if number > 2 else 1)
+        for folder in folders:
+            mischief.expect_oddities(folder)
+    assert app.start(card.root, 4) == ["old", "3", "4"]
+    assert [path.name for path in card.run.glob("data/kept/*")] == ["3-4"]
+    assert b"i" in sh("lsattr", "-d", card.root / "var/lib").stdout.split()[0]
+
+
+def test_a_folder_with_too_many_files_to_clone_is_copied_as_exactly(card, monkeypatch):
+    monkeypatch.setattr(copying, "_MOST_CLONES", 2)
+    data = card.run / "data"
+    (data / "var/lib/app").mkdir(parents=True)
+    for oddity in mischief.ODDITIES:
+        oddity(data / "var/lib/app")
+        oddity(data / "var")
+    copying.copy(data / "var/lib/app", data / "copy")
+    assert sorted(os.listdir(data / "copy")) == sorted(os.listdir(data / "var/lib/app"))
+    mischief.expect_oddities(data / "copy")
+    mischief.expect_oddities(data / "var")
+
+
+def test_saving_a_folder_leaves_the_rest_of_var_alone(card):
+    app.start(card.root, 1, "old")
+    card.apply(2)
+    expect_sound(card, 2)
+    listed = sh("btrfs", "subvolume", "list", "-q", "-u", card.run / "data").stdout.decode().splitlines()
+    [var] = (line.split()[-3] for line in listed if line.endswith(" path var"))
+    assert not [line for line in listed if f"parent_uuid {var}" in line]
+    assert [line for line in listed if line.endswith("trials/2/before/var/lib/app")]
+
+
+@pytest.mark.parametrize("where", ["var/spool", pytest.param("var/lib/app", marks=pytest.mark.full)])
+def test_a_trial_that_fills_the_metadata_falls_back_and_the_next_release_arrives(card, url, where):
+    app.start(card.root, 1, "old")
+    card.apply(2)
+    card.boot()
+    app.start(card.root, 2, "trial")
+    mischief.fill_with_tiny_files(card.root / where)
+    card.fail()
+    expect_sound(card, 1)
+    assert os.listdir(card.root / "var/lib/app") == ["app.db"]
+    mischief.fill_with_tiny_files(card.root / "var/more")
+
+    card.apply(url(7))
+    expect_sound(card, 7)
+    mischief.fill_with_tiny_files(card.root / "var/more")
+    card.commit()
+    expect_sound(card, 7)
+    assert app.notes(card.root) == (1, ["old"])
+
+
+@pytest.mark.full
+def test_a_folder_that_a_failed_trial_made_and_filled_is_set_aside(card):
+    card.apply(2)
+    card.boot()
+    mischief.fill_with_tiny_files(card.root / "var/lib/app")
+    count = len(os.listdir(card.root / "var/lib/app"))
+    card.fail()
+    expect_sound(card, 1)
+    assert not (card.root / "var/lib/app").exists()
+    assert len(os.listdir(card.run / "data/set-aside/data-1/after/var/lib/app")) == count
+
+
+def test_the_reserve_returns_though_var_stays_full(card, url, capsys):
+    size = (card.run / "data/reserve").stat().st_size
+    for number in (7, 8):
+        mischief.fill_with_one_file(card.root / "var/full")
+        assert card.apply(url(number), download_only=True) == "update-available"
+        card.apply(url(number))
+        mischief.fill_with_one_file(card.root / "var/full")
+        expect_sound(card, number)
+        mischief.fill_with_one_file(card.root / "var/full")
+        card.commit()
+        assert (card.run / "data/reserve").stat().st_size > size - (9 << 20)
+    assert "fetched as it is written" not in capsys.readouterr().err
+
+
+def test_without_any_room_a_release_is_fetched_as_it_is_written(card, url):
+    card.configure(DownloadReserve=0)
+    card.boot()
+    mischief.fill_with_one_file(card.root / "var/full")
+    with pytest.raises(Error, match="too little space on the data partition"):
+        card.apply(url(7), download_only=True)
+    assert card.apply(url(7)) == "reboot-needed"
+    card.expect_whole()
+
+
+def test_an_application_that_fills_the_state_partition_stops_no_update(card):
+    for step in (lambda: card.apply(2), card.boot, card.commit):
+        mischief.fill_with_tiny_files(card.run / "state/app")
+        step()
+    assert card.states() == {"2": "committed", "1": "committed"}
+
+
+@pytest.mark.strategy("seed")
+def test_no_number_is_given_out_twice(card):
+    app.start(card.root, 1)
+    card.update(2)
+    card.rollback()
+    card.boot()
+    card.apply(3)
+    card.unstage()
+    card.update(4)
+    assert [release["install"] for release in card.status()["releases"]] == [4, 1]
+
+
+def test_leftovers_warn_at_most(card):
+    app.start(card.root, 1, "old")
+    for name in ("trials/2.bak/x", "trials/9", "restore/x", "trash", "downloads/x", "set-aside/a-b"):
+        put(card.run / "data", name, "")
+    card.apply(2)
+    put(card.run, "data/kept/1-2/about.json", "{")
+    expect_sound(card, 2)
+    card.commit()
+    assert (card.run / "data/kept/1-2/before/var/lib/app/app.db").exists()
+    expect_sound(card, 2)
+
+
+def test_a_commit_that_cannot_file_its_record_stands_and_its_data_stays(card):
+    app.start(card.root, 1, "old")
+    card.apply(2)
+    card.boot()
+    app.start(card.root, 2, "new")
+    sh("mount", "-o", "remount,bind,ro", card.run / "data")
+    assert card.commit() == "done"
+    assert any("Read-only" in warning for warning in card.status()["warnings"])
+    card.apply(3)
+    expect_sound(card, 3)
+    assert app.start(card.root, 3) == ["old", "new"]
+
+
+def test_older_releases_give_way_down_to_the_default_and_its_fallback(card):
+    card.configure(Keep=5)
+    for number in (3, 6):
+        card.update(number)
+    with card.device() as device:
+        free = device.loader.space(device.manifest(device.running))[1]
+    card.put_on_esp("filler", bytes(free - 400_000))
+    assert card.apply(9, dry_run=True) == "update-available"
+    card.apply(9)
+    assert card.states() == {"6": "committed", "3": "committed", "9": "staged"}
+
+    card.unstage()
+    card.put_on_esp("more", bytes(500_000))
+    with pytest.raises(Error, match="too little space on the boot partition"):
+        card.apply(9)
+    assert card.states() == {"6": "committed", "3": "committed"}
+
+
+def test_what_is_set_aside_can_be_bounded(card):
+    card.configure(KeepSetAside=1)
+    for number in (2, 3, 4):
+        card.apply(number)
+        card.boot()
+        app.start(card.root, number)
+        shutil.copy(card.root / "etc/shipped.conf", card.root / "etc/mine")
+        card.fail()
+        card.boot()
+    listed = [(item["name"], item["version"]) for item in card.status()["set_aside"]]
+    assert listed == [("data-3", "4"), ("etc-3", "4")]
