@@ -89,6 +89,8 @@ def conclude(boot: ThisBoot, verdict: Unhealthy | None) -> bool:
                 cleanup.clean_or_warn(device)
                 if not verdict:
                     offer_set_a_trial(device, needs_server=bool(device.config.server))
+        elif not verdict and not device.pending:
+            boot.stay_up()  # it was rolled back from, and the timer sees to the reboot
         if verdict or not trial.undecided(device):
             return False
         trial.mark_healthy(device)
