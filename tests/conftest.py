@@ -33,6 +33,12 @@ def pytest_sessionfinish(session, exitstatus):
         session.exitstatus = pytest.ExitCode.OK
 
 
+def pytest_terminal_summary(terminalreporter):
+    for report in (*terminalreporter.getreports("passed"), *terminalreporter.getreports("failed")):
+        if summary := dict(report.user_properties).get("summary"):
+            terminalreporter.write_line(summary)
+
+
 def pytest_generate_tests(metafunc):
     """A test runs for both strategies, unless it is marked with the one that it is about.
 

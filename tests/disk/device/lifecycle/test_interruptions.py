@@ -3,41 +3,14 @@
 import itertools
 import os
 import signal
-import sys
 from functools import partial
 
 import pytest
 
 from abupdate.vm.server import FileServer, RangeHandler
 from cards import make_tree, sh
+from kills import killed_at
 from trees import bundle_of, noise, put
-
-# Words of the commands that change nothing.
-READS = {"mtype", "mdir", "mshowfat", "-n", "stats", "list", "blockdev", "unshare"}
-
-
-def killed_at(step, action):
-    """Runs `action` in a child that dies just before its step-th change. Returns whether it got that far."""
-    child = os.fork()
-    if not child:
-        steps = itertools.count()
-
-        def watch(event, arguments):
-            program = event == "subprocess.Popen" and not READS & set(map(str, arguments[1]))
-            changes = program or event in ("os.rename", "os.link", "os.symlink", "mmap.__new__")
-            if changes and next(steps) == step:
-                os.kill(os.getpid(), signal.SIGKILL)
-
-        code = 1
-        try:
-            sys.addaudithook(watch)
-            action()
-            code = 0
-        finally:
-            os._exit(code)
-    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    assert code in (0, -signal.SIGKILL)
-    return bool(code)
 
 
 def each_kill(cards, action, *, earlier, in_this_boot=lambda card: None):

@@ -1,0 +1,1 @@
+"""A device's life against a real channel, in seeded random steps."""

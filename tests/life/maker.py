@@ -1,0 +1,85 @@
+"""The maker, who builds releases, keeps the keys, and runs the channel."""
+
+import shutil
+
+import app
+from abupdate.build import pack
+from abupdate.build.image import disk_image
+from abupdate.build.publishing import publish
+from abupdate.signing import keys
+from cards import SIZES, make_tree
+from pi_cards import SET, set_of
+from trees import put
+
+UNHEALTHY = "usr/unhealthy"  # a release with this file fails its checks
+
+
+class Maker:
+    def __init__(self, work, site):
+        self._work, self._site = work, site
+        self.keys = [self._new_key(0)]  # the files of those that the next release trusts and is signed by
+        self.settings, self.boot_set = {}, 1
+        self.bundles, self.trusted = {}, {}  # by the release's number
+
+    def _new_key(self, number):
+        keys.generate(path := self._work / f"{number}.key")
+        return path
+
+    @property
+    def newest(self):
+        return max(self.bundles, default=0)
+
+    def _tree(self, number, more):
+        settings = {"Channel": f"{self._site.url}/stable", "DeviceID": "pole-7", **self.settings}
+        files = {
+            **app.DECLARED,
+            **{f"{SET}/{name}": content for name, content in set_of(self.boot_set).items()},
+            **{
+                f"{keys.TRUSTED_FOLDER}/{path.stem}.pub": keys.public_pem(keys.load_private(path))
+                for path in self.keys
+            },
+            "usr/lib/abupdate/abupdate.conf": "".join(f"{n}={v}\n" for n, v in settings.items()),
+            "sys/.keep": "",
+            **more,
+        }
+        return make_tree(self._work / "tree", number, keys.load_private(self.keys[-1]), files)
+
+    def flash(self, path, strategy):
+        """Release 1, which is also published."""
+        tree = self._tree(1, {})
+        disk_image.fit_for_mkfs(tree, pack.describe(tree, version="1", compatible="box"))
+        release = pack.describe(tree, version="1", compatible="box")
+        loader = put(self._work, "firmware/config.txt", "")
+        disk_image.make_image(
+            path, tree, release, firmware=loader.parent, boot_loader=loader, sizes=SIZES, strategy=strategy
+        )
+        self._publish_tree(1, tree, deltas=0)
+
+    def release(self, more=None, **options):
+        number = self.newest + 1
+        self._publish_tree(number, self._tree(number, more or {}), **options)
+        return number
+
+    def _publish_tree(self, number, tree, **options):
+        self.bundles[number], self.trusted[number] = self._work / f"{number}.abu", list(self.keys)
+        release = pack.describe(tree, version=str(number), compatible="box")
+        pack.write_bundle(tree, release, self.bundles[number], list(map(keys.load_private, self.keys)))
+        shutil.rmtree(tree)
+        self.publish(self.bundles[number], **options)
+
+    def publish(self, release, *, withdraw=False, rollout=None, deltas=0):
+        earlier = sorted(self._work.glob("*.key.pub"))
+        request = publish.Request(
+            self._site.folder, "stable", str(release), list(map(str, self.keys)), earlier,
+            origin=None, withdraw=withdraw, rollout=rollout, required=None, deltas=deltas,
+        )  # fmt: skip
+        publish.publish(request)
+
+    def add_key(self):
+        self.keys.append(self._new_key(self.newest))
+
+    def drop_old_keys(self, committed):
+        """As the docs say: only once the device has committed a release that trusts a later one."""
+        known = {path for number in committed for path in self.trusted[number]}
+        while known & set(self.keys[1:]):
+            del self.keys[0]
