@@ -120,6 +120,7 @@ def hawkbit(work):
         "server.port": port,
         "hawkbit.dmf.enabled": "false",
         "hawkbit.controller.minPollingTime": "00:00:10",
+        "hawkbit.controller.maxPollingTime": "PT48H",
     }
     # Without its optimising compiler, Java starts in half the time.
     java = ["java", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", f"-Djava.io.tmpdir={work}", "-jar", jar()]

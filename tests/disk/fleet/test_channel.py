@@ -17,7 +17,7 @@ from abupdate.release import channel
 from abupdate.release import delta as decoder
 from abupdate.signing import keys
 from cards import make_tree
-from trees import bundle_of, flip, put
+from trees import bundle_of, flip, noise, put
 
 pytestmark = pytest.mark.strategy("snapshot")
 
@@ -375,3 +375,18 @@ def test_the_list_of_rejections_is_bounded_and_loses_its_lowest_version(card):
     with card.device() as device:
         versions = [failure.version for failure in device.state.rejected]
     assert (len(versions), versions[-2:]) == (100, ["1.2", "2"])
+
+
+def test_the_bundle_serves_if_the_delta_is_above_the_limit(card, site, publish, key, tmp_path):
+    """The bundle costs less, since the device has the release's files from before a rollback."""
+    tree = make_tree(tmp_path / "2", 2, key, {"usr/payload": noise("payload", 400_000)})
+    bundle = bundle_of(tree, tmp_path / "2.abu", key, version="2")
+    release = site.publish(bundle)["releases"][-1]
+    card.apply(bundle)
+    card.boot()
+    card.commit()
+    card.rollback()
+    card.boot()
+    card.configure(Channel=f"{site.url}/stable", DownloadLimit=release["deltas"][0]["size"] // 2)
+    assert card.follow(retry=True).result.value == "reboot-needed"
+    assert sum(hit.sent for hit in site.hits()) < release["deltas"][0]["size"] // 2

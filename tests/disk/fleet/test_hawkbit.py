@@ -2,15 +2,18 @@
 
 import datetime
 import os
+import shutil
 
 import pytest
 
 import services
+from abupdate.device.lifecycle import supervisor
 from abupdate.errors import Error
+from abupdate.fleet import offers
 from abupdate.fleet.server import Server, trouble
 from abupdate.fleet.step import Request
 from abupdate.signing import keys
-from trees import bundle_of, put
+from trees import bundle_of, flip, put
 
 pytestmark = [pytest.mark.strategy("snapshot"), pytest.mark.xdist_group("hawkbit")]
 
@@ -136,3 +139,92 @@ def test_the_server_cannot_vouch_for_a_bundle(card, hawkbit, target, releases, t
     with pytest.raises(Error, match="trust"):
         card.follow()
     assert (state_of(hawkbit, action), card.states()) == (("error", False), {"1": "committed"})
+
+
+@pytest.fixture
+def front(card, hawkbit, target, site):
+    """Serves hawkBit through nginx, which gives its own answer wherever `pattern` matches the path."""
+    card.configure(
+        HawkBit=f"{site.url}/DEFAULT", DeviceID=target, TokenFile="/etc/token", TokenKind="gateway"
+    )
+    onward = f"proxy_pass http://127.0.0.1:{hawkbit.port}; proxy_set_header Host $http_host;"
+
+    def serve(pattern="^$", status=500, *, most=0):
+        # A long Retry-After ends the attempts at once.
+        refusal = f"add_header Retry-After 3600 always; return {status};"
+        if most:
+            refusal = f"client_max_body_size {most}; {onward}"
+        return site.serve(f"location ~ {pattern} {{ {refusal} }} location / {{ {onward} }}")
+
+    return serve
+
+
+def test_a_pre_release_reports_its_attributes_and_goes_on(card, hawkbit, target, releases, key, tmp_path):
+    candidate = bundle_of(releases.tree(2), tmp_path / "rc.abu", key, version="1.1~rc1")
+    action = hawkbit.assign(target, candidate)
+    card.follow()
+    card.start()
+    supervisor.start(card.this_boot)
+    card.commit()
+    assert card.follow().result.value == "done"
+    assert state_of(hawkbit, action) == ("finished", False)
+    assert hawkbit.get(f"targets/{target}/attributes")["version"] == "1.1-rc1"
+    hawkbit.assign(target, releases.bundle(3))
+    assert card.follow().result.value == "reboot-needed"
+
+
+@pytest.mark.parametrize("status", [429, pytest.param(403, marks=pytest.mark.full)])
+def test_no_failed_report_stands_before_an_update(card, hawkbit, target, releases, front, status):
+    hawkbit.call("PUT", f"targets/{target}", {"requestAttributes": True})
+    action = hawkbit.assign(target, releases.bundle(2))
+    with front("feedback|configData", status):
+        assert card.follow().result.value == "reboot-needed"
+        card.boot()
+        card.fail()
+        card.boot()
+        for _ in range(2):
+            assert "at a later poll" in card.follow().message
+    assert (card.one_shot(), hawkbit.get(action)["active"]) == (None, True)
+    with front("feedback", most=100):  # which leaves no room for the reason
+        assert "hawkBit knows" in card.follow().message
+    assert state_of(hawkbit, action) == ("error", False)
+
+
+def test_an_artifact_that_is_refused_leaves_the_action_open(card, hawkbit, target, releases, front):
+    action = hawkbit.assign(target, releases.bundle(2))
+    for status in (401, 403, 404, 522):
+        with front("/artifacts/", status), pytest.raises(Error, match=f"HTTP {status}"):
+            card.follow()
+        assert hawkbit.get(action)["active"]
+    with front():
+        assert card.follow().result.value == "reboot-needed"
+
+
+def test_a_cancellation_during_the_download(card, hawkbit, target, releases, monkeypatch):
+    def cancel_first(*arguments):
+        hawkbit.call("DELETE", action)
+        return fitting(*arguments)
+
+    action, fitting = hawkbit.assign(target, releases.bundle(2)), offers.fitting
+    monkeypatch.setattr(offers, "fitting", cancel_first)
+    assert card.follow().result.value == "nothing-to-do"
+    assert (state_of(hawkbit, action), card.states()) == (("canceled", False), {"1": "committed"})
+
+
+def test_the_bundle_serves_if_the_delta_is_damaged(card, hawkbit, target, releases, front, tmp_path):
+    delta = tmp_path / "delta.abu"
+    shutil.copy(releases.delta(1, 2), delta)
+    flip(delta, delta.stat().st_size - 1)
+    action = hawkbit.assign(target, shutil.copy(releases.bundle(2), tmp_path / "whole.abu"), delta)
+    with front("whole.abu", 403), pytest.raises(Error, match="damaged"):
+        card.follow()
+    assert hawkbit.get(action)["active"]
+    with front():
+        assert card.follow().result.value == "reboot-needed"
+
+
+def test_an_interval_of_a_day(card, hawkbit, target):
+    hawkbit.configure("pollingTime", "PT24H")
+    with card.device() as device:
+        (server := Server(device)).follow(Request())
+    assert server.interval == 86400

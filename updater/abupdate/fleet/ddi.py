@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlsplit
 
@@ -15,10 +16,16 @@ from abupdate.release.source import is_web
 # The server refuses more.
 _MOST_LINES, _LONGEST_LINE, _LONGEST_ATTRIBUTE = 50, 512, 128
 _LARGEST_ANSWER = 1024**2
+# A slip in the server's settings can be corrected only at the next poll.
+_LONGEST_INTERVAL = 7 * 86400
+_INTERVALS = (
+    r"(?:(\d{1,9}):)?(\d{1,9}):(\d\d?):(\d\d?)(?:\.\d+)?",
+    r"P(?:(\d{1,9})D)?(?:T(?:(\d{1,9})H)?(?:(\d{1,9})M)?(?:(\d{1,9})(?:\.\d+)?S)?)?",
+)
 
 
 class Poll(NamedTuple):
-    interval: int
+    interval: int  # 0 if the server has named none that can be read
     wants_attributes: bool
     # The number of the action that each is about.
     deployment: int | None
@@ -33,6 +40,15 @@ class Deployment(NamedTuple):
     bundles: dict[str, str]  # the URL of each, by its hash
 
 
+def seconds_of(interval: object) -> int:
+    """hawkBit writes [d:]HH:mm:ss, or ISO 8601. Anything else gives 0."""
+    for pattern in _INTERVALS:
+        if match := re.fullmatch(pattern, str(interval).strip(), re.ASCII | re.IGNORECASE):
+            days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
+            return min(((days * 24 + hours) * 60 + minutes) * 60 + seconds, _LONGEST_INTERVAL)
+    return 0
+
+
 class Ddi:
     def __init__(self, tenant_url: str, controller: str, http: HttpSettings) -> None:
         self._parts, self._http = urlsplit(tenant_url), http
@@ -41,7 +57,9 @@ class Ddi:
     @contextmanager
     def _exchange(self, path: str, method: str = "GET", values: object = None) -> Iterator[Any]:
         # Not by the links in its answers: behind a proxy they may name another server, or plain HTTP.
-        client = Client(self._parts._replace(path=self._base + path).geturl(), self._http)
+        url = self._parts._replace(path=self._base + path).geturl()
+        # No update waits for a report. The next poll repeats those that matter.
+        client = Client(url, self._http if method == "GET" else replace(self._http, patient=False))
         headers = {"Accept": "application/hal+json, application/json"}
         body = None if values is None else json.dumps(values).encode()
         headers |= {"Content-Type": "application/json"} if body else {}
@@ -60,16 +78,26 @@ class Ddi:
         """The first one registers the device."""
         with self._exchange("") as answer:
             links = answer.get("_links") or {}
-            hours, minutes, seconds = map(int, answer["config"]["polling"]["sleep"].split(":"))
+            interval = seconds_of(answer["config"].get("polling", {}).get("sleep"))
             actions = (
                 int(urlsplit(links[name]["href"]).path.rpartition("/")[2]) if name in links else None
                 for name in ("deploymentBase", "cancelAction", "confirmationBase")
             )
-            return Poll(hours * 3600 + minutes * 60 + seconds, "configData" in links, *actions)
+            return Poll(interval, "configData" in links, *actions)
 
     def send_attributes(self, attributes: dict[str, str]) -> None:
         data = {name: value[:_LONGEST_ATTRIBUTE] for name, value in attributes.items()}
-        with self._exchange("/configData", "PUT", {"mode": "merge", "data": data}):
+        try:
+            self._send("/configData", "PUT", {"mode": "merge", "data": data})
+        except Refused as refusal:
+            # It refuses them all for one character, such as the ~ of a pre-release.
+            plain = {name: re.sub(r"[^A-Za-z0-9. _-]", "-", value) for name, value in data.items()}
+            if refusal.status != 400 or plain == data:
+                raise
+            self._send("/configData", "PUT", {"mode": "merge", "data": plain})
+
+    def _send(self, path: str, method: str, values: object) -> None:
+        with self._exchange(path, method, values):
             pass
 
     def deployment(self, action: int) -> Deployment:
@@ -102,8 +130,11 @@ class Ddi:
         details = [re.sub(r"<(?=\S)", "< ", line)[:_LONGEST_LINE] for line in lines if line.strip()]
         status = {"execution": execution, "result": result, "details": details[:_MOST_LINES]}
         try:
-            with self._exchange(f"/{about}/{action}/feedback", "POST", {"status": status}):
-                pass
+            self._send(f"/{about}/{action}/feedback", "POST", {"status": status})
         except Refused as refusal:
-            if refusal.status != 410:  # closed already, by an earlier message whose answer was lost
+            if refusal.status == 410:  # closed already, by an earlier message whose answer was lost
+                return
+            if not details or execution not in ("closed", "rejected"):
                 raise
+            # A firewall, or the server's quota, may object to the lines alone.
+            self.tell(action, execution, [], finished=finished, about=about)
