@@ -4,12 +4,16 @@ import json
 import os
 import select
 import socket
+import time
 from contextlib import contextmanager
 
 import pytest
 
 from abupdate.errors import Error
+from abupdate.fleet import clock
 from abupdate.net import transfer
+from abupdate.net.client import Client
+from abupdate.net.settings import HttpSettings
 from abupdate.vm.server import FileServer, RangeHandler
 from sites import certificate
 from trees import bundle_of, noise, put
@@ -124,3 +128,55 @@ def test_what_asking_costs(card, site, key, tmp_path, monkeypatch):
             [hit] = site.hits()
             print(f"HTTP {status}: {hit.received + hit.sent} bytes, and {proxy.bytes_sent} with TLS")
             assert (hit.status, proxy.bytes_sent < most) == (status, True)
+
+
+@pytest.fixture
+def clock_settings(monkeypatch):
+    """The moments that the clock is set to. This machine's is left alone: the test waits for a near one."""
+    moments = []
+
+    def wait_for(_, moment):
+        moments.append(moment)
+        time.sleep(wait if (wait := moment - time.time() + 0.1) < 10 else 0)
+
+    monkeypatch.setattr(time, "clock_settime", wait_for)
+    return moments
+
+
+def ask_with_any_clock(site, host="127.0.0.1"):
+    tls = f"ssl_certificate {site.work}/server.pem; ssl_certificate_key {site.work}/server.key;"
+    link = HttpSettings(ca_file=site.work / "ca.pem", patient=False, advance_clock=clock.advance)
+    put(site.folder, "file", "content")
+    with site.serve(tls, "ssl"):
+        return Client(f"https://{host}:{site.port}/file", link).ask({}, most=99).body
+
+
+@pytest.mark.parametrize("through_proxy", [False, True])
+def test_a_clock_that_is_behind_moves_up_to_the_certificate(site, clock_settings, monkeypatch, through_proxy):
+    with FileServer(Proxy) as proxy:
+        monkeypatch.setenv("https_proxy", f"http://127.0.0.1:{proxy.server_port}" if through_proxy else "")
+        monkeypatch.setenv("no_proxy", "")
+        before = time.time()
+        certificate(site.work, "server", certificate(site.work, "ca"), from_day=4 / 86400)
+        assert ask_with_any_clock(site) == b"content"
+        transfer._connections.cache_clear()
+    [moment] = clock_settings
+    assert (before + 3 <= moment <= time.time(), proxy.requests) == (True, 3 * through_proxy)
+
+
+@pytest.mark.parametrize("flaw", ["stranger", "other name", "expired", "after its CA"])
+def test_no_other_certificate_moves_the_clock(site, clock_settings, flaw):
+    issuer = certificate(site.work, "ca", from_day=-5)
+    if flaw == "stranger":
+        issuer = certificate(site.work, "other-ca")
+    certificate(site.work, "server", issuer, from_day={"expired": -10, "after its CA": 30}.get(flaw, 3))
+    with pytest.raises(Error) as caught:
+        ask_with_any_clock(site, "localhost" if flaw == "other name" else "127.0.0.1")
+    assert (caught.value.code, clock_settings) == ("tls-failed", [])
+
+
+def test_a_card_never_sets_the_clock_of_a_workstation(card, site, settings, clock_settings):
+    card.configure(**settings)
+    with guarded(site, "early"), pytest.raises(Error, match="cannot fetch"):
+        card.follow()
+    assert clock_settings == []

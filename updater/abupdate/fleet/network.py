@@ -7,6 +7,7 @@ from abupdate import parsing
 from abupdate.device.model import Device
 from abupdate.disk.initrd import MACHINE_ID
 from abupdate.errors import Code, Error
+from abupdate.fleet import clock
 from abupdate.net.settings import HttpSettings
 
 
@@ -31,6 +32,7 @@ def http_settings(device: Device) -> HttpSettings:
         timeout=config.network_timeout,
         rate=config.rate_limit,
         limit=config.download_limit,
+        advance_clock=clock.advance if clock.is_settable(device) else None,
     )
 
 

@@ -14,6 +14,7 @@ import pycurl
 
 from abupdate import __version__, log, progress
 from abupdate.errors import Code, Error, Outage
+from abupdate.net import certified_time
 from abupdate.net.settings import HttpSettings
 from abupdate.net.transfer import Fault, Transfer, tls_options
 
@@ -56,6 +57,11 @@ def _origin(url: str) -> tuple[str, str | None, int]:
     return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
 
 
+def _proxy(scheme: str) -> str:
+    """curl alone would pass over HTTP_PROXY."""
+    return os.environ.get(name := f"{scheme}_proxy", os.environ.get(name.upper(), ""))
+
+
 def shown(url: str) -> str:
     """Without its login and its query, which may be secrets."""
     parts = _split(url)
@@ -80,7 +86,7 @@ class Client:
         url = self._url
         # curl could follow redirects, but would show the client certificate to each server.
         for _ in range(_MAX_REDIRECTS):
-            answer = self._send(url, headers, method, body)
+            answer = self._send_timely(url, headers, method, body)
             compressed = answer.headers.get("content-encoding", "").lower() in _COMPRESSIONS
             if answer.status == 304 or (answer.status < 300 and not compressed):
                 return answer
@@ -100,9 +106,26 @@ class Client:
             code=Code.BAD_ANSWER,
         )
 
+    def _send_timely(self, url: str, headers: Mapping[str, str], method: str, body: bytes | None) -> Transfer:
+        """A clock that is behind the certificate is moved up to it. The request is then verified as ever."""
+        try:
+            return self._send(url, headers, method, body)
+        except Error as error:
+            if error.code is not Code.TLS_FAILED or not (advance := self._link.advance_clock):
+                raise
+            _, host, port = _origin(url)
+            host, at_home = (host or "").encode("idna").decode(), self._is_home(url)
+            moment = certified_time.earliest(host, port, _proxy("https"), self._link, identify=at_home)
+            if not moment or not advance(moment):
+                raise
+        return self._send(url, headers, method, body)
+
+    def _is_home(self, url: str) -> bool:
+        return _origin(url) == _origin(self._link.home or self._url)
+
     def _send(self, url: str, headers: Mapping[str, str], method: str, body: bytes | None) -> Transfer:
         link, parts = self._link, _split(url)
-        at_home = _origin(url) == _origin(link.home or self._url)
+        at_home = self._is_home(url)
         asked = " ".join([method, shown(url), headers.get("Range", "")]).strip()
         headers = {**headers, "User-Agent": f"abupdate/{__version__}", "Accept-Encoding": "identity"}
         login = _split(self._url).netloc.rpartition("@")[0]
@@ -117,13 +140,12 @@ class Client:
             raise Error(message, hint="Check the URL.", code=Code.INVALID_ARGUMENT) from None
         server = (f"[{host}]" if ":" in host else host) + (f":{parts.port}" if parts.port else "")
         plain = parts._replace(netloc=server, fragment="").geturl()
-        proxy = f"{parts.scheme}_proxy"  # curl alone would pass over HTTP_PROXY, and guess port 1080
         options: dict[int, object] = {
             pycurl.URL: quote(plain, safe="%/:?@!$&'()*+,;=[]", errors="surrogateescape"),
             pycurl.CUSTOMREQUEST: method,
             pycurl.HTTPHEADER: [f"{name}: {value}".encode("latin-1") for name, value in headers.items()],
-            pycurl.PROXY: os.fsencode(os.environ.get(proxy, os.environ.get(proxy.upper(), ""))),
-            pycurl.PROXYPORT: 80,
+            pycurl.PROXY: os.fsencode(_proxy(parts.scheme)),
+            pycurl.PROXYPORT: 80,  # curl would guess 1080
             **({} if body is None else {pycurl.POSTFIELDS: body}),
             **(tls_options(link, identify=at_home) if parts.scheme == "https" else {}),
         }

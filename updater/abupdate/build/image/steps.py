@@ -15,6 +15,7 @@ from abupdate.build import devkey, lock, pack
 from abupdate.build.image import (
     accounts,
     boot_set,
+    clock,
     devicetree,
     disk_image,
     findings,
@@ -89,6 +90,7 @@ def package() -> None:
     output = Path(os.environ["OUTPUTDIR"])
     tree, firmware = output / "tree", output / _FIRMWARE
     name, version = os.environ["IMAGE_ID"], os.environ["IMAGE_VERSION"]
+    clock.set_epoch(tree, os.environ.get(clock.VARIABLE, ""))  # only now, since mkosi has reset all times
     release = disk_image.fit_for_mkfs(tree, pack.describe(tree, version=version, compatible=name))
     with_image = os.environ.get("ABUPDATE_IMAGE") != "0"
     with _locked() as pins:
