@@ -226,8 +226,26 @@ class Card:
         script("mount-state", self.run, install, on_trial)
         script("mount-root", self.run, entry["abupdate.partition"], install, self.root)
         self.booted = entry["abupdate.partition"]
+        answer = self.count_boot(entry)
+        if answer and self.demote(install):
+            if answer == b"reject":
+                put(self.run, "state/initrd-failure", f"{install} too many boots, for the second time")
+            return Card.start(self, consume=consume)
         script("mount-data", self.run, install, on_trial, self.root)
         return entry
+
+    def count_boot(self, entry):
+        arguments = (entry[f"abupdate.{name}"] for name in ("install", "trial", "id"))
+        return script("count-boot", self.run, *arguments).stdout.strip()
+
+    def demote(self, install):
+        """On a copy of the entries, since the host may lack vfat."""
+        self.fat("mcopy", "-s", "::/loader/entries", self.work)
+        if script("demote", self.work / "entries", install, check=False).returncode:
+            return False
+        name = f"entries/abupdate-{install}.conf"
+        self.put_on_esp(f"loader/{name}", (self.work / name).read_bytes())
+        return True
 
     def boot(self, **options):
         """Returns the number of the release that came up."""

@@ -39,8 +39,10 @@ class UserManager:
     def __init__(self, card):
         self.folder = Path(tempfile.mkdtemp(prefix="manager-"))  # short, since it holds a socket
         self.bin = self.folder / "bin"
+        self.reboots = self.folder / "reboots"  # a request to reboot makes this file, and goes no further
+        guard = f'case " $* " in *" reboot "*) exec touch {self.reboots} ;; esac'
         for tool in ("systemctl", "systemd-run"):
-            wrapper = f'#!/bin/sh\nXDG_RUNTIME_DIR={self.folder} exec /usr/bin/{tool} --user "$@"\n'
+            wrapper = f'#!/bin/sh\n{guard}\nXDG_RUNTIME_DIR={self.folder} exec /usr/bin/{tool} --user "$@"\n'
             put(self.bin, tool, wrapper, 0o755)
         environment = {
             "PATH": os.environ["PATH"],

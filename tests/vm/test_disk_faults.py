@@ -26,6 +26,7 @@ PATIENCE = 300  # seconds, after which a command counts as hanging
 
 def fail_during_apply(device, bundle, kind, step):
     """It leaves the device off, with a disk that works again."""
+    device.run("systemctl", "stop", "abupdate-watch-disk")  # its reboot would cut the commands short
     job = device.start_apply(bundle)
     job.wait_for(step)
     device.fail_io(kind)
@@ -79,6 +80,23 @@ def test_io_errors_during_apply(running, release, kind, step):
     device.boot()
     expect_untouched(device)
     assert device.apply(two)["result"] == "reboot-needed"
+
+
+@pytest.mark.full
+@pytest.mark.strategy("snapshot")
+def test_a_disk_that_turns_read_only_leads_to_a_reboot_once_it_answers_again(running):
+    device = running
+    # The programs have to be in memory already: nothing can be loaded while the disk is away.
+    watch = "until [ -e /run/abupdate/warnings/read-only ]; do echo >>/var/note; sync -f /var; sleep 1; done"
+    device.shell("sync -f /var; sleep 0")
+    device.fail_io()
+    device.shell(watch)
+    assert "RESET" not in device.events
+    device.heal_io()
+    device.wait_for_event("RESET")
+    device.settle()
+    expect_untouched(device)
+    assert device.run("cat", "/run/abupdate/state/watched-boots").output == "2\n"
 
 
 @pytest.mark.full

@@ -4,8 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from stories import UNITS, check_unit, expect_another_try, expect_kept, expect_rejection, wipe
-from trees import noise
+from abupdate.device import attach
+from abupdate.vm.machine import SERVER
+from sites import Site
+from stories import BAD_MOUNT, UNITS, check_unit, expect_another_try, expect_kept, expect_rejection, wipe
+from trees import noise, put
 
 # Once the root is mounted, a boot is the same under both strategies.
 pytestmark = pytest.mark.strategy("snapshot")
@@ -183,3 +186,49 @@ def test_a_committed_release_that_is_unhealthy_stays_up_and_can_be_updated(machi
     assert status["warnings"] == ["this boot is unhealthy: the health check probe.service failed"]
     assert device.apply(release("3"))["result"] == "reboot-needed"
     assert "RESET" not in device.events
+
+
+@pytest.mark.full
+@pytest.mark.minutes(5)
+def test_a_committed_release_in_emergency_mode_gives_way(machines, card_with, release, cli):
+    card = card_with(release("2", BAD_MOUNT))
+    cli("commit", "--force", "--disk", card)
+    with attach.disk(card, write=True) as disk:  # as after four such boots
+        put(disk.state_folder, f"unfinished-boots/{disk.default.id}", "2 4 0\n")
+    device = machines(card)
+    device.power_on()
+    device.wait_for_console("giving way to the previous release")
+    device.settle()
+    status = device.expect_release("1")
+    assert "several boots in a row" in status["fallback"]["reason"]
+    assert (status["rejected"], status["trial"]["version"], status["warnings"]) == ([], "2", [])
+    assert ([boot.install for boot in device.boots], device.events.count("RESET")) == ([2, 1], 2)
+    assert device.run("ls", "/run/abupdate/state/unfinished-boots").output.count("\n") == 1
+    expect_kept(device)
+
+
+@pytest.mark.full
+@pytest.mark.minutes(6)
+def test_the_only_release_takes_an_update_in_emergency_mode(
+    machines, card_with, release, cli, scratch, image_key
+):
+    settings = f"Channel=http://{SERVER}/stable\nCheckInterval=1min\nRebootWindow=always\n".encode()
+    files = {"usr/lib/abupdate/abupdate.conf": lambda old: old + settings}
+    card = card_with(release("2", files | BAD_MOUNT))
+    cli("commit", "--force", "--disk", card)
+    with attach.disk(card, write=True) as disk:
+        disk.loader.retain({disk.default.number})
+    site = Site(scratch / "site", cli, image_key)
+    site.publish(release("3", files))
+    device = machines(card)
+    device.port = site.port
+    with site.serve():
+        device.power_on()
+        device.wait_for_verdict()
+        device.wait_until("systemctl -q is-active emergency.target")
+        assert device.run("systemctl", "is-active", "sysinit.target", check=False).output == "inactive\n"
+        device.wait_for_event("RESET")
+        device.settle()
+    device.expect_release("3")
+    assert [(boot.install, boot.trial) for boot in device.boots] == [(2, False), (3, True)]
+    expect_kept(device)

@@ -95,10 +95,11 @@ def test_paths_go_and_come_back(running, release):
     device.pull_path(0)
     expect_clear_error(job.wait(check=False, timeout=GIVES_UP_WITHIN))
 
-    device.cut_power()
+    device.shell("until [ ! -w /var ]; do echo >>/var/note; sync -f /var; sleep 1; done")
     device.restore_path(0)
     device.restore_path(1)
-    device.boot()
+    device.wait_for_event("RESET")
+    device.settle()
     assert device.expect_release("2")["next_boot"] == "2"
     expect_kept(device)
 

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 class DeploymentState(Enum):
     COMMITTED = auto()
-    DEMOTED = auto()  # by the initrd, which could not mount it
+    DEMOTED = auto()  # by the initrd, which could not mount it, or saw too many of its boots fail
     UNCOMMITTED = auto()
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from abupdate import log, progress
 from abupdate.boot import entries, oneshot
-from abupdate.boot.deployment import Deployment
+from abupdate.boot.deployment import Deployment, DeploymentState
 from abupdate.boot.entries import BootEntry
 from abupdate.boot.slots import Slots
 from abupdate.disk.fat import Fat
@@ -64,6 +64,12 @@ class BootLoader:
     def set_default(self, deployment: Deployment) -> None:
         """One sector, in place. This is the commit point of a commit and of a rollback."""
         self._write(self._entry(deployment).committed(self._next_rank()))
+
+    def uncommit(self, deployment: Deployment) -> Deployment:
+        """Makes a demoted deployment fit for a trial."""
+        uncommitted = deployment._replace(state=DeploymentState.UNCOMMITTED)
+        self._write(self._entry(deployment)._replace(deployment=uncommitted))
+        return uncommitted
 
     def edited(self) -> list[Deployment]:
         """Those whose entries are understood, but are not as abupdate writes them."""

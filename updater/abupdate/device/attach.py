@@ -11,7 +11,7 @@ from abupdate.boot.loader import BootLoader
 from abupdate.device import entry_repair
 from abupdate.device.data import Data
 from abupdate.device.model import Device
-from abupdate.device.storage import strategies
+from abupdate.device.storage import btrfs, strategies
 from abupdate.device.storage.strategy import System
 from abupdate.device.thisboot import ThisBoot
 from abupdate.disk import initrd
@@ -44,9 +44,12 @@ def running(boot: ThisBoot, *, write: bool, wait: bool = False) -> Iterator[Devi
         log.use_journal(boot.root)
         data = Data(boot.data, persistent="data" not in boot.warnings())
         with closing(strategies.of(System(boot.system, boot.partition, boot.partitions))) as strategy:
-            yield _ready(
-                Device(BootLoader(boot.partitions, boot.root), strategy, data, boot.state, boot, write)
-            )
+            loader = BootLoader(boot.partitions, boot.root)
+            try:
+                yield _ready(Device(loader, strategy, data, boot.state, boot, write))
+            except btrfs.ReadOnly as error:
+                boot.warn("read-only", str(error))  # abupdate-watch-disk.service looks for it
+                raise
 
 
 @contextmanager

@@ -6,6 +6,7 @@ RUNTIME = "/run/abupdate"
 DEPLOYMENT_FILE = "install"
 PARTITION_FILE = "partition"
 TRIAL_FILE = "trial"
+COUNTED_FILE = "counted"  # this boot counts towards giving way to the previous release
 WARNINGS = "warnings"
 PARTITIONS = "partitions"
 SYSTEM_MOUNT, STATE_MOUNT, DATA_MOUNT = "system", "state", "data"
@@ -19,6 +20,7 @@ SYSTEM_OPTIONS = "noatime,compress=zstd"
 MACHINE_ID = "machine-id"
 RESET_REQUEST = "factory-reset"  # the next boot is to make the data partition anew
 FAILURE_NOTE = "initrd-failure"  # a deployment's number and why its initrd gave up, then the kernel's log
+UNFINISHED_BOOTS = "unfinished-boots"  # a folder, with a count for each release ID
 
 # On the data partition.
 ETC = "etc"

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from abupdate.device.lifecycle import health, supervisor
+from abupdate.device.lifecycle import boot_count, health, supervisor
 from abupdate.errors import Code, Error
 from abupdate.process import BASE_ENVIRONMENT
 from cards import Releases
@@ -179,3 +179,46 @@ def test_emergency_mode_cancels_the_checks_and_costs_only_a_try(boots, tmp_path)
     boots.manager.systemctl("start", "emergency.target")
     boots.manager.systemctl("stop", "abupdate-checks.service")
     boots.expect_another_try("it dropped to emergency mode")
+
+
+def test_a_committed_boot_counts_as_unfinished_only_in_emergency_mode(boots, card, tmp_path, monkeypatch):
+    def counts():
+        return [path.read_text() for path in card.run.glob("state/unfinished-boots/*")]
+
+    boots.stage(held_check(tmp_path))
+    card.boot()
+    card.commit()
+    boots.start()
+    wait_until((tmp_path / "checking").exists)
+    boots.manager.systemctl("start", "emergency.target")
+    boots.manager.systemctl("stop", "abupdate-checks.service")
+    boots.supervisor.result(120)
+    assert (counts(), boot_count.reboot_leads_on(card.this_boot)) == (["2 1 0\n"], True)
+    assert boots.manager.reboots.exists()
+
+    # A check that outlasts the time for which the device is usually on says nothing against the release.
+    monkeypatch.setattr(supervisor, "STEADY", 0.5)
+    boots.start()
+    wait_until(lambda: not counts())
+    assert card.status()["health"] == "pending"
+    boots.manager.systemctl("kill", "--signal=KILL", "abupdate-checks.service")
+    boots.supervisor.result(120)
+    assert (card.status()["health"], boots.manager.reboots.exists()) == ("failed", False)
+
+
+def test_failed_housekeeping_does_not_fail_a_good_trial(boots, card, monkeypatch):
+    def fail(*_):
+        raise RecursionError
+
+    boots.stage()
+    for name in (
+        "abupdate.device.journal.save",
+        "abupdate.device.etc.origins.note_release",
+        "abupdate.device.data.Data.label_etc",
+        "abupdate.device.lifecycle.boot_count.strike_off",
+        "abupdate.device.lifecycle.cleanup.clean_or_warn",
+    ):
+        monkeypatch.setattr(name, fail)
+    boots.start()
+    boots.expect_commit()
+    assert not card.this_boot.resets_on_failure

@@ -61,6 +61,11 @@ def had_emergency() -> bool:
     return _queued_or_reached("emergency.target", "rescue.target")
 
 
+def is_emergency() -> bool:
+    """Not rescue mode, which someone has asked for."""
+    return _queued_or_reached("emergency.target")
+
+
 def interrupted() -> bool:
     return _queued_or_reached("emergency.target", "rescue.target", "shutdown.target")
 

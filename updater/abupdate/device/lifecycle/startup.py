@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from abupdate import log
 from abupdate.device import journal
 from abupdate.device.etc import origins
+from abupdate.device.housekeeping import housekeeping
 from abupdate.device.lifecycle import cleanup, trial
 from abupdate.device.lifecycle.change import changing
 from abupdate.device.lifecycle.trial import Phase, Start
@@ -20,10 +20,14 @@ def start_up(device: Device) -> Start:
         _begin_trial(device, device.boot)
     else:
         with changing(device):
-            _read_failure_note(device)
+            with housekeeping("reading why the initrd gave up"):
+                _read_failure_note(device)
             _conclude_last_trial(device, device.boot)
-    cleanup.keep_reserves(device)  # the initrd may have needed one, and the applications have yet to start
-    with log.ignoring("noting what the changes to /etc cover"):
+    with housekeeping("keeping the reserves"):
+        cleanup.keep_reserves(
+            device
+        )  # the initrd may have needed one, and the applications have yet to start
+    with housekeeping("noting what the changes to /etc cover"):
         origins.note_release(device)
     if (start := trial.check_set(device)) is Start.SET_ON_TRIAL and device.running.committed:
         device.boot.reset_on_failure()
@@ -38,7 +42,7 @@ def _begin_trial(device: Device, boot: ThisBoot) -> None:
         text = f"the one-shot entry cannot be cleared, so this trial cannot fall back: {explain(error)}"
         boot.warn("one-shot", text)
     trial.begin(device)
-    with log.ignoring("labelling the trial's /etc"):
+    with housekeeping("labelling the trial's /etc"):
         device.data.label_etc(boot.number, device.running.version)
 
 

@@ -7,7 +7,8 @@ import time
 from abupdate import process, progress
 from abupdate.device import attach, journal
 from abupdate.device.config import Config
-from abupdate.device.lifecycle import boot_sets, cleanup, health, startup, trial
+from abupdate.device.housekeeping import housekeeping
+from abupdate.device.lifecycle import boot_count, boot_sets, cleanup, health, startup, trial
 from abupdate.device.lifecycle.change import changing
 from abupdate.device.lifecycle.commit import commit, offer_set_a_trial
 from abupdate.device.lifecycle.health import Unhealthy
@@ -17,6 +18,8 @@ from abupdate.device.thisboot import ThisBoot
 from abupdate.errors import Code, Error, explain
 
 PROBE = Unhealthy("its boot set did not start; rebooting to test the firmware", [], final=False)
+# Seconds. A boot that has lasted this long counts as finished, even if its checks take longer.
+STEADY = 180
 
 
 def _notify(message: str) -> None:
@@ -32,7 +35,8 @@ def _alive() -> None:
 def _tick(boot: ThisBoot) -> None:
     _alive()
     if boot.resets_on_failure:
-        journal.save()  # a panic or a hang leaves no time for it
+        with housekeeping("saving the journal"):
+            journal.save()  # a panic or a hang leaves no time for it
 
 
 def supervise(boot: ThisBoot) -> None:
@@ -46,9 +50,32 @@ def supervise(boot: ThisBoot) -> None:
         _fail(boot, verdict)
     _notify("READY=1")
 
-    verdict = health.wait(config.health_deadline, boot.check_note, tick=lambda: _tick(boot))
+    verdict = _await_checks(boot, config.health_deadline)
     if conclude(boot, verdict):
         _await_commit(boot, config.commit_deadline)
+    elif verdict and health.is_emergency() and boot_count.reboot_leads_on(boot):
+        progress.say("Rebooting out of emergency mode; if that keeps coming, the previous release takes over")
+        process.run("systemctl", "--no-block", "reboot")
+
+
+def _await_checks(boot: ThisBoot, deadline: int) -> Unhealthy | None:
+    steady = time.monotonic() + STEADY
+
+    def tick() -> None:
+        nonlocal steady
+        _tick(boot)
+        if time.monotonic() > steady:
+            steady = float("inf")
+            _finish_boot(boot, healthy=False)
+
+    return health.wait(deadline, boot.check_note, tick=tick)
+
+
+def _finish_boot(boot: ThisBoot, *, healthy: bool) -> None:
+    with housekeeping("striking off the count of unfinished boots"):
+        # A shutdown or emergency mode has cut the checks short.
+        if healthy or not health.interrupted():
+            boot_count.strike_off(boot)
 
 
 def start(boot: ThisBoot) -> tuple[Config, Unhealthy | None]:
@@ -76,6 +103,7 @@ def _unfit_for_trial(device: Device, boot: ThisBoot) -> Unhealthy | None:
 
 def conclude(boot: ThisBoot, verdict: Unhealthy | None) -> bool:
     """Acts on the result of the health checks. Returns whether a trial now waits for `abupdate commit`."""
+    _finish_boot(boot, healthy=not verdict)
     if verdict:
         _fail(boot, verdict)
     else:
@@ -83,20 +111,39 @@ def conclude(boot: ThisBoot, verdict: Unhealthy | None) -> bool:
     _alive()
     with attach.running(boot, write=True, wait=True) as device:
         if device.running.committed:
-            with changing(device):
-                if not verdict and (set_trial := boot_sets.running_trial(device)):
+            if not verdict and (set_trial := boot_sets.running_trial(device)):
+                with changing(device):
                     trial.commit_set(device, set_trial)
-                cleanup.clean_or_warn(device)
-                if not verdict:
-                    offer_set_a_trial(device, needs_server=bool(device.config.server))
+            _tidy_up(device, healthy=not verdict)
         elif not verdict and not device.pending:
             boot.stay_up()  # it was rolled back from, and the timer sees to the reboot
         if verdict or not trial.undecided(device):
             return False
         trial.mark_healthy(device)
         if device.config.auto_commit:
-            progress.say(commit(device).message)
+            _commit(device, boot)
         return not device.config.auto_commit
+
+
+def _tidy_up(device: Device, *, healthy: bool) -> None:
+    with housekeeping("the clean-up"), changing(device):
+        with housekeeping("giving the demoted release a trial"):
+            boot_count.retry_demoted(device)
+        cleanup.clean_or_warn(device)
+        if healthy:
+            offer_set_a_trial(device, needs_server=bool(device.config.server))
+
+
+def _commit(device: Device, boot: ThisBoot) -> None:
+    """Past the commit point a reset would only start the same release. The next command does the rest."""
+    try:
+        progress.say(commit(device).message)
+    except Exception:
+        if not device.running.committed:
+            raise
+        boot.stay_up()
+        with housekeeping("the work after the commit"):
+            raise
 
 
 def _await_commit(boot: ThisBoot, deadline: int) -> None:

@@ -205,6 +205,15 @@ def fail_in_initrd(device: Device, deployment: Deployment, reason: str, log: lis
         device.save_state()
 
 
+def reopen(device: Device, deployment: Deployment, reason: str) -> None:
+    """Gives a deployment that the initrd has demoted, for what may have been power cuts, a trial."""
+    deployment = device.loader.uncommit(deployment)
+    device.state.fallback = Failure(deployment.version, deployment.id, reason, final=False)
+    history.record(device.state, Event.FAILED, deployment, reason)
+    hooks.queue(device, "after-fallback", deployment.version)
+    arm(device, deployment, needs_server=False)
+
+
 def reject_if_final(device: Device) -> None:
     """Once the device has left a trial whose failure was the release's own."""
     trial, deployment = device.state.trial, device.pending

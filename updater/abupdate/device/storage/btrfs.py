@@ -9,11 +9,17 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from abupdate import log
-from abupdate.errors import Error
+from abupdate.errors import Code, Error
 from abupdate.process import run
 
 _SUBVOLUME_INODE = 256
 _RECLAIM_TIMEOUT = 120
+
+
+class ReadOnly(Error):
+    """After a failed write, Btrfs refuses any other until it is mounted anew."""
+
+    code = Code.IO_ERROR
 
 
 def is_subvolume(path: Path) -> bool:
@@ -83,7 +89,10 @@ def reclaim(mount: Path) -> None:
 @contextmanager
 def writable(mount: Path) -> Iterator[None]:
     """A system partition is mounted read-only except in here, so a power cut finds it at rest."""
-    run("mount", "--no-mtab", "-o", "remount,rw", mount)
+    try:
+        run("mount", "--no-mtab", "-o", "remount,rw", mount)
+    except Error as error:
+        raise ReadOnly(f"the system partition cannot be made writable: {error}") from None
     try:
         yield
     finally:

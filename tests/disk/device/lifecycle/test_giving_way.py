@@ -1,0 +1,88 @@
+"""A committed release whose boots never finish. `card.start()` alone is such a boot."""
+
+import pytest
+
+import app
+from abupdate.device.lifecycle import boot_count
+from cards import Releases, enter_private_mounts, sh
+from trees import put
+
+pytestmark = pytest.mark.strategy("snapshot")
+LIMIT = 5
+
+
+@pytest.fixture(scope="module")
+def releases(tmp_path_factory, key):
+    enter_private_mounts()
+    return Releases(tmp_path_factory.mktemp("releases"), key, lambda number: app.DECLARED)
+
+
+def unfinished(card, times):
+    return [card.start()["title"].split()[1] for _ in range(times)]
+
+
+def set_count(card, text):
+    """Saves the boots that lead there."""
+    with card.device(write=False) as device:
+        put(device.state_folder, f"unfinished-boots/{device.running.id}", text)
+
+
+def give_way(card):
+    set_count(card, f"{card.this_boot.number} {LIMIT} 0\n")
+    assert card.boot() == 1
+
+
+@pytest.mark.parametrize("strategy", ["snapshot", pytest.param("seed", marks=pytest.mark.full)])
+def test_power_cuts_do_not_demote_a_good_release_for_good(card):
+    card.update(2)
+    app.start(card.root, 2, "kept")
+    assert unfinished(card, LIMIT + 4) == ["2"] * LIMIT + ["1"] * 4
+    assert card.boot() == 1
+    status = card.status()
+    assert (status["rejected"], status["fallback"]["reason"]) == ([], boot_count.REASON)
+    assert status["trial"] == {"version": "2", "try": 1, "tries": 3, "armed": True}
+    assert (card.boot(), card.commit(), card.boot()) == (2, "done", 2)
+    assert (app.start(card.root, 2), card.status()["warnings"]) == (["kept"], [])
+
+    # That boot has finished, so the next run of cuts is no second offence.
+    assert unfinished(card, LIMIT) == ["2"] * LIMIT
+    assert (card.boot(), card.status()["rejected"], card.boot()) == (1, [], 2)
+
+
+def test_a_release_that_passes_only_its_trials_is_rejected_and_the_next_is_taken(card):
+    card.update(2)
+    give_way(card)
+    assert (card.boot(), card.commit()) == (2, "done")
+    assert unfinished(card, LIMIT) == ["2"] * LIMIT
+    assert (card.boot(), card.boot()) == (1, 1)
+    [rejected] = card.status()["rejected"]
+    assert (rejected["version"], "second time" in rejected["reason"]) == ("2", True)
+    card.update(3)
+    assert (card.boot(), list(card.run.glob("state/unfinished-boots/*"))) == (3, [])
+
+
+def test_the_next_release_replaces_one_that_waits_for_its_new_trial(card):
+    card.update(2)
+    give_way(card)
+    card.update(3)
+    assert card.states() == {"3": "committed", "1": "committed"}
+
+
+def test_the_only_release_keeps_booting_and_asks_for_no_reboot(card):
+    card.start()
+    assert not boot_count.reboot_leads_on(card.this_boot)
+    set_count(card, f"1 {LIMIT} 1\n")
+    assert (card.boot(), card.status()["rejected"]) == (1, [])
+
+
+def test_a_count_that_is_damaged_or_cannot_be_kept_demotes_nothing(card):
+    card.update(2)
+    for text in ("", "2 09 0\n", "2 99\n", "\0\0\0", "2 $(true) 0\n", "7 99 0\n"):
+        set_count(card, text)
+        assert (unfinished(card, 1), boot_count.reboot_leads_on(card.this_boot)) == (["2"], True)
+
+    set_count(card, "2 1 0\n")
+    (card.run / "counted").unlink()
+    sh("mount", "-o", "remount,ro", card.run / "state")
+    assert card.count_boot(card.entries()[0]) == b""
+    assert not boot_count.reboot_leads_on(card.this_boot)
