@@ -27,22 +27,23 @@ mount --bind /run/slow /usr/local/sbin
 def test_no_signal_to_the_updater_reaches_the_adding_of_a_sprout(running, release):
     device = running
     shipped = "/root/.bashrc"
-    assert device.run("stat", "-c", "%U", "/var/lib/systemd/network").output == "systemd-network"
+    assert device.run("stat", "-c", "%U", "/var/lib/systemd/network").output == "systemd-network\n"
     device.run("rm", shipped)
     two = release("2", {"usr/share/factory/var/lib/app/shipped": "from 2"})
     device.shell(SLOW_BTRFS)
     device.run("systemd-run", "--unit=update", "abupdate", "apply", device.url(two))
     device.wait_until("[ -e /run/slow/waiting ] || ! systemctl is-active update")
 
-    scope = device.run("cat", "/run/slow/cgroup").output.rpartition("/")[2]
+    scope = device.run("cat", "/run/slow/cgroup").output.strip().rpartition("/")[2]
     shown = device.run("systemctl", "show", "-p", "Conflicts,SurviveFinalKillSignal", scope).output
     assert sorted(shown.split()) == ["Conflicts=", "SurviveFinalKillSignal=yes"]  # no shutdown stops it
-    device.run("systemctl", "kill", "--signal=TERM", "update")
-    device.shell("touch /run/slow/go; systemctl kill --signal=KILL update")
+    for name in ("TERM", "KILL"):
+        device.run("systemctl", "kill", f"--signal={name}", "update")
     device.wait_until("! systemctl is-active update")
+    device.run("touch", "/run/slow/go")
 
     device.apply(two)
-    assert device.run("cat", "/run/slow/status").output == "0"
+    assert device.run("cat", "/run/slow/status").output == "0\n"
     assert "kernel BUG" not in device.run("dmesg").output
     device.reboot()
     assert device.expect_release("2")["warnings"] == []
