@@ -113,7 +113,8 @@ class Storage:
         # blkdebug's rules are fixed when it opens, so each set of them gets a node of its own.
         name = f"faults{next(self._numbers)}"
         node = {"driver": "blkdebug", "node-name": name, "image": "card", "read-only": self.read_only}
-        qemu.execute("blockdev-add", {**node, "inject-error": self._rules})
+        # QEMU refuses an empty list.
+        qemu.execute("blockdev-add", {**node, "inject-error": self._rules} if self._rules else node)
         qemu.execute("blockdev-reopen", {"options": [self._top(name)]})
 
     def _drive(self, number: int) -> str | None:
