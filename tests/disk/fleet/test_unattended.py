@@ -80,6 +80,16 @@ def test_a_rollback_without_its_reboot_does_not_hold_up_the_next_release(card, p
     assert card.boot() == 3
 
 
+def test_the_timer_leads_on_from_a_release_that_gave_way(card, publish):
+    publish(2)
+    card.update(2)
+    put(card.run, f"state/unfinished-boots/{card.entries()[0]['abupdate.id']}", "2 5 0\n")
+    assert card.boot() == 1
+    assert (unattended.step(card.this_boot), card.status()["next_boot"]) == (True, "2")
+    publish(3)
+    assert (unattended.step(card.this_boot), card.boot()) == (True, 3)
+
+
 @pytest.fixture
 def manager(card, monkeypatch):
     made = UserManager(card)

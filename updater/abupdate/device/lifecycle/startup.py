@@ -24,9 +24,8 @@ def start_up(device: Device) -> Start:
                 _read_failure_note(device)
             _conclude_last_trial(device, device.boot)
     with housekeeping("keeping the reserves"):
-        cleanup.keep_reserves(
-            device
-        )  # the initrd may have needed one, and the applications have yet to start
+        # The initrd may have needed one, and the applications have yet to start.
+        cleanup.keep_reserves(device)
     with housekeeping("noting what the changes to /etc cover"):
         origins.note_release(device)
     if (start := trial.check_set(device)) is Start.SET_ON_TRIAL and device.running.committed:
