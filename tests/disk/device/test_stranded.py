@@ -130,6 +130,8 @@ def test_without_any_room_a_release_is_fetched_as_it_is_written(card, url):
         card.apply(url(7), download_only=True)
     assert card.apply(url(7)) == "reboot-needed"
     card.expect_whole()
+    mischief.fill_with_one_file(card.root / "var/full")
+    expect_sound(card, 7)
 
 
 def test_an_application_that_fills_the_state_partition_stops_no_update(card):

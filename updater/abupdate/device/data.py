@@ -16,8 +16,8 @@ from abupdate.progress import format_size
 
 # Btrfs needs room for metadata beside the bytes themselves.
 _SLACK = 4 * 1024**2
-# For the snapshots and renames of a boot, whatever DownloadReserve= is.
-_METADATA_RESERVE = 16 * 1024**2
+# For the snapshots, renames and small files of a boot, whatever DownloadReserve= is.
+_METADATA_RESERVE, _LEAST_RESERVE = 16 * 1024**2, 4 * 1024**2
 
 
 class Data(NamedTuple):
@@ -66,7 +66,7 @@ class Data(NamedTuple):
 
     def keep_reserve(self, size: int) -> None:
         if self.persistent:
-            self.reserve.take(size, _METADATA_RESERVE)
+            self.reserve.take(max(size, _LEAST_RESERVE), _METADATA_RESERVE)
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:

@@ -3,6 +3,7 @@
 from abupdate import durable
 from abupdate.device.model import Device
 from abupdate.device.outcome import Outcome, Result
+from abupdate.device.storage.reserve import Reserve
 from abupdate.disk.initrd import RESET_REQUEST
 from abupdate.errors import Code, Error
 
@@ -18,7 +19,7 @@ def request(device: Device) -> Outcome:
             hint="Flash the card anew.",
             code=Code.STATE_UNAVAILABLE,
         )
-    durable.write(device.state_folder / RESET_REQUEST, b"")
+    Reserve(device.state_folder).lend(lambda: durable.write(device.state_folder / RESET_REQUEST, b""))
     durable.sync_filesystem(device.state_folder)
     message = "The next boot clears /var, /home, /root and the changes to /etc."
     return Outcome(Result.REBOOT_NEEDED, device.running.version, message)

@@ -53,11 +53,12 @@ class Reserve:
         with _while_there_is_room(), self._file.open("ab") as file:
             for number in range(self._metadata // _NODE, metadata // _NODE):
                 os.setxattr(file.fileno(), f"user.{number}", _FILLING)
-        with _while_there_is_room(), self._file.open("ab") as file:
-            if self.size > size:
-                file.truncate(size)
-            for offset in range(self.size, size, _EXTENT):
-                os.posix_fallocate(file.fileno(), offset, min(_EXTENT, size - offset))
+        if self.size > size:
+            os.truncate(self._file, size)
+        for step in (_EXTENT, _EXTENT // 64):
+            with _while_there_is_room(), self._file.open("ab") as file:
+                for offset in range(self.size, size, step):
+                    os.posix_fallocate(file.fileno(), offset, min(step, size - offset))
 
     def make_free(self, size: int) -> None:
         """Gives up blocks until so many bytes are free. The first release held them all in one extent."""
