@@ -65,17 +65,21 @@ def expect_oddities(folder):
     assert sh("btrfs", "property", "get", "-ts", folder / "layers/one", "ro").stdout == b"ro=true\n"
 
 
-def fill_with_one_file(folder):
+def fill_with_one_file(folder, spare=0):
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-        fill(folder / f"large-{len(os.listdir(folder))}", 0)
+        fill(folder / f"large-{len(os.listdir(folder))}", spare)
 
 
 def fill_with_tiny_files(folder):
-    """Btrfs keeps these in its metadata. The large file first takes what could become more of that."""
-    fill_with_one_file(folder)
+    """Btrfs keeps these in its metadata. Returns how many there was room for."""
+    # A large file takes what could become more metadata. Writing a tiny one needs a free block for a moment.
+    fill_with_one_file(folder, spare=2 << 20)
+    count = 0
     for _ in range(2):
         with suppress(OSError):
             for number in itertools.count(len(os.listdir(folder))):
                 (folder / f"tiny-{number}").write_bytes(bytes(1500))
-        sh("sync", "-f", folder.parent)
+                count += 1
+        sh("sync", "-f", folder.parent, check=False)
+    return count

@@ -7,7 +7,7 @@ import pytest
 
 import app
 import mischief
-from abupdate.device.userdata import copying
+from abupdate.device.userdata import copying, records
 from abupdate.errors import Error
 from cards import Releases, enter_private_mounts, sh
 from trees import noise, put
@@ -82,7 +82,7 @@ def test_a_trial_that_fills_the_metadata_falls_back_and_the_next_release_arrives
     card.apply(2)
     card.boot()
     app.start(card.root, 2, "trial")
-    mischief.fill_with_tiny_files(card.root / where)
+    assert mischief.fill_with_tiny_files(card.root / where) > 1000
     card.fail()
     expect_sound(card, 1)
     assert os.listdir(card.root / "var/lib/app") == ["app.db"]
@@ -100,12 +100,24 @@ def test_a_trial_that_fills_the_metadata_falls_back_and_the_next_release_arrives
 def test_a_folder_that_a_failed_trial_made_and_filled_is_set_aside(card):
     card.apply(2)
     card.boot()
-    mischief.fill_with_tiny_files(card.root / "var/lib/app")
+    assert mischief.fill_with_tiny_files(card.root / "var/lib/app") > 1000
     count = len(os.listdir(card.root / "var/lib/app"))
     card.fail()
     expect_sound(card, 1)
     assert not (card.root / "var/lib/app").exists()
     assert len(os.listdir(card.run / "data/set-aside/data-1/after/var/lib/app")) == count
+
+
+@pytest.mark.full
+def test_a_folder_that_there_is_no_room_to_save_stops_no_trial(card):
+    count = mischief.fill_with_tiny_files(card.root / "var/lib/app")
+    card.apply(2)
+    assert card.boot() == 2
+    [warning] = card.status()["warnings"]
+    assert "no room to save /var/lib/app" in warning
+    card.commit()
+    expect_sound(card, 2)
+    assert len(os.listdir(card.root / "var/lib/app")) > count > 1000
 
 
 def test_the_reserve_returns_though_var_stays_full(card, url, capsys):
@@ -207,3 +219,12 @@ def test_what_is_set_aside_can_be_bounded(card):
         card.boot()
     listed = [(item["name"], item["version"]) for item in card.status()["set_aside"]]
     assert listed == [("data-3", "4"), ("etc-3", "4")]
+
+
+def test_a_second_trial_of_a_deployment_keeps_the_data_from_before_its_first(card):
+    store = records.Records(card.run / "data")
+    for note in ("before the migration", "after it"):
+        records.write_about(put(store.trials, "2/note", note).parent, records.About("2", []))
+        store.commit(1, 2)
+    assert [(kept.path / "note").read_text() for kept in store.kept()] == ["before the migration"]
+    assert not store.open_trials()

@@ -66,14 +66,8 @@ def test_for_a_script(cli, work):
     assert answer["packages"][0] == {"name": "fresh", "old": None, "new": "4"}
     assert {"path": "/odd\x1b[2J", "change": "added", "what": []} in answer["files"]
     same = json.loads(cli("diff", "2.abu", "2.abu", "--json", cwd=work).stdout)
-    assert same == {
-        "format": 1,
-        "old": "2",
-        "new": "2",
-        "packages": [],
-        "files": [],
-        "boot_set_changed": False,
-    }
+    assert same.pop("boot_set_changed") is False
+    assert same == {"format": 1, "old": "2", "new": "2", "packages": [], "files": []}
 
 
 def test_a_delta_has_no_listing_to_compare(cli, work, key):

@@ -7,6 +7,7 @@ DEPLOYMENT_FILE = "install"
 PARTITION_FILE = "partition"
 TRIAL_FILE = "trial"
 COUNTED_FILE = "counted"  # this boot counts towards giving way to the previous release
+RESERVE_SPENT = "reserve-spent"
 WARNINGS = "warnings"
 PARTITIONS = "partitions"
 SYSTEM_MOUNT, STATE_MOUNT, DATA_MOUNT = "system", "state", "data"

@@ -10,7 +10,7 @@ from abupdate.device.lifecycle.change import changing
 from abupdate.device.lifecycle.trial import Phase, Start
 from abupdate.device.model import Device
 from abupdate.device.thisboot import ThisBoot
-from abupdate.disk.initrd import FAILURE_NOTE
+from abupdate.disk.initrd import FAILURE_NOTE, RESERVE_SPENT
 from abupdate.errors import Code, Error, explain
 
 
@@ -25,7 +25,8 @@ def start_up(device: Device) -> Start:
             _conclude_last_trial(device, device.boot)
     with housekeeping("keeping the reserves"):
         # The initrd may have needed one, and the applications have yet to start.
-        cleanup.keep_reserves(device)
+        if (device.boot.folder / RESERVE_SPENT).exists():
+            cleanup.keep_reserves(device)
     with housekeeping("noting what the changes to /etc cover"):
         origins.note_release(device)
     if (start := trial.check_set(device)) is Start.SET_ON_TRIAL and device.running.committed:

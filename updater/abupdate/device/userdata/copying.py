@@ -1,7 +1,8 @@
 """Exact copies of folders, which share all their data with the original. A folder's copy is a subvolume.
 
 A subvolume takes one snapshot. A plain folder is cloned file by file. If it is too large for that, or
-the partition too full, the subvolume around it is snapshotted and cut down, which takes no space.
+the partition too full, the subvolume around it is snapshotted and cut down. That takes less space, but
+still some for each name at the folder's top.
 """
 
 import errno
@@ -9,6 +10,8 @@ import fcntl
 import os
 import stat
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from abupdate import log
@@ -38,24 +41,48 @@ def copy(source: Path, target: Path) -> None:
 def _copy_plain(source: Path, target: Path) -> None:
     btrfs.create(target)
     try:
-        _Copier(source, target).run()
-        return
+        with _removed_on_failure(target):
+            _Copier(source, target).run()
     except OSError as error:
         log.ignored(f"cloning {source}", error)
-    walking.remove(target)
-    btrfs.reclaim(target.parent)
+        with _removed_on_failure(target):
+            _move_to_top(target, _snapshot_around(source, target))
+            _Copier(source, target, has_files=True).run()
+
+
+def copy_within(source: Path, snapshot: Path) -> Path:
+    """For when `copy` finds no room. Returns the copy, which is a plain folder somewhere in `snapshot`."""
+    _Copier(source, copied := _snapshot_around(source, snapshot), has_files=True).run()
+    return copied
+
+
+@contextmanager
+def _removed_on_failure(target: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError:
+        walking.remove(target)
+        btrfs.reclaim(target.parent)
+        raise
+
+
+def _snapshot_around(source: Path, snapshot: Path) -> Path:
+    """Of the subvolume that holds `source`, without all else. Returns where `source` is in it."""
     holder = next(filter(btrfs.is_subvolume, source.parents))
-    walking.snapshot(holder, target)
-    _keep_only(target, source.relative_to(holder))
-    _Copier(source, target, has_files=True).run()
+    walking.snapshot(holder, place := snapshot)
+    for name in source.relative_to(holder).parts:
+        with opened(place) as fd:
+            set_flags(fd, 0)
+        for other in set(os.listdir(place)) - {name}:
+            walking.remove(place / other)
+        place /= name
+    return place
 
 
-def _keep_only(snapshot: Path, folder: Path) -> None:
-    with opened(snapshot) as fd:
-        set_flags(fd, 0)
-    walking.rename(snapshot / folder, kept := snapshot / uuid.uuid4().hex)
-    for child in set(snapshot.iterdir()) - {kept}:
-        walking.remove(child)
+def _move_to_top(snapshot: Path, folder: Path) -> None:
+    way = snapshot / folder.relative_to(snapshot).parts[0]
+    walking.rename(folder, kept := snapshot / uuid.uuid4().hex)
+    walking.remove(way)
     for name in os.listdir(kept):
         if not walking.is_stand_in(kept / name):
             walking.rename(kept / name, snapshot / name)

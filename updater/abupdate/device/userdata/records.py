@@ -57,6 +57,12 @@ def rebuild_about(record: Path) -> About:
     return about
 
 
+def _same_release(one: Path, other: Path) -> bool:
+    with log.ignoring("comparing two records"):
+        return read_about(one).version == read_about(other).version
+    return False
+
+
 class Kept(NamedTuple):
     """The folders as the deployment `old` left them, before the trial of `new`, which was committed."""
 
@@ -88,16 +94,16 @@ class Records:
 
     def commit(self, old: int, new: int) -> None:
         """Comes after the commit point. What was kept for releases that were rolled back from goes."""
-        is_open = (self.trials / str(new)).exists()
-        stale = [kept.path for kept in self.kept(old) if kept.new != new or is_open]
-        # The first release could give a number out twice.
-        if (place := self._kept / f"{old}-{new}") in stale:
-            stale.remove(place)
-            self._move(place, self._trash / os.urandom(8).hex())
-        if is_open:
-            self._move(self.trials / str(new), place)
+        record, place = self.trials / str(new), self._kept / f"{old}-{new}"
+        if record.exists():
+            if place.exists():
+                # A release that gave way has had a second trial, on data that it had migrated. Or else
+                # the first release has given the number out twice.
+                self._move(record if _same_release(record, place) else place, self._fresh_trash())
+            if record.exists():
+                self._move(record, place)
             durable.sync_filesystem(self.mount)
-        self.discard(*stale)
+        self.discard(*(kept.path for kept in self.kept(old) if kept.new != new))
 
     def retain(self, numbers: Collection[int]) -> None:
         self.discard(*(kept.path for kept in self.kept() if not any(n <= kept.old for n in numbers)))
@@ -105,8 +111,11 @@ class Records:
     def discard(self, *records: Path) -> None:
         """Half of a record would be taken for a whole one whose folders did not exist."""
         for record in records:
-            self._move(record, self._trash / os.urandom(8).hex())
+            self._move(record, self._fresh_trash())
         Reserve(self.mount).lend(lambda: walking.remove(self._trash))
+
+    def _fresh_trash(self) -> Path:
+        return self._trash / os.urandom(8).hex()
 
     def _move(self, record: Path, place: Path) -> None:
         def move() -> None:

@@ -4,6 +4,7 @@ Btrfs keeps these steps in order, so after a power cut the next boot goes on fro
 If they fail, the boot does without the data partition: no release starts on another's data.
 """
 
+import errno
 import os
 from pathlib import Path
 
@@ -37,7 +38,7 @@ def restore_and_save(boot: ThisBoot) -> None:
         elif on_trial or number != boot.number:
             _restore(store, record)
     if on_trial and (folders := declared.read(boot.release / TREE)):
-        _save(store, boot.number, About(boot.version, declared.places(store.mount, folders)))
+        _save(store, boot, declared.places(store.mount, folders))
     durable.sync_filesystem(store.mount)
 
 
@@ -47,18 +48,26 @@ def _was_committed(boot: ThisBoot, record: Path) -> bool:
     return events[-1:] == [Event.COMMITTED]
 
 
-def _save(store: Records, number: int, about: About) -> None:
+def _save(store: Records, boot: ThisBoot, folders: list[Path]) -> None:
     (draft := store.trials / _DRAFT).mkdir(0o700)
     (draft / BEFORE).mkdir()
-    records.write_about(draft, about)
-    for folder in about.folders:
-        if os.path.lexists(store.mount / folder):
-            copying.copy(store.mount / folder, draft / BEFORE / folder)
+    saved = []
+    for folder in folders:
+        try:
+            if os.path.lexists(store.mount / folder):
+                copying.copy(store.mount / folder, draft / BEFORE / folder)
+            saved.append(folder)
+        except OSError as error:
+            if error.errno != errno.ENOSPC:
+                raise
+            # Otherwise no release could pass its trial until someone frees space.
+            boot.warn("trial-data", f"there is no room to save /{folder}, so it cannot fall back this time")
+    records.write_about(draft, About(boot.version, saved))
     durable.sync_filesystem(store.mount)
-    record = draft.rename(store.trials / str(number))
+    record = draft.rename(store.trials / str(boot.number))
 
     # As a subvolume, a folder is saved by one snapshot next time, and set aside by one rename.
-    for folder in about.folders:
+    for folder in saved:
         live = store.mount / folder
         if walking.is_folder(live) and not btrfs.is_subvolume(live):
             walking.remove(spare := _spare(live))
@@ -86,12 +95,24 @@ def _restore(store: Records, record: Path) -> None:
             # The trial may have put a link on the way, which must not be followed.
             place = declared.reach(store.mount, folder)
             walking.remove(_spare(store.mount / place))
-            _move(store.mount / place, taken / place, record / _DRAFT)
+            _take(store.mount / place, taken / place, record)
         taken.rename(record / AFTER)
     for folder in folders:
         _move(record / BEFORE / folder, store.mount / folder, _spare(store.mount / folder))
     walking.remove(record / BEFORE)
     store.set_aside(record)
+
+
+def _take(live: Path, target: Path, record: Path) -> None:
+    try:
+        _move(live, target, record / _DRAFT)
+    except OSError as error:
+        if error.errno != errno.ENOSPC or os.path.lexists(target):
+            raise
+        copied = copying.copy_within(live, record / f"snapshot-{os.urandom(4).hex()}")
+        target.symlink_to(os.path.relpath(copied, target.parent))
+        durable.sync_filesystem(record)
+        walking.remove(live)
 
 
 def _move(source: Path, target: Path, draft: Path) -> None:
