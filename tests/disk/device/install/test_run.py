@@ -84,5 +84,6 @@ def test_only_the_maker_can_turn_it_on(cards, cli):
     assert "does not allow" in cli("run", "--disk", card.path, "--", "true", status=1).stderr
     card.boot()
     put(card.root, "etc/abupdate/abupdate.conf", "AllowRun=yes")
-    with pytest.raises(Error, match="only a release may set AllowRun"):
+    with pytest.raises(Error, match="does not allow"):
         run(card, "true")
+    assert "only a release may set AllowRun" in card.status()["warnings"][0]
