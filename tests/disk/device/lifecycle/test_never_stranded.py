@@ -38,7 +38,10 @@ def test_a_life(strategy, seed):
 def test_many_lives(record_property):
     strategies = ["snapshot", "seed"] * (SEQUENCES // 2)
     with ProcessPoolExecutor(len(os.sched_getaffinity(0)) + 1, multiprocessing.get_context("fork")) as pool:
-        results = list(pool.map(failure_of, strategies, range(SEQUENCES)))
+        results = []
+        for seed, failure in enumerate(pool.map(failure_of, strategies, range(SEQUENCES))):
+            print(seed, failure or "passed", flush=True)
+            results.append(failure)
     failures = list(filter(None, results))
     record_property("summary", f"{len(results)} sequences of a device's life, {len(failures)} failed")
     assert not failures, "\n".join(failures)
