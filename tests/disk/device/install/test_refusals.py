@@ -195,7 +195,7 @@ def test_something_else_as_a_disk(cards, releases, cli, tmp_path):
     os.truncate(cut, 400 << 20)
     for path, cause in [
         (releases.bundle(2), "not an abupdate disk"),
-        (cut, "not an abupdate disk"),
+        (cut, "it lacks the last 1.5 GB"),
         (tmp_path, "neither a disk nor an image"),
         (tmp_path / "missing", "No such file"),
     ]:
