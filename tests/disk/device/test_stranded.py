@@ -100,7 +100,9 @@ def test_a_trial_that_fills_the_metadata_falls_back_and_the_next_release_arrives
 def test_a_folder_that_a_failed_trial_made_and_filled_is_set_aside(card):
     card.apply(2)
     card.boot()
-    assert mischief.fill_with_tiny_files(card.root / "var/lib/app") > 1000
+    for number in range(10_000):  # more than the reserve has room for
+        put(card.root, f"var/lib/app/early-{number}", bytes(1500))
+    mischief.fill_with_tiny_files(card.root / "var/lib/app")
     count = len(os.listdir(card.root / "var/lib/app"))
     card.fail()
     expect_sound(card, 1)
@@ -109,15 +111,25 @@ def test_a_folder_that_a_failed_trial_made_and_filled_is_set_aside(card):
 
 
 @pytest.mark.full
+def test_an_ordinary_boot_finds_room_though_the_metadata_is_full(card):
+    assert mischief.fill_with_tiny_files(card.root / "var/spool") > 1000
+    expect_sound(card, 1)
+    assert not os.statvfs(card.root / "etc").f_flag & os.ST_RDONLY
+
+
+@pytest.mark.full
 def test_a_folder_that_there_is_no_room_to_save_stops_no_trial(card):
-    count = mischief.fill_with_tiny_files(card.root / "var/lib/app")
+    # More than the reserve has room for.
+    for number in range(10_000):
+        put(card.root, f"var/lib/app/early-{number}", bytes(1500))
+    count = 10_000 + mischief.fill_with_tiny_files(card.root / "var/lib/app")
     card.apply(2)
     assert card.boot() == 2
     [warning] = card.status()["warnings"]
     assert "no room to save /var/lib/app" in warning
     card.commit()
     expect_sound(card, 2)
-    assert len(os.listdir(card.root / "var/lib/app")) > count > 1000
+    assert len(os.listdir(card.root / "var/lib/app")) > count
 
 
 def test_the_reserve_returns_though_var_stays_full(card, url, capsys):

@@ -17,7 +17,8 @@ from abupdate.progress import format_size
 # Btrfs needs room for metadata beside the bytes themselves.
 _SLACK = 4 * 1024**2
 # For the snapshots, renames and small files of a boot, whatever DownloadReserve= is.
-_METADATA_RESERVE, _LEAST_RESERVE = 8 * 1024**2, 4 * 1024**2
+# With 8 MiB of metadata, Btrfs refuses to exchange a folder with a subvolume.
+_METADATA_RESERVE, _LEAST_RESERVE = 16 * 1024**2, 4 * 1024**2
 
 
 class Data(NamedTuple):

@@ -70,11 +70,18 @@ def _save(store: Records, boot: ThisBoot, folders: list[Path]) -> None:
     for folder in saved:
         live = store.mount / folder
         if walking.is_folder(live) and not btrfs.is_subvolume(live):
-            walking.remove(spare := _spare(live))
-            copying.copy(record / BEFORE / folder, spare)
-            with walking.unprotected(spare, live):
-                run("mv", "-T", "--exchange", "--", spare, live)
-            walking.remove(spare)
+            with log.ignoring(f"making a subvolume of /{folder}"):
+                _replace(live, record / BEFORE / folder)
+
+
+def _replace(live: Path, copy: Path) -> None:
+    walking.remove(spare := _spare(live))
+    try:
+        copying.copy(copy, spare)
+        with walking.unprotected(spare, live):
+            run("mv", "-T", "--exchange", "--", spare, live)
+    finally:
+        walking.remove(spare)
 
 
 def _spare(live: Path) -> Path:
