@@ -232,6 +232,7 @@ class Card:
                 put(self.run, "state/initrd-failure", f"{install} too many boots, for the second time")
             return Card.start(self, consume=consume)
         script("mount-data", self.run, install, on_trial, self.root)
+        script("open-runtime", self.run, check=False)
         return entry
 
     def count_boot(self, entry):

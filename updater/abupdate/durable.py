@@ -97,6 +97,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     sync_folder(path.parent)
 
 
-def write(path: Path, data: bytes) -> None:
+def write(path: Path, data: bytes, *, private: bool = False) -> None:
     with replacing(path) as file:
+        if private:
+            os.fchmod(file.fileno(), 0o600)
         file.write(data)

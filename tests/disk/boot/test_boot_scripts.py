@@ -11,6 +11,7 @@ from abupdate.build import pack
 from abupdate.build.image import disk_image
 from abupdate.disk import table
 from abupdate.errors import Error
+from abupdate.fleet import metrics
 from abupdate.release.version import compare
 from cards import make_tree, script, sh
 from trees import put
@@ -140,3 +141,25 @@ def test_versions_are_ordered_as_systemd_orders_them():
             sh("systemd-analyze", "compare-versions", a, b, check=False).returncode
         ]
         assert compare(a, b) == expected, (a, b)
+
+
+@pytest.mark.strategy("snapshot")
+def test_a_user_reaches_the_metrics_and_their_own_folder_and_nothing_else(card):
+    def readable():
+        """By user 900, who knows every name."""
+        names = [str(path.relative_to(card.run)) for path in card.run.rglob("*") if path.is_file()]
+        script = 'for name; do [ ! -r "$name" ] || echo "$name"; done'
+        command = ["setpriv", "--reuid=900", "--regid=900", "--clear-groups", "sh", "-c", script, "sh"]
+        return set(sh("env", "-C", card.run, *command, *names).stdout.decode().split())
+
+    # With the modes that a closed folder above them used to make safe.
+    for name, owner in {"token": 0, ".hidden": 0, "other/key": 901, "app/key": 900}.items():
+        path = put(card.run / "state", name, "secret")
+        os.chown(path.parent if "/" in name else path, owner, owner)
+    card.apply(2)
+    assert card.boot() == 2
+    card.commit()
+    card.this_boot.note_check("error", "a message with an address")
+    metrics.renew(card.this_boot)
+    harmless = {"install", "partition", "etc-changes", "healthy", "counted", "trial"}
+    assert readable() - harmless == {"metrics/abupdate.prom", "state/app/key"}

@@ -1,7 +1,7 @@
 """The last lines that a boot logged, as evidence of why it failed."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from abupdate import log
@@ -10,6 +10,7 @@ from abupdate.process import run
 
 _FOLDER = "var/log/journal"
 _LINES = 15
+_CRASHES = 3
 _TIMEOUT = 20
 
 
@@ -28,11 +29,16 @@ def _read(*selection: str) -> list[str]:
     return []
 
 
-def of_this_boot(units: list[str]) -> list[str]:
-    """What these units logged; without units, the warnings."""
+def of_this_boot(units: list[str], crashed: Sequence[str] = ()) -> list[str]:
+    """What these units logged; without units, the warnings.
+
+    The last words of those that `crashed` come first. systemd's lines about restarts would crowd them out.
+    """
     with log.ignoring("syncing the journal", Error):
         run("journalctl", "--sync", timeout=_TIMEOUT)
-    return _read("--boot", *([f"--unit={unit}" for unit in units] or ["--priority=warning"]))
+    last = _read("--boot", *([f"--unit={unit}" for unit in (*units, *crashed)] or ["--priority=warning"]))
+    own = [line for unit in crashed[:_CRASHES] for line in _read("--boot", f"_SYSTEMD_UNIT={unit}")]
+    return [*(line for line in own if line not in last), *last]
 
 
 def of_boot(root: Path, boot: str) -> list[str]:

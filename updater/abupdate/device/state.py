@@ -166,7 +166,7 @@ def keep_reserve(folder: Path) -> None:
 
 
 def _write(path: Path, data: bytes) -> None:
-    Reserve(path.parent).lend(lambda: durable.write(path, data))
+    Reserve(path.parent).lend(lambda: durable.write(path, data, private=True))
 
 
 def save(folder: Path, state: State) -> None:

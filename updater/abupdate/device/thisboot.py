@@ -74,7 +74,8 @@ class ThisBoot(NamedTuple):
     def note_check(self, result: str, message: str) -> None:
         """What came of asking the server."""
         values = {"time": int(time.time()), "result": result, "message": message}
-        (self.folder / "last-check").write_text(json.dumps(values))
+        (path := self.folder / "last-check").touch(0o600)
+        path.write_text(json.dumps(values))
 
     @property
     def last_check(self) -> Any:

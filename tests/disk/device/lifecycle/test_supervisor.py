@@ -142,9 +142,14 @@ def test_a_trial_is_committed_after_its_checks_and_stays_up_when_they_fail_later
             service("mute", "sleep infinity") | settings(HealthDeadline="2s"),
             "the health checks did not pass within 2 s; still waiting for mute.service",
         ),
+        (
+            {f"{UNITS}/app.service": "[Service]\nExecStart=false\nRestart=always\nRestartSec=1h\n"}
+            | check("app", "sleep 1; exit 1"),
+            "the health check app failed; restarted units: app.service",
+        ),
         (settings(AutoCommit="no", CommitDeadline="1s"), "nothing committed it within 1 s"),
     ],
-    ids=["executable", "unit", "failure-outweighs-75", "deadline", "commit-deadline"],
+    ids=["executable", "unit", "failure-outweighs-75", "deadline", "restarts", "commit-deadline"],
 )
 def test_a_trial_is_rejected_with_its_reason(boots, files, reason):
     boots.stage(files)

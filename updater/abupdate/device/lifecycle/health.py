@@ -70,6 +70,15 @@ def interrupted() -> bool:
     return _queued_or_reached("emergency.target", "rescue.target", "shutdown.target")
 
 
+def _restarted() -> list[str]:
+    """Services that systemd starts again when they crash. They never show as failed while it does."""
+    shown = output("systemctl", "show", "--property=Id,NRestarts,SubState", "*.service")
+    units = (
+        dict(line.split("=", 1) for line in block.splitlines()) for block in shown.split("\n\n") if block
+    )
+    return sorted(u["Id"] for u in units if u["NRestarts"] != "0" or "auto-restart" in u["SubState"])
+
+
 def _describe(units: list[str], note: Path) -> str:
     check = note.read_text(errors="replace") if note.exists() else _CHECKS_UNIT
     return ", ".join(check if unit == _CHECKS_UNIT else unit for unit in units)
@@ -92,16 +101,19 @@ def wait(deadline: int, note: Path, *, tick: Callable[[], None]) -> Unhealthy | 
     checks = set(output("systemctl", "show", "--value", "--property=After", TARGET).split())
     failed_checks = [unit for unit in failed if unit in checks]
     unsure = [unit for unit in failed_checks if _exit_status(unit) == str(TRY_AGAIN)]
+    if not timed_out and not job.returncode and not failed_checks:
+        return None
+    restarted = [unit for unit in _restarted() if unit not in failed]
+    crashed = [*restarted, *sorted(failed, key=checks.__contains__)]
+    also = f"; restarted units: {', '.join(restarted)}" if restarted else ""
     if timed_out:
         jobs = [line.split() for line in output("systemctl", "--no-legend", "list-jobs").splitlines()]
         units = [job[1] for job in jobs if job[-1] == "running"]
-        log = journal.of_this_boot(units)
+        log = journal.of_this_boot(units, crashed)
         if _describe([unit for unit in units if unit in checks], note) == NETWORK and unsure == failed_checks:
             return Unhealthy(f"it could not reach its server within {deadline} s", log, final=False)
         waiting = f"; still waiting for {_describe(units, note)}" if units else ""
-        return Unhealthy(f"the health checks did not pass within {deadline} s{waiting}", log)
-    if not job.returncode and not failed_checks:
-        return None
+        return Unhealthy(f"the health checks did not pass within {deadline} s{waiting}{also}", log)
     others = [unit for unit in failed if unit not in checks]
     final = not unsure or unsure != failed_checks
     reason = f"{TARGET} was not reached"
@@ -110,7 +122,7 @@ def wait(deadline: int, note: Path, *, tick: Callable[[], None]) -> Unhealthy | 
         reason = f"the health check {_describe(failed_checks, note)} {answer}"
     if others:
         reason += f"; failed units: {', '.join(others)}"
-    return Unhealthy(reason, journal.of_this_boot(failed), final)
+    return Unhealthy(reason + also, journal.of_this_boot(failed, crashed), final)
 
 
 def _exit_status(unit: str) -> str:

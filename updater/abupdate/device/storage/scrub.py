@@ -54,7 +54,7 @@ def save(state: Path, partitions: dict[str, Any], deployments: list[int]) -> Non
 
 
 def _write(state: Path, values: dict[str, Any]) -> None:
-    durable.write(state / _FILE, json.dumps(values).encode())
+    durable.write(state / _FILE, json.dumps(values).encode(), private=True)
     durable.sync_filesystem(state)
 
 
