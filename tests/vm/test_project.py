@@ -2,9 +2,7 @@
 
 import hashlib
 import json
-import os
 import shutil
-import subprocess
 import sys
 import threading
 from functools import partial
@@ -16,16 +14,10 @@ import pytest
 from abupdate.host import cache
 from released import RELEASES
 from trees import put
+from vm.maker import build, commit, install, run
 
-CHECKOUT = Path(__file__).parents[2]
 FIRST, *LATER = RELEASES
 CONTROL = "Package: own\nVersion: %d\nArchitecture: all\nMaintainer: -\nDescription: -\n"
-
-
-def run(*command, **options):
-    result = subprocess.run(command, capture_output=True, text=True, **options)
-    assert not result.returncode, result.stdout[-9000:] + result.stderr
-    return result.stdout
 
 
 def make_package(scratch, version, folder):
@@ -35,40 +27,17 @@ def make_package(scratch, version, folder):
     run("dpkg-deb", "--build", scratch / "own", folder)
 
 
-@pytest.fixture
-def installed(scratch):
-    """The environments of abupdate from a wheel, and from a git URL."""
-    source = scratch / "source"
-    shutil.copytree(CHECKOUT, source, ignore=shutil.ignore_patterns(".*", "mkosi.output", "mkosi.cache"))
-    for command in ("init", "add .", "-c user.name=test -c user.email=test@example.com commit -m all"):
-        run("git", *command.split(), cwd=source)
-    run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", scratch, cwd=source)
-    environments = []
-    for name, origin in (("wheel", *scratch.glob("*.whl")), ("git", f"git+{source.as_uri()}")):
-        site = scratch / name
-        run("pip", "install", "--no-index", "--no-deps", "--no-build-isolation", "--target", site, origin)
-        variables = {"PYTHONPATH": str(site), "PATH": f"{site}/bin:{os.environ['PATH']}"}
-        environments.append({**os.environ, **variables})
-    shutil.rmtree(source)
-    return environments
-
-
 @pytest.mark.minutes(9)
 @pytest.mark.parametrize(
     "released", [FIRST, *(pytest.param(name, marks=pytest.mark.full) for name in LATER)], indirect=True
 )
-def test_from_nothing_to_a_tested_update(installed, released, scratch):
+def test_from_nothing_to_a_tested_update(released, scratch):
     """Release 1.0 is built from what an earlier `init` wrote, unedited, and 1.1 from today's, edited."""
-    wheel, git = installed
+    wheel, git = install(scratch)
     project = scratch / "a, b: #1 $HOME" / "kiosk"
 
-    def build(version, environment, *options):
-        command = ["abupdate", "build", "--json", "--version", version, *options]
-        return json.loads(run(*command, cwd=project, env=environment))
-
     written = released.answer("init", project)["files"]
-    with cache.locked("tests-build"):
-        build("1.0", wheel)
+    build(project, wheel, "1.0")
 
     for path in written:
         Path(path).unlink()
@@ -80,18 +49,54 @@ def test_from_nothing_to_a_tested_update(installed, released, scratch):
     put(project, "mkosi.extra/usr/share/hello/index.html", "Hello again", 0o664)
     put(project, "mkosi.extra/boot/firmware/config.txt", "gpu_mem=16\n")
     put(project, "test_rollback.py", (project / "test_rollback.py").read_text() + MORE)
-    with cache.locked("tests-build"):
-        made = build("1.1", git, "--no-image")
+    for name, text in APP.items():
+        put(project, name, text, 0o755 if text.startswith("#!") else 0o644)
+    made = build(project, git, "1.1", "--no-image")
     assert json.loads((project / "abupdate.lock").read_text())["devices"]["kiosk"]["added"].keys() == {"tree"}
 
     changes = run("abupdate", "diff", "mkosi.output/kiosk_1.0.abu", made["bundle"], cwd=project, env=git)
     assert "Packages that differ: 2\n  added   own 7\n  added   tree " in changes
-    assert "  changed /usr/share/hello/index.html (content)\n" in changes
+    assert "  changed /usr/share/hello/index.html (content, time)\n" in changes
     assert "/initrd" not in changes
+    record = (project / "abupdate.dates").read_bytes()
     assert "1 passed" in run(sys.executable, "-m", "pytest", cwd=project, env=git)
+    assert (project / "abupdate.dates").read_bytes() == record
 
 
+APP = {
+    "app/pins.txt": "pinned",
+    "mkosi.prepare": '#!/bin/sh\ncp app/pins.txt "$BUILDROOT/opt"\n'
+    'cp "$BUILDROOT"/usr/lib/*/libacl.so.1 "$BUILDROOT/usr/local/lib"\n',
+    "mkosi.extra/usr/lib/sysusers.d/app.conf": "u app -\n",
+    "mkosi.extra/usr/lib/tmpfiles.d/app.conf": "d /run/abupdate/state/app 0700 app app\n"
+    "f /run/abupdate/state/app/key 0600 app app - own\nz /etc/app.key 0640 root app\n",
+    "mkosi.extra/etc/app.key": " shipped",
+    "mkosi.extra/usr/lib/systemd/system/app.service": "[Service]\nRestart=always\nRestartSec=3\n"
+    "ExecStart=sh -c 'cd /usr/lib/abupdate/health.d; "
+    "test -e broken || exec sleep infinity; cat no-database'\n"
+    "[Install]\nWantedBy=multi-user.target\n",
+}
 MORE = """
+    assert "restarted units: app.service" in status["fallback"]["reason"]
+    assert any("no-database: No such file" in line for line in status["fallback"]["log"])
+
+    def read_as(user, *paths):
+        command = ["setpriv", f"--reuid={user}", f"--regid={user}", "--clear-groups", "cat", *paths]
+        return device.run(*command, check=False).output
+
+    secrets = ["/run/abupdate/state/app/key", "/etc/app.key"]
+    device.shell("echo root >/run/abupdate/state/token")
+    device.wait_until('[ "$(stat -c %a /run/abupdate/state/token)" = 640 ]')
+    assert read_as("app", *secrets, "/run/abupdate/state/token") == "own shipped"
+    assert read_as("daemon", *secrets) == ""
+    device.wait_until("[ -e /run/abupdate/metrics/abupdate.prom ]")
+    assert "abupdate_healthy" in read_as("daemon", "/run/abupdate/metrics/abupdate.prom")
+
+    dated = "/usr/share/hello/index.html", "/usr/share/common-licenses/GPL-2"
+    page, unchanged = map(int, device.run("stat", "--format=%Y", *dated).output.split())
+    assert page > unchanged
+    assert device.run("cat", "/opt/pins.txt").output == "pinned"
+    assert "/usr/local/lib/libacl.so.1" in device.run("ldconfig", "-p").output
     assert device.run("cat", "/var/lib/own/shipped").output == "in /var"
     assert "kiosk.mode=1" in device.run("cat", "/proc/cmdline").output
     assert device.run("tree", "--version").status == 0
@@ -167,3 +172,25 @@ def test_the_lock_holds_versions_and_gives_the_same_release_again(build_in, arch
 
     put(second, "mkosi.extra/usr/lib/sysusers.d/app.conf", "u app 900\n")
     assert "out of date, in: users, groups" in build_in(second, key, "--locked", status=1)["error"]
+
+
+@pytest.mark.full
+@pytest.mark.minutes(8)
+def test_a_clone_under_a_strict_umask_gives_the_same_release(scratch, key_file):
+    """With each kind of script, since those see the checkout too."""
+    first, second, (wheel, _) = scratch / "first", scratch / "second", install(scratch)
+    run("abupdate", "init", first, env=wheel)
+    scripts = {
+        "mkosi.sync": "echo synced >mkosi.extra/synced",
+        "mkosi.prepare": '[ "$1" = final ] || cp app/page "$BUILDROOT/for-the-build"',
+        "mkosi.build": 'cp -r app "$BUILDROOT/for-the-build" "$DESTDIR"',
+        "mkosi.postoutput": 'cd "$OUTPUTDIR/tree" && stat -c %a app/page for-the-build synced >../modes',
+    }
+    for name, line in scripts.items():
+        put(first, name, f"#!/bin/sh\n{line}\n", 0o755)
+    put(first, "app/page", "page")
+    made = build(first, wheel, "1", "--no-image", f"--key={key_file}")
+    assert (first / "mkosi.output/modes").read_text().split() == ["644"] * 3
+    commit(first)
+    run("git", "clone", first, second, umask=0o077)
+    assert build(second, wheel, "1", "--no-image", f"--key={key_file}", "--locked")["id"] == made["id"]

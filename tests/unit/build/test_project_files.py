@@ -8,6 +8,7 @@ from abupdate.build import lock, pack
 from abupdate.build.image import shipped
 from abupdate.build.image.disk_image import Sizes
 from abupdate.build.lock import Lock
+from abupdate.device.userdata import declared
 from abupdate.errors import Error
 from trees import picture, put
 
@@ -23,6 +24,18 @@ def test_init_fills_a_repository_but_overwrites_nothing(cli, tmp_path):
     assert "exists already" in cli("init", project, status=1).stderr
     assert "not valid" in cli("init", project / "my kiosk", status=1).stderr
     assert picture(project) == before
+
+
+@pytest.mark.parametrize("template", ["python", "container", "kiosk"])
+def test_a_template_has_a_test_and_declared_data_and_follows_the_umask(cli, tmp_path, template):
+    cli("init", tmp_path / "app", "--template", template, umask=0o027)
+    files = {str(path.relative_to(tmp_path / "app")): path for path in tmp_path.rglob("*") if path.is_file()}
+    assert {"mkosi.conf", ".gitignore", "test_rollback.py", ".github/workflows/release.yml"} <= files.keys()
+    assert len(declared.read(tmp_path / "app/mkosi.extra")) == 1
+    assert not [name for name in files if "hello" in name]
+    for path in files.values():
+        assert "@NAME@" not in (text := path.read_text())
+        assert path.stat().st_mode & 0o777 == (0o750 if text.startswith("#!") else 0o640)
 
 
 def test_each_kind_of_device_has_its_own_part_and_later_fields_stay(tmp_path):

@@ -24,6 +24,7 @@ class Lock:
     groups: dict[str, int] = field(default_factory=dict)
     firmware: dict[str, str] = field(default_factory=dict)  # the hashes of its files outside the boot set
     partitions: dict[str, int] = field(default_factory=dict)  # the smallest in any image so far
+    containers: dict[str, str] = field(default_factory=dict)  # the digest of each image from a registry
 
     def base_pins(self) -> dict[str, str]:
         """A newer abupdate may put into the base what the project used to add. That keeps its version.
@@ -84,5 +85,8 @@ def load(folder: Path, compatible: str) -> Lock:
 
 def save(folder: Path, compatible: str, lock: Lock) -> None:
     whole = _read(folder / FILE)
-    whole["devices"].setdefault(compatible, {}).update(asdict(lock))
+    record = whole["devices"].setdefault(compatible, {})
+    record.update(asdict(lock))
+    if not lock.containers:
+        del record["containers"]
     durable.write(folder / FILE, json.dumps(whole, indent=1, sort_keys=True).encode() + b"\n")

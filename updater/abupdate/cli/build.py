@@ -83,7 +83,7 @@ def build(args: Namespace) -> None:
 def init(args: Namespace) -> None:
     from abupdate.build.starter import write_project
 
-    files = [str(path) for path in write_project(args.folder)]
+    files = [str(path) for path in write_project(args.folder, args.template)]
     lines = [
         *(f"Wrote {name}" for name in files),
         f"In {args.folder}, run: sudo abupdate build --version 1.0",

@@ -183,6 +183,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     sub = verb("build", "init", "start an appliance's project")
     sub.add_argument("folder", metavar="DIR", type=Path, help="its name becomes the kind of device")
+    sub.add_argument("--template", choices=("python", "container", "kiosk"), help="default: a static page")
 
     sub = verb("build", "build", "build the project in this folder: a disk image and a signed bundle")
     sub.add_argument("--version", default="", metavar="V", help="default: ImageVersion=, or 1")

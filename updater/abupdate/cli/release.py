@@ -95,8 +95,10 @@ def diff(args: Namespace) -> None:
     if data["boot_set_changed"]:
         lines.append("The boot set differs, so a Pi tries the new one through its firmware")
     lines.append(f"Paths that differ: {len(files)}")
-    for path, change, what in files:
+    for path, change, what in (listed := [file for file in files if file.what != ["time"]]):
         lines.append(f"  {change:8}{path}" + (f" ({', '.join(what)})" if what else ""))
+    if files[len(listed) :]:
+        lines.append(f"  and {len(files) - len(listed)} with only a new date")
     report.result(data, lines, as_json=args.json)
 
 

@@ -3,6 +3,8 @@
 from enum import Enum
 from pathlib import Path
 
+from abupdate import parsing
+from abupdate.errors import Code, Error
 from abupdate.host import loaders
 from abupdate.host.tools import Tools
 from abupdate.process import run
@@ -26,6 +28,24 @@ class Board(Enum):
         return self in (Board.RASPI3B, Board.RASPI4B)
 
 
+def fittings(board: Board, memory: str | None, *, display: bool) -> list[str]:
+    """The arguments for what a test may choose."""
+    if board.is_pi:
+        if memory or display:
+            hint = "Use Board.VIRT for that."
+            raise Error(
+                f"{board.value} has a fixed memory size, and no display", hint=hint, code=Code.VM_FAILED
+            )
+        return []
+    try:
+        megabytes = parsing.size(memory or "512M") >> 20
+    except ValueError as error:
+        raise Error(f"the memory must be {error}", code=Code.INVALID_ARGUMENT) from None
+    if megabytes < 256:
+        raise Error(f"{memory} is too little memory", hint="Give at least 256M.", code=Code.INVALID_ARGUMENT)
+    return ["-m", str(megabytes), *(["-device", "virtio-gpu-pci,xres=800,yres=480"] if display else [])]
+
+
 def arguments(board: Board, tools: Tools, work: Path, pi: Firmware) -> list[str]:
     """They use the block node "disk", the network "net", and the chardevs "console" and "agent"."""
     if board.is_pi:
@@ -38,7 +58,7 @@ def arguments(board: Board, tools: Tools, work: Path, pi: Firmware) -> list[str]
     return [
         # With no source of randomness there is no KASLR. That would force page table isolation on,
         # which makes QEMU flush its TLB at every system call, and a boot take half as long again.
-        *("-machine", "virt,dtb-randomness=off", "-cpu", "cortex-a72", "-m", "512", *firmware),
+        *("-machine", "virt,dtb-randomness=off", "-cpu", "cortex-a72", *firmware),
         *("-serial", "chardev:console"),
         *(() if board.paths else ("-device", "virtio-blk-pci,drive=disk")),
         *("-device", "virtio-net-pci,netdev=net,romfile="),

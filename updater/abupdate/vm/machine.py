@@ -48,6 +48,7 @@ class Machine:
     """Runs on an overlay in `work`, so `disk`, which prepare_disk or export made, is never changed.
 
     With `write_log`, every write and flush to the disk is recorded in that file.
+    `memory` is a size such as "1G"; the default is 512M. With `display`, it has a screen of 800 by 480.
     """
 
     def __init__(
@@ -58,7 +59,10 @@ class Machine:
         *,
         console: Path | None = None,
         write_log: Path | None = None,
+        memory: str | None = None,
+        display: bool = False,
     ) -> None:
+        self._fittings, self._has_display = boards.fittings(board, memory, display=display), display
         self._tools = tools.ensure()
         self._disk, self._work, self._board = disk.absolute(), work.absolute(), board
         work.mkdir(parents=True, exist_ok=True)
@@ -99,6 +103,7 @@ class Machine:
             *("-netdev", f"user,id=net,restrict=on,ipv6=off,guestfwd={forward}"),
             *boards.arguments(self._board, self._tools, self._work, self.firmware),
             *self._storage.arguments(),
+            *self._fittings,
             *extra,
         ]
         holders, sockets = self._holders.start()
@@ -154,6 +159,15 @@ class Machine:
                 code=Code.VM_FAILED,
             )
         self.link.on(_memory_of(self._disk))
+
+    def screenshot(self, path: Path) -> Path:
+        """Saves what the display shows, as PNG, or as PPM if `path` ends in .ppm."""
+        if not self._has_display:
+            raise Error("this machine has no display", hint="Make it with display=True.", code=Code.VM_FAILED)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        kind = "ppm" if path.suffix == ".ppm" else "png"
+        self.link.powered().execute("screendump", {"filename": str(path.absolute()), "format": kind})
+        return path
 
     # Faults. They can be set while the power is off, and last until they are taken back.
 

@@ -8,12 +8,14 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import cmp_to_key
 from pathlib import Path
+from typing import Any
 
 import pytest
 
+from abupdate.build.project import dates
 from abupdate.errors import Error
 from abupdate.release.bundle import open_bundle
 from abupdate.release.version import compare
@@ -57,17 +59,17 @@ def abupdate_scratch() -> Iterator[Path]:
 def machines(
     request: pytest.FixtureRequest, tmp_path: Path, abupdate_scratch: Path
 ) -> Iterator[Callable[..., Machine]]:
-    """Makes a machine from a prepared disk, and a board. If the test fails, its console's log is kept."""
+    """Makes a machine from a disk, a board and Machine's options. If the test fails, its log is kept."""
     numbers = itertools.count(1)
     consoles: list[Path] = request.node.stash.setdefault(_CONSOLES, [])
     with ExitStack() as stack:
 
-        def make(disk: Path, board: Board = Board.VIRT, *, write_log: Path | None = None) -> Machine:
+        def make(disk: Path, board: Board = Board.VIRT, **options: Any) -> Machine:
             work = Path(tempfile.mkdtemp(dir=abupdate_scratch))
             stack.callback(shutil.rmtree, work)
             consoles.append(console := tmp_path / f"console-{next(numbers)}.log")
             console.touch()
-            return stack.enter_context(Machine(disk, work, board, console=console, write_log=write_log))
+            return stack.enter_context(Machine(disk, work, board, console=console, **options))
 
         yield make
     if not request.node.stash.get(_FAILED, False):
@@ -96,6 +98,15 @@ def new_bundle(pytestconfig: pytest.Config) -> Path:
     return built[-1]
 
 
+@contextmanager
+def _left_as_it_is(file: Path) -> Iterator[None]:
+    before = file.read_bytes() if file.exists() else None
+    try:
+        yield
+    finally:
+        file.unlink(missing_ok=True) if before is None else file.write_bytes(before)
+
+
 @pytest.fixture(scope="session")
 def broken_bundle(pytestconfig: pytest.Config, new_bundle: Path, abupdate_scratch: Path) -> Path:
     """The project once more, with a health check that fails. No device trusts its key."""
@@ -108,7 +119,8 @@ def broken_bundle(pytestconfig: pytest.Config, new_bundle: Path, abupdate_scratc
         names = [f"--version={bundle.header.version}.broken", f"--compatible={bundle.header.compatible}"]
     options = [f"--extra-tree={work}/extra", f"--key={work}/key", f"--output={work}", "--no-image", "--json"]
     command = [sys.executable, "-m", "abupdate", "build", *names, *options]
-    answer = json.loads(subprocess.run(command, cwd=pytestconfig.rootpath, stdout=subprocess.PIPE).stdout)
+    with _left_as_it_is(pytestconfig.rootpath / dates.FILE):
+        answer = json.loads(subprocess.run(command, cwd=pytestconfig.rootpath, stdout=subprocess.PIPE).stdout)
     if "error" in answer:
         pytest.fail(f"cannot build the broken release: {answer['error']}", pytrace=False)
     return Path(answer["bundle"])

@@ -10,7 +10,7 @@ from pathlib import Path
 from abupdate.build.image import base_trees, config_txt, devicetree, effects, kernel
 from abupdate.build.image.config_txt import FOLDER, SLOT
 from abupdate.build.image.drivers import Drivers
-from abupdate.build.image.findings import Finding
+from abupdate.build.project.findings import Finding
 from abupdate.errors import Code, Error
 from abupdate.pi.boards import BOARDS, PiBoard
 from abupdate.process import run

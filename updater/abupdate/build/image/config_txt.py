@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from abupdate import parsing
-from abupdate.build.image.findings import Finding
+from abupdate.build.project.findings import Finding
 from abupdate.errors import Code, Error
 from abupdate.pi import config, directives, firmware
 from abupdate.pi.boards import PiBoard

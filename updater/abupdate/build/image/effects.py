@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from abupdate import progress
 from abupdate.build.image.config_txt import FOLDER, Setting, Text
 from abupdate.build.image.drivers import Drivers
-from abupdate.build.image.findings import Finding
+from abupdate.build.project.findings import Finding
 from abupdate.errors import Code, Error
 from abupdate.pi import directives, firmware
 from abupdate.pi.boards import PiBoard

@@ -7,13 +7,16 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from abupdate import progress
 from abupdate.build import devkey, lock
+from abupdate.build.containers import fetch
 from abupdate.build.image import disk_image, layers
-from abupdate.build.image.workspace import Settings, Workspace
+from abupdate.build.image.workspace import Workspace
 from abupdate.build.lock import Lock
+from abupdate.build.project import dates
+from abupdate.build.project.inputs import Inputs
+from abupdate.build.project.settings import Settings
 from abupdate.errors import Code, Error
 from abupdate.host import binfmt, cache, loaders, tools
 from abupdate.process import run
@@ -29,7 +32,7 @@ _SUFFIXES = {
     "block_map": ".img.bmap",
     "raw_image": ".img",
 }
-_BLOCK_LIFETIME = 30 * 86400
+_LIFETIME = 30 * 86400  # of a compressed block or a container image that no build has used
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,8 +86,9 @@ def build(request: Request) -> dict[str, Path]:
         after = _make(work, settings, request, before, [keys.public_of(key), *trusted])
         if request.project and after != before:
             _update_lock(request.project, request, before, after)
+        _update_dates(work, request)
         files = _deliver(work.folder / "output", request, key)
-    _expire_blocks()
+        _expire()
     if not request.key:
         devkey.warn()
     return files
@@ -117,11 +121,15 @@ def _warn_of_order(version: str) -> None:
 
 
 def _make(work: Workspace, settings: Settings, request: Request, old: Lock, trusted: list[bytes]) -> Lock:
-    """The steps inside mkosi read the lock from the kit, and add to it there."""
-    pinned = replace(old, base={}, added={}) if request.refresh else old
+    """The steps inside mkosi read the lock from the kit, and add to it in their output."""
+    pinned = replace(old, base={}, added={}, containers={}) if request.refresh else old
     lock.save(work.kit, request.compatible, pinned)
-    shutil.copytree(loaders.ensure(loaders.PI, request.apt_sources), work.kit / "loaders")
-    base = layers.base(work, settings, pinned.base_pins(), refresh=request.refresh)
+    options = work.options(settings["Profiles"])
+    if settings["SyncScripts"]:  # first, since they may change any file of the project
+        work.mkosi(
+            [*options, "--build-script="],
+            {"format": "none", "cache-only": "always", "output-directory": work.folder / "sync"},
+        )
 
     (folder := work.folder / "keys").mkdir()
     for public in trusted:
@@ -129,44 +137,57 @@ def _make(work: Workspace, settings: Settings, request: Request, old: Lock, trus
     run("chmod", "-R", "u=rwX,go=rX", folder)
     extras = [*settings["ExtraTrees"], *({"Source": path} for path in request.extra_trees)]
     extras = [{"Source": folder, "Target": f"/{keys.TRUSTED_FOLDER}"}, *extras]
+    inputs = Inputs(work.folder, work.project, settings, extras)
+    digests = old.containers
+    if "containers" in settings["Profiles"]:
+        digests = fetch.fetch_all(
+            work.tools, work.project, inputs.extras, pinned.containers, work.kit / "containers"
+        )
 
     variables: dict[str, object] = {f"SIZE_{name.upper()}": size for name, size in request.sizes.items()}
     variables |= {"IMAGE": int(request.image), "STRATEGY": request.strategy}
-    options = work.options(settings["Profiles"])
-    # mkosi reads the last three again from their full paths, which it would split at a comma.
-    for option, trees in {
-        "extra-tree": extras,
-        "sandbox-tree": settings["SandboxTrees"],
-        "package-directory": [{"Source": path} for path in settings["PackageDirectories"]],
-        "volatile-package-directory": [{"Source": path} for path in settings["VolatilePackageDirectories"]],
-    }.items():
-        options += [f"--{option}={tree}" for tree in ("", *_copies(trees, work.folder / option))]
-    for package in work.folder.glob("package-directory/*/*/*"):
-        os.utime(package, (0, 0), follow_symlinks=False)  # a new date would cost the cached layer
+    variables["DATES_AFTER"] = _lay_out_dates(work, settings, request)
+    options += [*inputs.options(), "--sync-script="]
     options += [f"--environment=ABUPDATE_{name}={value}" for name, value in variables.items() if value != ""]
-    more = {
-        "output-directory": work.folder / "output",
-        "finalize-script": work.kit / "mkosi.finalize",
-        "image-id": request.compatible,
-        "image-version": request.version,
-    }
-    layer = layers.Layer(work, settings, base, pinned, refresh=request.refresh)
-    added = layer.build(options, _copies(settings["SkeletonTrees"], work.folder / "skeleton"), more)
-    return replace(
-        lock.load(work.kit, request.compatible), base=scan.packages(base), added={**pinned.added, **added}
-    )
+
+    shutil.copytree(loaders.ensure(loaders.PI, request.apt_sources), work.kit / "loaders")
+    base = layers.base(work, settings, pinned.base_pins(), refresh=request.refresh)
+    layer = layers.Layer(work, settings, inputs, base, pinned)
+    added = layer.build(options, name=request.compatible, version=request.version, refresh=request.refresh)
+    made = lock.load(work.folder / "output", request.compatible)
+    return replace(made, base=scan.packages(base), added={**pinned.added, **added}, containers=digests)
 
 
-def _copies(trees: list[dict[str, Any]], folder: Path) -> list[str]:
-    """A checkout's umask and dates must not reach the release. Returns the copies, as mkosi names trees."""
-    names = []
-    for number, tree in enumerate(trees):
-        source = Path(tree["Source"]).resolve()
-        (copy := folder / str(number) / re.sub(r"[^\w.-]", "_", source.name)).parent.mkdir(parents=True)
-        run("cp", "-RPT", "--preserve=mode,links", "--", source, copy)
-        run("chmod", "-R", "go-w", copy)
-        names.append(f"{copy}:{tree['Target']}" if tree.get("Target") else str(copy))
-    return names
+def _lay_out_dates(work: Workspace, settings: Settings, request: Request) -> int | str:
+    """Returns the time after which changed files are dated, or "" to leave all dates alone."""
+    record = dates.load(request.project or request.output, request.compatible)
+    if request.locked and not record:
+        progress.warn(
+            f"without {dates.FILE}, a changed file keeps its date, and a browser may keep its old copy. "
+            "Build once without --locked, and commit that file"
+        )
+        return ""
+    dates.save(work.kit, request.compatible, record)
+    checkout = dates.of_checkout(work.tools, work.project) if record and request.project else 0
+    return max(int(settings["SourceDateEpoch"]), checkout)
+
+
+def _update_dates(work: Workspace, request: Request) -> None:
+    """Without a project, the record lies beside the releases."""
+    folder = request.project or request.output
+    record = dates.load(work.folder / "output", request.compatible)
+    if record == dates.load(folder, request.compatible):
+        return
+    if not request.locked:
+        dates.save(folder, request.compatible, record)
+        _give_to_caller(folder / dates.FILE)
+        if request.project:
+            progress.say(f"Changed {dates.FILE}; commit it")
+    elif not dates.of_checkout(work.tools, folder):
+        progress.warn(
+            f"files have changed since {dates.FILE} was written, and the next build with --locked would give "
+            "them the same date. Build from a git checkout, or without --locked"
+        )
 
 
 def _update_lock(project: Path, request: Request, before: Lock, after: Lock) -> None:
@@ -198,6 +219,10 @@ def _deliver(built: Path, request: Request, key: keys.Signer) -> dict[str, Path]
             files[name] = target
         else:
             target.unlink(missing_ok=True)  # an image from an earlier build would not match the bundle
+    for path in built.iterdir():  # what the project's scripts have left
+        if path.name not in ("tree", lock.FILE, dates.FILE):
+            run("cp", "-RPT", "--remove-destination", "--", path, request.output / path.name)
+            _give_to_caller(request.output / path.name, *(request.output / path.name).rglob("*"))
     return {**files, "tree": built / "tree"}
 
 
@@ -207,7 +232,7 @@ def _give_to_caller(*paths: Path) -> None:
             os.chown(path, int(os.environ["SUDO_UID"]), int(os.environ["SUDO_GID"]), follow_symlinks=False)
 
 
-def _expire_blocks() -> None:
-    for path in cache.folder("blocks").iterdir():
-        if path.stat().st_mtime < time.time() - _BLOCK_LIFETIME:
-            path.unlink(missing_ok=True)
+def _expire() -> None:
+    for path in (*cache.folder("blocks").iterdir(), *cache.folder("containers").iterdir()):
+        if path.stat().st_mtime < time.time() - _LIFETIME:
+            cache.discard(path) if path.is_dir() else path.unlink(missing_ok=True)

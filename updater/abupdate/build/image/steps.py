@@ -2,29 +2,35 @@
 
 import json
 import os
+import re
 import shutil
+import subprocess
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from abupdate import parsing, progress
 from abupdate.boot import entries
 from abupdate.build import devkey, lock, pack
+from abupdate.build.containers import quadlets, store
 from abupdate.build.image import (
     accounts,
     boot_set,
+    bytecode,
     clock,
     devicetree,
     disk_image,
-    findings,
     kernel,
     modules,
     sbom,
     shipped,
     watchdog,
 )
+from abupdate.build.project import dates, findings
+from abupdate.build.project.findings import Finding
 from abupdate.errors import Code, Error, explain
 from abupdate.process import run
 from abupdate.release.manifest import Manifest
@@ -32,15 +38,17 @@ from abupdate.signing import keys
 
 # In the output folder: the files of the firmware partition that are no part of the boot set.
 _FIRMWARE = "firmware"
+_QUADLET = "usr/libexec/podman/quadlet"
 _KIT = Path(os.environ.get("ABUPDATE_KIT") or os.environ["SRCDIR"])
 
 
 @contextmanager
 def _locked() -> Iterator[lock.Lock]:
-    """`abupdate build` lays the lock into the kit, and takes it back. Plain mkosi has none."""
-    yield (pins := lock.load(_KIT, os.environ["IMAGE_ID"]))
+    """`abupdate build` lays the lock into the kit, and takes it from the output. Plain mkosi has none."""
+    output, name = Path(os.environ["OUTPUTDIR"]), os.environ["IMAGE_ID"]
+    yield (pins := lock.load(output if (output / lock.FILE).exists() else _KIT, name))
     if (_KIT / lock.FILE).exists():
-        lock.save(_KIT, os.environ["IMAGE_ID"], pins)
+        lock.save(output, name, pins)
 
 
 def finalize() -> None:
@@ -50,25 +58,55 @@ def finalize() -> None:
     devicetree.merge(tree)
     pi5 = bool({"pi5", "own-kernel"} & set(_setting("Profiles")))
     found = boot_set.assemble(tree, _KIT / "loaders", Path(os.environ["OUTPUTDIR"], _FIRMWARE), pi5=pi5)
-    findings.report([*found, *watchdog.check(tree)], strict=_is_strict())
+    found = [*found, *watchdog.check(tree), *_missing_locales(), *_idle_quadlets(tree)]
+    findings.report(found, strict=findings.is_strict(os.environ))
     _add_kernel_arguments(tree)
     with _locked() as pins:
         accounts.pin(tree, pins)
+    if "containers" in _setting("Profiles"):  # only now, since the owners inside an image must not be moved
+        store.install(tree, Path(os.environ["SRCDIR"]), _KIT / "containers")
+        _check_quadlets()
+    bytecode.untie_from_dates(tree)
     if "ABUPDATE_KIT" not in os.environ and not keys.trusted_by(tree):
         (tree / keys.TRUSTED_FOLDER).mkdir(parents=True, exist_ok=True)
         (tree / keys.TRUSTED_FOLDER / "development.pub").write_bytes(keys.public_pem(devkey.ensure(_KIT)))
 
 
-def _setting(name: str) -> list[str]:
-    words: list[str] = json.loads(Path(os.environ["MKOSI_CONFIG"]).read_text())[name]
-    return words
+def _setting(name: str) -> Any:
+    return json.loads(Path(os.environ["MKOSI_CONFIG"]).read_text())[name]
 
 
-def _is_strict() -> bool:
-    try:
-        return parsing.boolean(os.environ.get(findings.STRICT, "no"))
-    except ValueError as error:
-        raise Error(f"{findings.STRICT} must be {error}", code=Code.BAD_PROJECT) from None
+def _in_release(*command: str) -> subprocess.CompletedProcess[bytes]:
+    return run("mkosi-chroot", *command, environment=os.environ, check=False)
+
+
+def _missing_locales() -> Iterator[Finding]:
+    for name in ("Locale", "LocaleMessages"):
+        locale = _setting(name) or "C.UTF-8"
+        if locale != "C.UTF-8" and _in_release("env", f"LC_ALL={locale}", "locale").stderr:
+            yield Finding(
+                f"{name}={locale} has no effect: the release has no such locale",
+                "Add the package locales-all, or add locales and run locale-gen in a script.",
+            )
+
+
+def _idle_quadlets(tree: Path) -> Iterator[Finding]:
+    if not (tree / _QUADLET).exists() and (found := quadlets.read(tree)):
+        yield Finding(
+            f"/{found[0].path.relative_to(tree)} has no effect: the release has no Podman",
+            "Add Profiles=containers under [Config].",
+        )
+
+
+def _check_quadlets() -> None:
+    """On a device, a quadlet with a mistake would simply give no service."""
+    if (result := _in_release(f"/{_QUADLET}", "-dryrun")).returncode:
+        said = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise Error(
+            f"Podman cannot read a quadlet: {re.sub(r'^quadlet-generator.*?: ', '', said)}",
+            hint="See podman-systemd.unit(5).",
+            code=Code.BAD_PROJECT,
+        )
 
 
 def _trim(tree: Path) -> None:
@@ -91,7 +129,11 @@ def package() -> None:
     tree, firmware = output / "tree", output / _FIRMWARE
     name, version = os.environ["IMAGE_ID"], os.environ["IMAGE_VERSION"]
     clock.set_epoch(tree, os.environ.get(clock.VARIABLE, ""))  # only now, since mkosi has reset all times
-    release = disk_image.fit_for_mkfs(tree, pack.describe(tree, version=version, compatible=name))
+    release = pack.describe(tree, version=version, compatible=name)
+    if after := os.environ.get("ABUPDATE_DATES_AFTER"):
+        release, record = dates.assign(tree, release, dates.load(_KIT, name), after=int(after))
+        dates.save(output, name, record)
+    release = disk_image.fit_for_mkfs(tree, release)
     with_image = os.environ.get("ABUPDATE_IMAGE") != "0"
     with _locked() as pins:
         shipped.check_room(release, _sizes(), pins)

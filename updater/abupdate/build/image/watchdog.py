@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from abupdate import parsing
-from abupdate.build.image.findings import Finding
+from abupdate.build.project.findings import Finding
 
 _SETTINGS = ("RuntimeWatchdogSec", "RebootWatchdogSec", "ShutdownWatchdogSec", "KExecWatchdogSec")
 _RANGE, _SAFE = 16, 10

@@ -1,18 +1,18 @@
 """The folder in which abupdate's mkosi configuration and a project's meet, and running mkosi there."""
 
 import json
+import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from abupdate import progress
+from abupdate.build.project import findings, settings
+from abupdate.build.project.settings import Settings
 from abupdate.errors import Code, Error
 from abupdate.host import cache, tools
 from abupdate.host.logged import run_logged
 from abupdate.process import Argument, run
-
-Settings = dict[str, Any]  # as 'mkosi summary' gives them
 
 _PACKAGE = Path(__file__).parents[2]
 _CONFIGURATION = ("conf", "extra", "images", "profiles", "postinst", "finalize", "postoutput")
@@ -34,24 +34,6 @@ Include=kit
 [Content]
 FinalizeScripts=
 """
-# What a project cannot set, with the value that it must have.
-_DECIDED = {
-    "Distribution": "debian",
-    "Release": tools.SUITE,
-    "Architecture": "arm64",
-    "Format": "directory",
-    "Output": "tree",
-    "Bootable": "disabled",
-    "CleanPackageMetadata": "disabled",
-    "Incremental": "yes",
-    "BaseTrees": [],
-    "Overlay": False,
-    "ToolsTree": None,
-    "Devicetree": None,
-    "Initrds": [],
-    "Mirror": None,
-    "LocalMirror": None,
-}
 
 
 def sources() -> list[Path]:
@@ -88,6 +70,9 @@ class Workspace:
         (self.folder / "mkosi.conf").write_text(_TOP)
         (self.folder / "scratch").mkdir()
         self.project.symlink_to(project.absolute()) if project else self.project.mkdir()
+        # For a script inside the release, which has to reach the same servers as this machine.
+        run(*tree.command("cp", "/etc/ssl/certs/ca-certificates.crt", self.kit))
+        self._environment = tools.environment()
 
     def options(self, profiles: Iterable[str]) -> list[str]:
         """Those that make mkosi read both configurations."""
@@ -100,20 +85,20 @@ class Workspace:
         if wanted := [*found["Profiles"], *profiles]:
             self._check_profiles(wanted)
             found = self._summary(self.options(wanted))
-        for name, value in _DECIDED.items():
-            if found[name] != value:
-                hint = (
-                    "Use --apt-sources." if "Mirror" in name else "Take it out of the project's mkosi.conf."
-                )
-                raise Error(
-                    f"the project sets {name}=, which is abupdate's to decide",
-                    hint=hint,
-                    code=Code.BAD_PROJECT,
-                )
+        # Environment=NAME asks for the caller's value.
+        unset = [name for name, value in found["Environment"].items() if not value and name in os.environ]
+        if unset:
+            self._environment |= {name: os.environ[name] for name in unset}
+            found = self._summary(self.options(wanted))
+        settings.check_decided(found)
+        own = self._summary([f"--directory={self.folder / 'scratch'}", f"--include={self.folder}"])
+        useless = list(settings.without_effect(found, own, self.project))
+        findings.report(useless, strict=findings.is_strict(found["Environment"]))
         return found
 
     def _summary(self, options: list[str]) -> Settings:
-        result = run(*self.tools.command("mkosi", "--json", *options, "summary"), check=False)
+        command = self.tools.command("mkosi", "--json", *options, "summary")
+        result = run(*command, environment=self._environment, check=False, secret=True)
         said = result.stderr.decode(errors="replace").replace("‣ ", "").splitlines()
         if result.returncode:
             cause = said[-1] if "Traceback" in "".join(said) else " ".join(said)
@@ -122,8 +107,8 @@ class Workspace:
                 hint="See mkosi(1) for its settings.",
                 code=Code.BAD_PROJECT,
             )
-        settings: Settings = json.loads(result.stdout)["Images"][-1]
-        return settings
+        found: Settings = json.loads(result.stdout)["Images"][-1]
+        return found
 
     def _check_profiles(self, names: list[str]) -> None:
         """mkosi would ignore an unknown one in silence."""
@@ -136,14 +121,18 @@ class Workspace:
                 code=Code.BAD_PROJECT,
             )
 
-    def mkosi(self, options: Iterable[Argument], more: Mapping[str, object]) -> None:
+    def mkosi(
+        self, options: Iterable[Argument], more: Mapping[str, object], *, under: Sequence[Argument] = ()
+    ) -> None:
+        """`under` is a command that runs mkosi in turn."""
         common = {
+            "ssh": "no",  # mkosi's would take the place of the one on the network
             "workspace-directory": self.folder / "scratch",
             "package-cache-dir": cache.folder("packages"),
         }
         named = [f"--{name}={value}" for name, value in {**common, **more}.items()]
-        command = self.tools.command("mkosi", "--force", *options, *named, "build")
-        run_logged("the build", command, self.log, environment=tools.environment(), watch=_Steps().show)
+        command = self.tools.command(*under, "mkosi", "--force", *options, *named, "build")
+        run_logged("the build", command, self.log, environment=self._environment, watch=_Steps().show)
 
 
 class _Steps:

@@ -35,19 +35,33 @@ def _origin() -> str:
     return workspace.sources()[1].parent.as_uri()
 
 
-def write_project(folder: Path) -> list[Path]:
+def _files(template: str | None) -> dict[str, Path]:
+    """Each file of the project, with its source."""
+    stored = Path(__file__).with_name("files")
+    files = {path: stored / name for name, path in _FILES.items()}
+    if template:
+        del files[_FILES["postinst"]]
+        own = stored / template
+    else:
+        [profiles] = (path for path in workspace.sources() if path.name == "mkosi.profiles")
+        own = profiles / "example"
+    for path in sorted(own.rglob("*")):
+        if path.is_file() and "__pycache__" not in path.parts:
+            name = str(path.relative_to(own))
+            files[_FILES.get(name, name)] = path
+    return files
+
+
+def write_project(folder: Path, template: str | None = None) -> list[Path]:
     name = check_name("project's name", Path(os.path.abspath(folder)).name)
-    [profiles] = (path for path in workspace.sources() if path.name == "mkosi.profiles")
-    example = profiles / "example"
-    files = {Path(__file__).with_name("files") / stored: folder / path for stored, path in _FILES.items()}
-    files |= {
-        path: folder / path.relative_to(example) for path in sorted(example.rglob("*")) if path.is_file()
-    }
-    if taken := [path for path in files.values() if os.path.lexists(path)]:
+    files = {folder / path: source for path, source in _files(template).items()}
+    if taken := [path for path in files if os.path.lexists(path)]:
         raise Error(f"{taken[0]} exists already", hint="Name a new folder.", code=Code.ALREADY_EXISTS)
     hostname = "-".join("".join(c if c.isalnum() else " " for c in name.lower()).split())
-    for source, path in files.items():
-        workspace.copy_plainly(source, path)
-        text = path.read_text().replace("@NAME@", name).replace("@HOSTNAME@", hostname)
+    for path, source in files.items():
+        text = source.read_text().replace("@NAME@", name).replace("@HOSTNAME@", hostname)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # With the caller's umask, like their own files. The build tells that umask from mkosi.conf.
+        path.touch(0o777 if text.startswith("#!") else 0o666)
         path.write_text(text.replace("@ORIGIN@", _origin()))
-    return list(files.values())
+    return list(files)

@@ -1,9 +1,9 @@
 """What a project asks for, and would not get."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from abupdate import progress
+from abupdate import parsing, progress
 from abupdate.errors import Code, Error, printable
 from abupdate.pi.config import Line
 
@@ -20,6 +20,13 @@ class Finding:
     def of(cls, line: Line, reason: str, way_out: str) -> "Finding":
         place = f"{line.file}, line {line.number}"
         return cls(printable(f"{place}: '{line.text[:120]}' has no effect: {reason}"), way_out)
+
+
+def is_strict(environment: Mapping[str, str]) -> bool:
+    try:
+        return parsing.boolean(environment.get(STRICT, "no"))
+    except ValueError as error:
+        raise Error(f"{STRICT} must be {error}", code=Code.BAD_PROJECT) from None
 
 
 def report(findings: Sequence[Finding], *, strict: bool) -> None:

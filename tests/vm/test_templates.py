@@ -1,0 +1,138 @@
+"""Each template builds, changes, builds again and passes its own test, with abupdate from a wheel."""
+
+import sys
+import time
+
+import pytest
+
+from abupdate.build.deltas.writer import write_delta
+from abupdate.release.bundle import open_bundle
+from abupdate.release.opening import reader_of
+from abupdate.signing import keys
+from trees import put
+from vm.maker import build, edit, install, run
+
+
+class Project:
+    def __init__(self, scratch, template):
+        self.folder, (self._environment, _) = scratch / "app", install(scratch)
+        run("abupdate", "init", self.folder, "--template", template, env=self._environment)
+
+    def build(self, version, *options):
+        return build(self.folder, self._environment, version, *options)
+
+    def bundle(self, version):
+        return self.folder / f"mkosi.output/app_{version}.abu"
+
+    def files(self, version):
+        with open_bundle(str(self.bundle(version)), None) as bundle:
+            return {entry.path.decode(): entry for entry in reader_of(bundle).manifest.entries}
+
+    def delta(self, old, new):
+        key = keys.load_private(self.folder / ".abupdate/development.key")
+        write_delta(self.bundle(old), self.bundle(new), self.folder / "delta.abu", [key])
+        return (self.folder / "delta.abu").stat().st_size
+
+    def test(self, more):
+        """Runs the project's own test, with further lines at its end."""
+        put(self.folder, "test_rollback.py", (self.folder / "test_rollback.py").read_text() + more)
+        assert "1 passed" in run(sys.executable, "-m", "pytest", cwd=self.folder, env=self._environment)
+
+
+@pytest.mark.full
+@pytest.mark.minutes(14)
+def test_python(scratch, record_property):
+    project = Project(scratch, "python")
+    pins = project.folder / "app/requirements.txt"
+    [pin] = (line for line in pins.read_text().split() if line.startswith("idna=="))
+    edit(pins, pin, "idna==3.10")
+    project.build("1.0")
+    first = project.files("1.0")
+    assert any(path.endswith("_pydantic_core.cpython-313-aarch64-linux-gnu.so") for path in first)
+    sources = [
+        path.removesuffix(".py").rpartition("/")
+        for path in first
+        if path.startswith("opt/") and path.endswith(".py")
+    ]
+    assert all(f"{folder}/__pycache__/{name}.cpython-313.pyc" in first for folder, _, name in sources)
+
+    edit(project.folder / "app/main.py", "Hello", "Howdy")
+    start = time.monotonic()
+    assert "Running prepare script" not in project.build("1.1", "--no-image")["log"]
+    seconds, size = time.monotonic() - start, project.delta("1.0", "1.1")
+    record_property("summary", f"An edit to the Python app took {seconds:.0f} s to build, and {size} bytes.")
+    assert size < 20_000
+    assert project.files("1.1")["opt/app/main.py"].mtime > first["opt/app/main.py"].mtime
+
+    edit(pins, "idna==3.10", pin)
+    project.build("1.2", "--no-image")
+    project.test(f"""
+    assert "Howdy" in get(device, "/")
+    installed = device.run("/opt/venv/bin/python", "-c", "import idna; print(idna.__version__)")
+    assert installed.output.strip() == "{pin.partition("==")[2]}"
+    assert device.shell("ps -o user= -p $(systemctl show --value -p MainPID app)").output == "app\\n"
+""")
+
+
+@pytest.mark.full
+@pytest.mark.minutes(14)
+def test_container(scratch):
+    project = Project(scratch, "container")
+    project.build("1.0")
+    edit(project.folder / "app/www/index.html", "Hello", "Howdy")
+    project.build("1.1", "--no-image")
+    assert project.delta("1.0", "1.1") < 20_000
+    edit(project.folder / "app/start", "exec httpd", "echo no licence; exit 1 #")
+    project.build("1.2", "--no-image", "--output=crashing")
+    edit(project.folder / "app/start", "echo no licence; exit 1 #", "exec httpd")
+    project.test("""
+    assert "Howdy" in get(device, "/")
+    assert int(device.run("du", "-skx", "/var/lib/containers").output.split()[0]) < 1000
+
+    crashing = new_bundle.parent.with_name("crashing") / "app_1.2.abu"
+    device.trust_signer_of(crashing)
+    device.apply(crashing)
+    device.reboot()
+    fallback = device.expect_release("1.1")["fallback"]
+    assert (fallback["version"], "app.service" in fallback["reason"]) == ("1.2", True)
+    assert any("no licence" in line for line in fallback["log"])
+
+    device.run("sync")
+    device.cut_power()
+    device.boot()
+    device.expect_release("1.1")
+    assert get(device, "/cgi-bin/starts") == "5"
+""")
+
+
+RED_PAGE = """
+import pytest
+
+@pytest.fixture
+def broken_bundle(pytestconfig):
+    return pytestconfig.rootpath / "broken/app_1.2.abu"
+"""
+
+
+@pytest.mark.full
+@pytest.mark.minutes(25)
+def test_kiosk(scratch):
+    project = Project(scratch, "kiosk")
+    page = project.folder / "app/index.html"
+    project.build("1.0")
+    edit(page, "#14532d", "#1e3a8a")
+    project.build("1.1", "--no-image")
+    edit(page, "#1e3a8a", "#7f1d1d")
+    put(project.folder, "mkosi.extra/usr/lib/abupdate/health.d/later", "#!/bin/sh\nexit 1\n", 0o755)
+    project.build("1.2", "--no-image", "--output=broken")
+    put(project.folder, "conftest.py", RED_PAGE)
+    edit(
+        project.folder / "test_rollback.py",
+        '    screen(device, "first")',
+        '    first = screen(device, "first")',
+    )
+    project.test("""
+    assert (first[:3].hex(), updated[:3].hex()) == ("14532d", "1e3a8a")
+    assert bytes(6) not in first + updated, "a part of the screen is black"
+    assert "later" in status["fallback"]["reason"]
+""")

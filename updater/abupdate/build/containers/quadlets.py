@@ -1,0 +1,124 @@
+"""Podman's quadlets in a tree, as its generator reads them, and the images that they name."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from abupdate import parsing
+from abupdate.errors import Code, Error, printable
+
+FOLDERS = ("etc/containers/systemd", "usr/share/containers/systemd")  # the first takes precedence
+_KINDS = (".container", ".volume", ".network", ".pod", ".image", ".build", ".kube")
+_UNSUPPORTED = {
+    ".build": "Build the image beforehand, and name it as oci-archive:PATH or in a registry.",
+    ".kube": "Write a .pod file, and a .container file for each container.",
+}
+
+
+@dataclass(frozen=True)
+class Value:
+    text: str
+    place: str  # the file and the line
+
+    def refusal(self, reason: str, hint: str) -> Error:
+        return Error(printable(f"{self.place}: {reason}"), hint=hint, code=Code.BAD_PROJECT)
+
+
+@dataclass(frozen=True)
+class Quadlet:
+    path: Path
+    files: list[Path]  # with its drop-ins
+    values: dict[str, list[Value]]  # by "Section.Key"
+
+    def last(self, key: str) -> Value | None:
+        found = self.values.get(key)
+        return found[-1] if found and found[-1].text else None
+
+    @property
+    def section(self) -> str:
+        return self.path.suffix[1:].title()
+
+
+def _folders(tree: Path) -> list[Path]:
+    found = [path for top in FOLDERS for path in (tree / top, *sorted((tree / top).rglob("*")))]
+    return [path for path in found if path.is_dir() and path.suffix != ".d"]
+
+
+def _drop_in_folders(name: Path) -> list[str]:
+    """The most particular first: a-b@c.container.d, a-b@.container.d, a-.container.d, container.d."""
+    template = name.stem.partition("@")[0]
+    prefixes = [template[: dash.end()] for dash in re.finditer("-", template)]
+    stems = [name.stem, *([f"{template}@"] if "@" in name.stem else []), *reversed(prefixes)]
+    return [*(f"{stem}{name.suffix}.d" for stem in stems), f"{name.suffix[1:]}.d"]
+
+
+def _inside(tree: Path, path: Path) -> Path:
+    """An instance is a link to its template, and the link may be absolute."""
+    return tree / path.readlink().relative_to("/") if path.is_symlink() and path.readlink().root else path
+
+
+def _values(tree: Path, file: Path) -> Iterator[tuple[str, Value]]:
+    section, pending = "", ""
+    for number, raw in enumerate(parsing.all_lines(file.read_bytes()), 1):
+        if raw.strip().startswith(("#", ";")):
+            continue
+        line, pending = pending + raw.strip(), ""
+        if line.endswith("\\"):
+            pending = f"{line[:-1]} "
+        elif line.startswith("["):
+            section = line.strip("[]")
+        elif "=" in line:
+            key, _, text = map(str.strip, line.partition("="))
+            yield f"{section}.{key}", Value(text.strip('"'), f"/{file.relative_to(tree)}, line {number}")
+
+
+def read(tree: Path) -> list[Quadlet]:
+    folders, units = _folders(tree), dict[str, Path]()
+    for path in (path for folder in folders for path in sorted(folder.iterdir())):
+        if path.suffix in _KINDS and _inside(tree, path).is_file():
+            units.setdefault(path.name, path)
+    quadlets = []
+    for _, path in sorted(units.items()):
+        drop_ins: dict[str, Path] = {}
+        for folder in (folder / name for folder in folders for name in _drop_in_folders(path)):
+            drop_ins = {file.name: file for file in folder.glob("*.conf") if file.is_file()} | drop_ins
+        files = [_inside(tree, path), *(drop_ins[name] for name in sorted(drop_ins))]
+        values: dict[str, list[Value]] = {}
+        for key, value in (pair for file in files for pair in _values(tree, file)):
+            values.setdefault(key, []).append(value)
+        quadlets.append(Quadlet(path, files, values))
+    return quadlets
+
+
+def _check(tree: Path, quadlet: Quadlet) -> None:
+    """Refuses what would need a registry, or a second store, on the device."""
+    whole = Value("", f"/{quadlet.path.relative_to(tree)}")
+    if hint := _UNSUPPORTED.get(quadlet.path.suffix):
+        raise whole.refusal(f"a release cannot hold the images of a {quadlet.path.suffix} file", hint)
+    if quadlet.path.is_relative_to(tree / FOLDERS[0] / "users"):
+        raise whole.refusal(
+            "a rootless container cannot use the release's images", "Move it up, and set User=."
+        )
+    for key, useless in (("AutoUpdate", ".*"), ("Pull", "always|newer"), ("Mount", r".*\btype=image\b.*")):
+        for value in quadlet.values.get(f"Container.{key}", []):
+            if value.text and re.fullmatch(useless, value.text):
+                hint = "Take it out. To mount an image, use a .volume file with Driver=image."
+                raise value.refusal(
+                    f"{key}={value.text} would pull an image on the device",
+                    hint if key == "Mount" else "Take it out: images are updated with the release.",
+                )
+
+
+def images(tree: Path, quadlets: list[Quadlet]) -> Iterator[tuple[Quadlet, Value]]:
+    """Each container or volume that has an image, with the line that names that."""
+    by_name = {quadlet.path.name: quadlet for quadlet in quadlets}
+    for quadlet in quadlets:
+        _check(tree, quadlet)
+        if quadlet.section != "Image" and (image := quadlet.last(f"{quadlet.section}.Image")):
+            if image.text.endswith(".image"):
+                named = by_name[image.text].last("Image.Image") if image.text in by_name else None
+                if not named:
+                    raise image.refusal(f"there is no {image.text} with an Image=", "Check the name.")
+                image = named
+            yield quadlet, image

@@ -1,0 +1,169 @@
+"""Unpacking images into a read-only store of Podman's, inside the release.
+
+Each image becomes one layer, at a path that does not depend on its content. A delta then sees ordinary files
+that have changed, however the image's own layers were cut and compressed.
+"""
+
+import base64
+import hashlib
+import json
+import os
+import re
+import stat
+import tempfile
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from abupdate import parsing, progress
+from abupdate.build.containers import fetch, quadlets
+from abupdate.build.containers.quadlets import Quadlet, Value
+from abupdate.errors import Code, Error
+from abupdate.process import Argument, run
+
+STORE = "usr/lib/containers/storage"
+_DOCKER = "application/vnd.docker"  # Podman reads an image's HEALTHCHECK only in this format
+_CREATED = "1970-01-01T00:00:00Z"
+_DROP_IN = "zz-abupdate.conf"
+
+
+def _digest(data: bytes) -> str:
+    return f"sha256:{hashlib.sha256(data).hexdigest()}"
+
+
+def _json(value: object) -> bytes:
+    return json.dumps(value, sort_keys=True).encode()
+
+
+def _run(image: Value, *command: Argument) -> None:
+    if (result := run(*command, check=False)).returncode:
+        hint = "Make the image again, for linux/arm64."
+        raise image.refusal(f"cannot unpack {image.text}: {fetch.cause(result.stderr)}", hint)
+
+
+def _unpack(image: Value, source: str, root: Path) -> dict[str, Any]:
+    """Returns the image's configuration."""
+    copy = ["skopeo", "--insecure-policy", *fetch.ARM64, "copy", "--quiet"]
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as work:
+        # umoci knows neither zstd nor Docker's format, and the conversion drops parts of the configuration.
+        _run(image, *copy, "--dest-decompress", source, f"dir:{work}/plain")
+        manifest = json.loads(Path(work, "plain/manifest.json").read_bytes())
+        config: dict[str, Any] = json.loads(
+            Path(work, "plain", manifest["config"]["digest"][7:]).read_bytes()
+        )
+        if (platform := f"{config.get('os')}/{config.get('architecture')}") != "linux/arm64":
+            raise image.refusal(f"{image.text} is for {platform}", "Build it with --platform linux/arm64.")
+        _run(
+            image,
+            *copy,
+            "--dest-oci-accept-uncompressed-layers",
+            f"dir:{work}/plain",
+            f"oci:{work}/oci:image",
+        )
+        _run(image, "umoci", "raw", "unpack", "--image", f"{work}/oci:image", root)
+    root.chmod(0o555)
+    # A disk image cannot hold device nodes, and Podman mounts its own over these.
+    for path in [] if (root / "dev").is_symlink() else list(root.glob("dev/**/*")):
+        if stat.S_IFMT(path.lstat().st_mode) in (stat.S_IFCHR, stat.S_IFBLK):
+            path.unlink()
+    return config
+
+
+def _add(store: Path, name: str, image: Value, source: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the records of the layer and of the image."""
+    layer_digest = _digest(name.encode())
+    layer = store / "overlay" / layer_digest[7:]
+    layer.mkdir()
+    original = _unpack(image, source, layer / "diff")
+    link = base64.b32encode(bytes.fromhex(layer.name))[:26].decode()
+    (layer / "link").write_text(link)
+    (store / "overlay/l" / link).symlink_to(f"../{layer.name}/diff")
+
+    # Without its date and history, which would change in each build and cost bytes in each delta.
+    kept = {key: original[key] for key in ("architecture", "os", "variant", "config") if key in original}
+    rootfs = {"type": "layers", "diff_ids": [layer_digest]}
+    config = _json({**kept, "created": _CREATED, "history": [{}], "rootfs": rootfs})
+    manifest = {
+        "schemaVersion": 2,
+        "mediaType": f"{_DOCKER}.distribution.manifest.v2+json",
+        "config": {
+            "mediaType": f"{_DOCKER}.container.image.v1+json",
+            "size": len(config),
+            "digest": _digest(config),
+        },
+        "layers": [{"mediaType": f"{_DOCKER}.image.rootfs.diff.tar", "size": 0, "digest": layer_digest}],
+    }
+    (folder := store / "overlay-images" / _digest(config)[7:]).mkdir()
+    (folder / "manifest").write_bytes(_json(manifest))
+    (folder / f"={base64.b64encode(_digest(config).encode()).decode()}").write_bytes(config)
+    data = {_digest(config): config, "manifest": _json(manifest)}
+    return {"id": layer.name, "diff-digest": layer_digest}, {
+        "id": folder.name,
+        "names": [name],
+        "layer": layer.name,
+        "created": _CREATED,
+        "metadata": "{}",
+        "big-data-names": list(data),
+        "big-data-sizes": {key: len(value) for key, value in data.items()},
+        "big-data-digests": {key: _digest(value) for key, value in data.items()},
+    }
+
+
+def _name_for(quadlet: Quadlet, taken: set[str]) -> str:
+    """After the first unit that uses it, which stays the same when the tag or the archive's name changes."""
+    stem = "-".join(re.findall(r"[a-z0-9]+", quadlet.path.stem.lower())) or "image"
+    names = (f"localhost/{stem}{f'-{n}' if n else ''}:release" for n in range(len(taken) + 1))
+    return next(name for name in names if name not in taken)
+
+
+def _redirect(tree: Path, quadlet: Quadlet, image: str | None) -> None:
+    lines = []
+    if not quadlet.last("Quadlet.DefaultDependencies"):
+        lines += ["[Quadlet]", "DefaultDependencies=false"]  # it would wait for a network, in order to pull
+    if image:
+        lines += [f"[{quadlet.section}]", f"Image={image}"]
+        lines += ["Pull=never"] if quadlet.section == "Container" else []
+    (folder := tree / quadlets.FOLDERS[1] / f"{quadlet.path.name}.d").mkdir(parents=True, exist_ok=True)
+    (folder / _DROP_IN).write_text("".join(f"{line}\n" for line in lines))
+    for file in quadlet.files:  # the generator takes only plain UTF-8
+        if (clean := "\n".join(parsing.all_lines(file.read_bytes())).encode()) != file.read_bytes():
+            file.write_bytes(clean)
+
+
+def _check_settings(tree: Path) -> None:
+    if (path := tree / "etc/containers/storage.conf").exists():
+        try:
+            stores = tomllib.loads(path.read_text())["storage"]["options"]["additionalimagestores"]
+        except (ValueError, KeyError, TypeError):
+            stores = []
+        if f"/{STORE}" not in stores:
+            raise Error(
+                "/etc/containers/storage.conf hides the release's images from Podman",
+                hint=f'Add additionalimagestores = ["/{STORE}"] under [storage.options].',
+                code=Code.BAD_PROJECT,
+            )
+
+
+def install(tree: Path, project: Path, fetched: Path) -> None:
+    """Stores the image of each quadlet in the tree, and points the quadlet at it."""
+    _check_settings(tree)
+    found = quadlets.read(tree)
+    uses = {quadlet.path: image for quadlet, image in quadlets.images(tree, found)}
+    store = tree / STORE
+    for folder in ("overlay/l", "overlay-layers", "overlay-images"):
+        (store / folder).mkdir(parents=True)
+    store.chmod(0o700)  # images hold set-UID programs, and files that belong to the device's users by number
+    names: dict[str, str] = {}
+    records = []
+    for quadlet in found:
+        if (image := uses.get(quadlet.path)) and image.text not in names:
+            progress.say(f"‣  Unpacking {image.text}")
+            names[image.text] = _name_for(quadlet, set(names.values()))
+            records.append(_add(store, names[image.text], image, fetch.source_of(image, project, fetched)))
+        if quadlet.section == "Image":
+            os.unlink(quadlet.path)  # its service would pull
+        else:
+            _redirect(tree, quadlet, names[image.text] if image else None)
+    for column, kind in enumerate(("layers", "images")):
+        (store / f"overlay-{kind}/{kind}.json").write_bytes(_json([pair[column] for pair in records]))
+        (store / f"overlay-{kind}/{kind}.lock").touch()

@@ -1,0 +1,80 @@
+"""Copies of a project's files, without what the umask of its checkout did to their modes."""
+
+import stat
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+
+from abupdate import progress
+from abupdate.errors import printable
+from abupdate.process import run
+
+_DECLARE = "To keep a file from other users, give it a 'z' line in tmpfiles.d"
+
+
+def umask_of(modes: Iterable[int]) -> int:
+    """Where nothing at all can be read by the group, or by others, the umask is the cause."""
+    readers = 0
+    for mode in modes:
+        readers |= mode
+    return (0 if readers & stat.S_IRGRP else 0o070) | (0 if readers & stat.S_IROTH else 0o007)
+
+
+def _modes(top: Path) -> Iterator[tuple[Path, int]]:
+    for path in (top, *sorted(top.rglob("*"))):
+        if not stat.S_ISLNK(mode := path.lstat().st_mode):
+            yield path, mode
+
+
+def _plain(mode: int, umask: int) -> int:
+    """git knows only whether a file is executable."""
+    usual = 0o755 if stat.S_ISDIR(mode) or mode & stat.S_IXUSR else 0o644
+    if stat.S_ISDIR(mode):
+        mode &= ~stat.S_ISGID  # inherited, in a folder that a group shares
+    if mode & 0o755 == usual & ~umask:
+        mode |= usual
+    return stat.S_IMODE(mode) & ~0o022
+
+
+def copy_tree(source: Path, copy: Path, *, ordinary: int, is_root: bool) -> list[Path]:
+    """Returns what stays hidden from other users.
+
+    `ordinary` is the mode of a file in the same checkout that nobody would hide.
+    With `is_root` the tree stands for /, so nobody would hide its top folder either.
+    """
+    run("cp", "-RPT", "--preserve=mode,links", "--", source, copy)
+    found = list(_modes(copy))
+    files = [ordinary, *(mode for _, mode in found if not stat.S_ISDIR(mode))]
+    folders = [0 if is_root else ordinary, *(mode for _, mode in found if stat.S_ISDIR(mode))]
+    umasks = {False: umask_of(files), True: umask_of(folders)}
+    hidden = []
+    for path, mode in found:
+        if (plain := _plain(mode, umasks[stat.S_ISDIR(mode)])) != stat.S_IMODE(mode):
+            path.chmod(plain)
+        if not plain & stat.S_IROTH:
+            hidden.append(source / path.relative_to(copy))
+    return hidden
+
+
+def warn_of_hidden(hidden: list[Path]) -> None:
+    if hidden:
+        more = f" and {len(hidden) - 1} more" if hidden[1:] else ""
+        progress.warn(
+            printable(f"only root can read {hidden[0]}{more} in the release, but git does not keep that. ")
+            + _DECLARE
+        )
+
+
+def warn_of_umask(ordinary: int) -> None:
+    if umask_of([ordinary]):
+        progress.warn(
+            f"the project was checked out with a strict umask, which the release does not follow. {_DECLARE}"
+        )
+
+
+def copy_sources(source: Path, copy: Path, umask: int, *, without: Collection[str]) -> None:
+    """For scripts, which would otherwise pass the modes on to whatever they copy into the release."""
+    copy.mkdir(parents=True)
+    if kept := [path for path in source.iterdir() if path.name not in without]:
+        run("cp", "-RP", "--reflink=auto", "--preserve=mode,links,timestamps", "-t", copy, "--", *kept)
+    for path, mode in _modes(copy):
+        path.chmod(_plain(mode, umask))

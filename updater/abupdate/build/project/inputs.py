@@ -1,0 +1,86 @@
+"""The files of a project as mkosi gets them: free of the checkout's umask and dates, at paths of our own."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from abupdate.build.project import checkout, reads
+from abupdate.build.project.settings import Settings
+from abupdate.tree import listing, scan
+
+
+def _named(source: Path, target: str | None) -> str:
+    """A tree, as mkosi's options take it."""
+    return f"{source}:{target}" if target else str(source)
+
+
+class Inputs:
+    def __init__(self, folder: Path, project: Path, settings: Settings, extras: list[dict[str, Any]]) -> None:
+        """`folder` is the workspace, which has abupdate's own sources, and takes the copies."""
+        self._folder = folder
+        configuration = project / "mkosi.conf"
+        self._ordinary = configuration.stat().st_mode if configuration.exists() else 0o644
+        checkout.warn_of_umask(self._ordinary)
+
+        self.extras = self._copies(extras, "extra-tree")
+        self._skeletons = self._copies(settings["SkeletonTrees"], "skeleton")
+        self.skeletons = [_named(*tree) for tree in self._skeletons]
+        # mkosi reads the last three again from their full paths, which it would split at a comma.
+        self._copied = {
+            "extra-tree": self.extras,
+            "sandbox-tree": self._copies(settings["SandboxTrees"], "sandbox-tree"),
+        }
+        for option, name in (
+            ("package-directory", "PackageDirectories"),
+            ("volatile-package-directory", "VolatilePackageDirectories"),
+        ):
+            self._copied[option] = self._copies([{"Source": path} for path in settings[name]], option)
+        for package in folder.glob("package-directory/*/*/*"):
+            os.utime(package, (0, 0), follow_symlinks=False)  # a new date would cost the cached layer
+
+        self._mounts = [(Path(tree["Source"]), tree["Target"]) for tree in settings["BuildSources"]]
+        ours = [(folder / name).resolve() for name in ("kit", "blocks")]
+        self._theirs = [number for number, (source, _) in enumerate(self._mounts) if source not in ours]
+        self._umask = checkout.umask_of([self._ordinary])
+        for number in self._theirs if self._umask else ():
+            (source, target), copy = self._mounts[number], folder / "sources" / str(number)
+            checkout.copy_sources(source, copy, self._umask, without=reads.PRODUCTS - {"abupdate.lock"})
+            self._mounts[number] = copy, target
+        self.sources = [self._mounts[number][0] for number in self._theirs]  # what scripts see of the project
+
+    def _copies(self, trees: list[dict[str, Any]], kind: str) -> list[tuple[Path, str]]:
+        copies = []
+        for number, tree in enumerate(trees):
+            source, target = Path(tree["Source"]).resolve(), tree.get("Target") or ""
+            copy = self._folder / kind / str(number) / re.sub(r"[^\w.-]", "_", source.name)
+            copy.parent.mkdir(parents=True)
+            hidden = checkout.copy_tree(source, copy, ordinary=self._ordinary, is_root=target in ("", "/"))
+            if kind in ("extra-tree", "skeleton"):
+                checkout.warn_of_hidden(hidden)
+            copies.append((copy, target))
+        return copies
+
+    def options(self) -> list[str]:
+        return [
+            f"--{option}={tree}"
+            for option, trees in self._copied.items()
+            for tree in ("", *(_named(*tree) for tree in trees))
+        ]
+
+    def source_options(self, views: Sequence[Path] = ()) -> list[str]:
+        """`views` take the place of `sources`."""
+        if not views and not self._umask:
+            return []
+        replaced = dict(zip(self._theirs, views, strict=False))
+        mounts = [_named(replaced.get(n, source), target) for n, (source, target) in enumerate(self._mounts)]
+        return [f"--build-sources={mount}" for mount in ("", *mounts)]
+
+    def below_packages(self) -> list[str]:
+        """A hash of each tree that is in place when packages are installed, with its links and modes."""
+        hashes = []
+        for copy, target in (*self._copied["sandbox-tree"], *self._skeletons):
+            lines = (listing.encode(entry._replace(mtime=0)) for entry in scan.scan(copy.parent)[1:])
+            hashes.append(f"{target} {listing.digest(b''.join(lines)).hex()}")
+        return hashes

@@ -1,0 +1,30 @@
+"""Counts visits in a database, which falls back with the release."""
+
+import os
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+from fastapi import FastAPI
+from fastapi.responses import HTMLResponse
+
+DATABASE = Path(os.environ.get("STATE_DIRECTORY", "."), "app.db")
+
+app = FastAPI()
+
+
+def query(statement: str) -> list[tuple[int]]:
+    with closing(sqlite3.connect(DATABASE)) as database, database:
+        database.execute("CREATE TABLE IF NOT EXISTS visits (time TEXT DEFAULT CURRENT_TIMESTAMP)")
+        return database.execute(statement).fetchall()
+
+
+@app.get("/api/visits")
+def visits() -> int:
+    return query("SELECT count(*) FROM visits")[0][0]
+
+
+@app.get("/", response_class=HTMLResponse)
+def page() -> str:
+    query("INSERT INTO visits DEFAULT VALUES")
+    return f"<!doctype html><title>App</title><h1>Hello</h1><p>Visits: {visits()}</p>"
