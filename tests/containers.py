@@ -16,7 +16,7 @@ from abupdate.host import tools
 from sites import free_port, listening
 from trees import put
 
-PACKAGES = ["apache2-utils", "ca-certificates", "crun", "docker-registry", "podman"]
+PACKAGES = ["apache2-utils", "ca-certificates", "crun", "docker-registry", "podman", "promtool"]
 LOGIN = base64.b64encode(b"maker:password").decode()
 _OCI, _DOCKER = "application/vnd.oci.image", "application/vnd.docker"
 

@@ -62,6 +62,7 @@ class Code(StrEnum):
     LOCK_MISMATCH = "lock-mismatch"
     BUILD_FAILED = "build-failed"
     VM_FAILED = "vm-failed"
+    NEEDS_QEMU = "needs-qemu"
 
 
 class Error(Exception):
@@ -81,6 +82,13 @@ class Error(Exception):
         self.hint = hint
         self.details = details or {}  # further fields for JSON
         self.code = code or self.code
+
+    def as_json(self) -> dict[str, Any]:
+        return {"result": "error", "code": self.code, "error": str(self), "hint": self.hint, **self.details}
+
+
+def interrupted() -> Error:
+    return Error("interrupted", hint="Run the command again to finish the job.", code=Code.INTERRUPTED)
 
 
 class Outage(Error):

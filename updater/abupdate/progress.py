@@ -7,6 +7,20 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 Advance = Callable[[int], None]
+Listener = Callable[[dict[str, object]], None]
+
+_LISTENERS_PACE = 0.5  # seconds
+_listeners: list[Listener] = []
+
+
+@contextmanager
+def heard_by(listener: Listener) -> Iterator[None]:
+    """Gives it each step as an event, at the start, at the end, and twice a second between."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
 
 
 def format_size(size: int) -> str:
@@ -39,7 +53,11 @@ def step(label: str, total: int) -> Iterator[Advance]:
     """Shows a step of `total` bytes. The caller reports each amount done."""
     terminal = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
     done = 0
-    shown = time.monotonic()
+    shown = told = time.monotonic()
+
+    def tell(amount: int) -> None:
+        for listener in _listeners if total else ():
+            listener({"event": "progress", "phase": label.split()[0].lower(), "done": amount, "total": total})
 
     def show() -> None:
         if terminal:
@@ -49,8 +67,11 @@ def step(label: str, total: int) -> Iterator[Advance]:
             say(f"{label}: {done * 100 // total}% of {format_size(total)}")
 
     def advance(size: int) -> None:
-        nonlocal done, shown
+        nonlocal done, shown, told
         done = min(total, done + size)
+        if _listeners and time.monotonic() - told >= _LISTENERS_PACE:
+            told = time.monotonic()
+            tell(done)
         if total and time.monotonic() - shown >= (0.1 if terminal else 5):
             shown = time.monotonic()
             show()
@@ -58,7 +79,9 @@ def step(label: str, total: int) -> Iterator[Advance]:
     if total:
         show() if terminal else say(f"{label} {format_size(total)}")
     try:
+        tell(0)
         yield advance
+        tell(total)
         if total and terminal:
             done = total
             show()

@@ -9,7 +9,7 @@ import pytest
 import services
 from abupdate.device.lifecycle import supervisor
 from abupdate.errors import Error
-from abupdate.fleet import offers
+from abupdate.fleet import offers, unattended
 from abupdate.fleet.server import Server, trouble
 from abupdate.fleet.step import Request
 from abupdate.signing import keys
@@ -86,6 +86,19 @@ def test_a_fallback_is_reported_with_its_reason(card, hawkbit, target, releases)
     assert card.follow().result.value == "nothing-to-do"
     hawkbit.assign(target, releases.bundle(2))
     assert card.follow().result.value == "reboot-needed"
+
+
+def test_a_timer_that_only_checks_still_answers_and_reports(card, hawkbit, target, releases):
+    settings = card.root / "etc/abupdate/abupdate.conf"
+    settings.write_text(f"{settings.read_text()}Automatic=check\n")
+    replaced, action = (hawkbit.assign(target, releases.bundle(number)) for number in (3, 2))
+    assert not unattended.step(card.this_boot)
+    assert (card.status()["last_check"]["version"], card.states()) == ("2", {"1": "committed"})
+    assert state_of(hawkbit, replaced) == ("canceled", False)
+    card.follow()
+    assert (card.boot(), card.commit()) == (2, "done")
+    unattended.step(card.this_boot)
+    assert state_of(hawkbit, action) == ("finished", False)
 
 
 def test_download_only(card, hawkbit, target, releases):

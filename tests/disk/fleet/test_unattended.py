@@ -3,6 +3,7 @@
 import pytest
 
 from abupdate.device import checkup, verify
+from abupdate.errors import Error
 from abupdate.fleet import unattended
 from abupdate.process import BASE_ENVIRONMENT
 from trees import noise, put
@@ -121,3 +122,24 @@ def test_nothing_ends_the_chain_of_timers(card, site, manager):
     with pytest.raises(FileNotFoundError):
         unattended.run(boot)
     expect_timer(manager)
+
+
+@pytest.mark.parametrize("automatic", ["check", "download"])
+def test_the_timer_can_leave_the_installation_to_the_application(card, site, publish, tmp_path, automatic):
+    card.configure(Channel=f"{site.url}/stable", Automatic=automatic)
+    put(
+        card.root,
+        "etc/abupdate/hooks.d/log",
+        f"#!/bin/sh\n[ $1 != after-check ] || echo $2 >>{tmp_path}/log\n",
+        0o755,
+    )
+    with pytest.raises(Error, match="404"):
+        unattended.step(card.this_boot)
+    publish(2)
+    assert not unattended.step(card.this_boot)
+    last = card.status()["last_check"]
+    assert (last["result"], last["version"], card.states()) == ("update-available", "2", {"1": "committed"})
+    assert (tmp_path / "log").read_text() == "1\n1\n"
+    assert bool(list(card.run.glob("data/downloads/*/" + "?" * 64))) == (automatic == "download")
+    card.follow()
+    assert unattended.step(card.this_boot)

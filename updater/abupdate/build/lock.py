@@ -11,7 +11,7 @@ from abupdate.errors import Code, Error
 FILE = "abupdate.lock"
 FORMAT = 1
 # What the first release did not have. A lock need not hold these to be up to date.
-_LATER = {"groups": {"gpio", "i2c", "spi"}, "partitions": {"firmware"}}
+_LATER = {"groups": {"gpio", "i2c", "spi", "abupdate-read", "abupdate-act"}, "partitions": {"firmware"}}
 
 
 @dataclass

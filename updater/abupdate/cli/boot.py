@@ -1,5 +1,6 @@
 """The steps that a device's initrd and systemd units run."""
 
+import sys
 from argparse import Namespace
 
 from abupdate import progress
@@ -77,7 +78,23 @@ def _scrub(boot: ThisBoot) -> None:
     metrics.renew(boot)
 
 
+def _api(boot: ThisBoot) -> None:
+    from abupdate.api import server
+    from abupdate.fleet import proxies
+
+    proxies.adopt_exported(boot.root)
+    server.serve(boot, server.from_systemd())
+
+
+def _receive_push(boot: ThisBoot) -> None:
+    from abupdate.fleet import push
+
+    push.receive(boot, sys.stdin, sys.stdout)
+
+
 _STEPS = {
+    "api": _api,
+    "receive-push": _receive_push,
     "supervise": _supervise,
     "run-checks": _run_checks,
     "explain-reset": _explain_reset,

@@ -1,52 +1,39 @@
 """The verbs for a device's releases."""
 
+import os
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
-from abupdate import process, progress
+from abupdate import process
 from abupdate.cli import report
-from abupdate.device import attach
 from abupdate.device.model import Device
 from abupdate.device.outcome import Outcome, Result
 from abupdate.device.thisboot import ThisBoot
 from abupdate.errors import Code, Error
+from abupdate.fleet import verbs
 from abupdate.fleet.step import Request
 
 
-@contextmanager
-def attached(args: Namespace, *, write: bool) -> Iterator[Device]:
-    with (
-        attach.disk(args.disk, write=write)
-        if args.disk
-        else attach.running(ThisBoot(), write=write) as device
-    ):
-        for mistake in device.ignored_settings if write else ():
-            progress.warn(mistake)
-        try:
-            yield device
-        finally:
-            if write and device.boot:
-                from abupdate.fleet import metrics
+def _target(args: Namespace) -> verbs.Target:
+    return args.disk or ThisBoot()
 
-                metrics.write(device)
+
+def attached(args: Namespace, *, write: bool) -> AbstractContextManager[Device]:
+    return verbs.attached(_target(args), write=write)
 
 
 def finish(args: Namespace, outcome: Outcome) -> None:
-    data = {"result": outcome.result.value, "version": outcome.version, **outcome.figures}
-    report.result(data, [outcome.message], as_json=args.json)
+    report.result(outcome.as_json(), [outcome.message], as_json=args.json)
     wanted = getattr(args, "reboot", False) and not getattr(args, "dry_run", False)
     if wanted and outcome.result is Result.REBOOT_NEEDED:
         process.run("systemctl", "reboot")
 
 
 def apply(args: Namespace) -> None:
-    from abupdate.fleet import by_hand
-
     if args.source is None:
         if args.allow_downgrade:
             raise Error(
@@ -54,47 +41,22 @@ def apply(args: Namespace) -> None:
                 hint="Name the bundle as SOURCE.",
                 code=Code.INVALID_ARGUMENT,
             )
-        _follow(args, Request(args.dry_run, args.retry, args.download_only))
+        finish(args, verbs.follow(_target(args), Request(args.dry_run, args.retry, args.download_only)))
         return
-    process.lower_priority()
     options = {name: getattr(args, name) for name in ("retry", "allow_downgrade", "dry_run", "download_only")}
-    with attached(args, write=not args.dry_run) as device:
-        outcome = by_hand.apply(device, args.source, **options)
-    finish(args, outcome)
+    finish(args, verbs.apply(_target(args), args.source, **options))
 
 
 def check(args: Namespace) -> None:
-    _follow(args, Request(look=True))
-
-
-def _follow(args: Namespace, request: Request) -> None:
-    from abupdate.fleet.server import Server
-
-    process.lower_priority()
-    # Even a look is written down, so that no older index is taken afterwards.
-    with attached(args, write=True) as device:
-        outcome = Server(device).follow(request).outcome
-    finish(args, outcome)
+    finish(args, verbs.follow(_target(args), Request(look=True)))
 
 
 def commit(args: Namespace) -> None:
-    from abupdate.device.lifecycle import supervisor
-    from abupdate.device.lifecycle.commit import commit
-
-    with attached(args, write=False) as device:
-        if device.boot and not args.force:
-            supervisor.await_verdict(device.boot)
-    with attached(args, write=True) as device:
-        outcome = commit(device, force=args.force)
-    finish(args, outcome)
+    finish(args, verbs.commit(_target(args), force=args.force))
 
 
 def rollback(args: Namespace) -> None:
-    from abupdate.device.lifecycle.rollback import rollback
-
-    with attached(args, write=True) as device:
-        outcome = rollback(device, args.version, with_data=args.with_data)
-    finish(args, outcome)
+    finish(args, verbs.rollback(_target(args), args.version, with_data=args.with_data))
 
 
 def run(args: Namespace) -> None:
@@ -108,19 +70,25 @@ def run(args: Namespace) -> None:
     finish(args, outcome)
 
 
-def status(args: Namespace) -> None:
-    from abupdate.device.status import status
+def _read(args: Namespace, verb: Callable[[verbs.Target], dict[str, Any]]) -> dict[str, Any]:
+    if os.geteuid() and not args.disk and ThisBoot().folder.is_dir():
+        from abupdate.api import client
 
-    with attached(args, write=False) as device:
-        data = status(device)
+        return client.get(f"/{verb.__name__}")
+    return verb(_target(args))
+
+
+def status(args: Namespace) -> None:
+    data = _read(args, verbs.status)
     report.result(data, report.table(_status_rows(data)), as_json=args.json)
 
 
 def history(args: Namespace) -> None:
-    with attached(args, write=False) as device:
-        transitions = device.state.history
-    lines = [f"{t.time}  {t.version:12} {t.event:11} {t.reason or ''}".rstrip() for t in transitions]
-    data = {"history": list(map(asdict, transitions))}
+    data = _read(args, verbs.history)
+    lines = [
+        f"{t['time']}  {t['version']:12} {t['event']:11} {t['reason'] or ''}".rstrip()
+        for t in data["history"]
+    ]
     report.result(data, lines or ["Nothing has happened to a release yet."], as_json=args.json)
 
 
@@ -169,4 +137,8 @@ def _status_rows(data: dict[str, Any]) -> Iterator[tuple[str, object]]:
             "Last check",
             f"{time.strftime('%Y-%m-%d %H:%M', time.localtime(last['time']))}: {last['message']}",
         )
+    yield "Reboots", f"are held back for {data['reboot_hold']} s" if data["reboot_hold"] else None
+    if pushed := data["pushed"]:
+        more = f" and {len(pushed) - 3} more" if pushed[3:] else ""
+        yield "Pushed", f"{', '.join(pushed[:3])}{more}, until the next boot"
     yield from (("Warning", warning) for warning in data["warnings"])

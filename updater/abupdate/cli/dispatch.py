@@ -8,12 +8,13 @@ import signal
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import nullcontext
 from types import FrameType
 
-from abupdate import log
+from abupdate import log, progress
 from abupdate.cli import report, streams
 from abupdate.cli.parser import make_parser
-from abupdate.errors import Code, Error, explain
+from abupdate.errors import Code, Error, explain, interrupted
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # How the loader of libraries, threads and zstd say it, none of which raises MemoryError.
@@ -76,7 +77,9 @@ def dispatch(argv: Sequence[str] | None) -> int:
             _on_signals(_stop)
             args = make_parser().parse_args(argv)
             log.debugging, as_json = args.debug, getattr(args, "json", False)
-            _run_verb(args)
+            report.as_lines = getattr(args, "json_lines", False)
+            with progress.heard_by(report.event) if report.as_lines else nullcontext():
+                _run_verb(args)
         except SystemExit as end:
             if end.code:
                 raise
@@ -90,10 +93,7 @@ def dispatch(argv: Sequence[str] | None) -> int:
     except _Stopped as stopped:
         _on_signals(signal.SIG_DFL)
         log.causes(stopped)
-        report.failure(
-            Error("interrupted", hint="Run the command again to finish the job.", code=Code.INTERRUPTED),
-            as_json=as_json,
-        )
+        report.failure(interrupted(), as_json=as_json)
         signal.raise_signal(stopped.args[0])
     gc.freeze()  # spares the search for cycles at exit
     return 0

@@ -4,14 +4,20 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from abupdate import progress
+from abupdate import JSON_FORMAT, progress
 from abupdate.errors import Error, printable
 
-JSON_FORMAT = 1
+as_lines = False  # --json-lines
+
+
+def event(data: Mapping[str, object]) -> None:
+    print(json.dumps({"format": JSON_FORMAT, **data}), flush=True)
 
 
 def result(data: Mapping[str, object], lines: Iterable[str], *, as_json: bool) -> None:
-    if as_json:
+    if as_lines:
+        event({"event": "result", **data})
+    elif as_json:
         print(json.dumps({"format": JSON_FORMAT, **data}, indent=2), flush=True)
     else:
         for line in lines:
@@ -32,8 +38,4 @@ def failure(error: Error, *, as_json: bool) -> None:
     progress.say(f"abupdate: {printable(str(error))}")
     if error.hint:
         progress.say(printable(error.hint))
-    result(
-        {"result": "error", "code": error.code, "error": str(error), "hint": error.hint, **error.details},
-        [],
-        as_json=as_json,
-    )
+    result(error.as_json(), [], as_json=as_json)

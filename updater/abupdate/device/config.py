@@ -21,10 +21,12 @@ class Config(NamedTuple):
     download_reserve: int = 256 * 1024**2
     keep_set_aside: int = 0
     allow_run: bool = False
+    allow_push: bool = False
     setup_file: bool = True
     channel: str = ""
     hawkbit: str = ""
     device_id: str = ""
+    automatic: str = "install"
     check_interval: int = 6 * 3600
     reboot_window: parsing.WeeklyTimes = ()
     network_check: bool = True
@@ -71,6 +73,12 @@ def _token_kind(text: str) -> str:
     return kinds[name]
 
 
+def _automatic(text: str) -> str:
+    if text.lower() not in ("check", "download", "install"):
+        raise ValueError("check, download or install")
+    return text.lower()
+
+
 def _limit(text: str) -> int:
     return parsing.size(text.removesuffix("/s") or "0")
 
@@ -98,10 +106,12 @@ _SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "DownloadReserve": ("download_reserve", parsing.size),
     "KeepSetAside": ("keep_set_aside", lambda text: _at_least(1, parsing.count)(text) if text else 0),
     "AllowRun": ("allow_run", parsing.boolean),
+    "AllowPush": ("allow_push", parsing.boolean),
     "SetupFile": ("setup_file", parsing.boolean),
     "Channel": ("channel", _like(_URL, "a URL that ends with the channel, as https://example.com/stable")),
     "HawkBit": ("hawkbit", _like(_URL, "a URL that ends with the tenant, as https://example.com/DEFAULT")),
     "DeviceID": ("device_id", _like(r"\w[\w.:@+-]{0,255}", "a name of letters, digits and . _ : @ + -")),
+    "Automatic": ("automatic", _automatic),
     "CheckInterval": ("check_interval", _at_least(10, parsing.seconds)),
     "RebootWindow": ("reboot_window", parsing.weekly_times),
     "NetworkCheck": ("network_check", parsing.boolean),
@@ -133,8 +143,8 @@ def _apply(config: Config, name: str, number: int, line: str) -> Config:
         raise mistake(f"cannot read {_start_of(line)}", "Write Setting=value, under [Update].")
     if not (setting := next((known for known in _SETTINGS if known.lower() == key.lower()), None)):
         raise mistake(f"unknown setting {_start_of(key)}", f"There are: {', '.join(_SETTINGS)}.")
-    if setting == "AllowRun" and name == f"/{LOCAL_FILE}":
-        raise mistake("only a release may set AllowRun", f"It belongs in /{RELEASE_FILE}.")
+    if setting in ("AllowRun", "AllowPush") and name == f"/{LOCAL_FILE}":
+        raise mistake(f"only a release may set {setting}", f"It belongs in /{RELEASE_FILE}.")
     field, convert = _SETTINGS[setting]
     try:
         return config._replace(**{field: convert(parsing.unquoted(value))})

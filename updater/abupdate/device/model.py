@@ -1,7 +1,7 @@
 """A device, as the life cycle sees it."""
 
 import posixpath
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -40,7 +40,13 @@ class Device:
         return state.load(self.state_folder)
 
     def save_state(self) -> None:
+        stored = state.load(self.state_folder).history
         state.save(self.state_folder, self.state)
+        if self.boot and (new := [item for item in self.state.history if item not in stored]):
+            from abupdate.device import events  # not for `status`
+
+            for transition in new:
+                events.publish(self.boot, {"event": "history", "entry": asdict(transition)})
 
     @cached_property
     def _settings(self) -> tuple[Config, list[str]]:

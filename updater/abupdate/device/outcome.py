@@ -18,3 +18,6 @@ class Outcome(NamedTuple):
     version: str
     message: str
     figures: Mapping[str, int] = MappingProxyType({})
+
+    def as_json(self) -> dict[str, object]:
+        return {"result": self.result.value, "version": self.version, **self.figures}

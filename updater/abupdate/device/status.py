@@ -4,7 +4,7 @@ from typing import Any
 
 from abupdate import log
 from abupdate.boot.deployment import Deployment, DeploymentState
-from abupdate.device import reset
+from abupdate.device import hold, pushed, reset
 from abupdate.device.model import Device
 from abupdate.device.outcome import Result
 from abupdate.device.state import Failure
@@ -83,5 +83,7 @@ def status(device: Device) -> dict[str, Any]:
         "scrub": scrub.last(device),
         "disk_errors": scrub.counters(device),
         "last_check": device.boot and device.boot.last_check,
+        "reboot_hold": hold.seconds_left(device.boot) if device.boot else 0,
+        "pushed": pushed.paths(device.boot) if device.boot else [],
         "warnings": [*(device.boot.warnings().values() if device.boot else ()), *device.ignored_settings],
     }

@@ -71,9 +71,9 @@ class ThisBoot(NamedTuple):
         """Names the health check that is running, or has failed."""
         return self.folder / "check"
 
-    def note_check(self, result: str, message: str) -> None:
+    def note_check(self, result: str, message: str, version: str | None = None) -> None:
         """What came of asking the server."""
-        values = {"time": int(time.time()), "result": result, "message": message}
+        values = {"time": int(time.time()), "result": result, "message": message, "version": version}
         (path := self.folder / "last-check").touch(0o600)
         path.write_text(json.dumps(values))
 

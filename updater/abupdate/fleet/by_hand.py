@@ -1,26 +1,35 @@
 """Updates that do not come from the device's server: a bundle that someone names, or `abupdate run`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from abupdate import log
+from abupdate.device import events
 from abupdate.device.install.apply import Options, apply_bundle
 from abupdate.device.model import Device
 from abupdate.device.outcome import Outcome, Result
 from abupdate.fleet import routes
 from abupdate.fleet.sources import authenticated
+from abupdate.release.source import Source
 
 
-def apply(device: Device, source: str, **options: bool) -> Outcome:
-    with authenticated(device, source) as bundle:
-        outcome = apply_bundle(device, bundle, Options(**options), partial(_reaches_server, device))
-    return _noted(device, outcome)
+def apply(device: Device, source: str | Source, **options: bool) -> Outcome:
+    def work() -> Outcome:
+        with authenticated(device, source) as bundle:
+            return apply_bundle(device, bundle, Options(**options), partial(_reaches_server, device))
+
+    return _noted(device, _announced(device, work))
 
 
 def apply_first(device: Device, release_id: str, sources: Sequence[str]) -> Outcome:
     """From the first of a release's files that serves."""
     files = [routes.Route(source) for source in sources]
-    return _noted(device, routes.take(device, release_id, files, Options(), partial(_reaches_server, device)))
+    work = partial(routes.take, device, release_id, files, Options(), partial(_reaches_server, device))
+    return _noted(device, _announced(device, work))
+
+
+def _announced(device: Device, work: Callable[[], Outcome]) -> Outcome:
+    return events.announced(device.boot if device.locked else None, work, lambda outcome: outcome)
 
 
 def _noted(device: Device, outcome: Outcome) -> Outcome:

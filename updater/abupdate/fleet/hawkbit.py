@@ -52,6 +52,7 @@ class Session:
 
     def __init__(self, device: Device, request: Request) -> None:
         self._device, self._request = device, request
+        self._is_passive = request.look and not request.tends
         self._unseen: Error | None = None  # why an artifact could not be looked at just now
         self._ddi = connect(device, network.http_settings(device))
 
@@ -70,14 +71,14 @@ class Session:
 
     def _act(self, poll: Poll) -> Step:
         device = self._device
-        if poll.cancellation is not None and not self._request.look:
+        if poll.cancellation is not None and not self._is_passive:
             self._cancel(poll.cancellation)
             poll = self._ddi.poll()  # a new assignment cancels the one before it
         if poll.deployment is not None:
             return self._deploy(poll.deployment, self._ddi.deployment(poll.deployment))
         if poll.cancellation is not None:
             return self._rest("hawkBit is cancelling an action.")
-        if not self._request.look:
+        if not self._is_passive:
             self._forget()  # the server has closed it without asking
         why = "" if poll.confirmation is None else " An action waits for a confirmation."
         return self._rest(f"hawkBit has nothing for release {device.running.version}.{why}")
@@ -144,8 +145,9 @@ class Session:
         return "hawkBit knows"
 
     def _deploy(self, number: int, deployment: Deployment) -> Step:
-        device = self._device
-        if self._request.look:
+        device, action = self._device, self._device.state.action
+        is_under_way = action and action.number == number and action.started
+        if self._request.look and (self._is_passive or not is_under_way):
             header, files = self._choose(deployment)
             options = apply.Options(retry=True, dry_run=True)
             outcome = routes.take(device, header.id, files, options, server_answered)

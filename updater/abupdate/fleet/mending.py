@@ -1,6 +1,9 @@
 """Mending the running release from the channel, once the scrub has found it damaged."""
 
+from functools import partial
+
 from abupdate import progress
+from abupdate.device import events
 from abupdate.device.install import apply, repair
 from abupdate.device.model import Device
 from abupdate.device.outcome import Outcome, Result
@@ -36,7 +39,8 @@ def _from_channel(device: Device) -> Outcome | None:
         if release.id == device.running.id:
             source = web.beside(channel._url(device), release.file)
             with authenticated(device, source, size=release.size) as bundle:
-                return repair.repair(device, bundle, server_answered)
+                work = partial(repair.repair, device, bundle, server_answered)
+                return events.announced(device.boot, work, lambda outcome: outcome)
     return None
 
 

@@ -35,6 +35,8 @@ def _families(data: dict[str, Any]) -> Iterator[tuple[str, str, _Samples]]:
     if check:
         yield "last_check_timestamp_seconds", "When the server was last asked.", plain(check["time"])
         yield "last_check_success", "Whether that ended without an error.", plain(check["result"] != "error")
+    available = bool(check) and check["result"] == "update-available"
+    yield "update_available", "Whether the last check found a release, and left it.", plain(available)
     found = [({"partition": name}, result["errors"]) for name, result in scrub["partitions"].items()]
     yield "scrub_errors", "Errors that the last scrub found.", found
     counters = [

@@ -2,9 +2,10 @@
 
 import time
 from dataclasses import replace
+from functools import partial
 
 from abupdate import log, progress
-from abupdate.device import attach
+from abupdate.device import attach, events, hooks
 from abupdate.device.lifecycle import health, trial
 from abupdate.device.model import Device
 from abupdate.device.thisboot import ThisBoot
@@ -24,6 +25,9 @@ class Server:
         self.interval = device.config.check_interval
 
     def follow(self, request: Request) -> Step:
+        return events.announced(self._device.boot, partial(self._follow, request), lambda step: step.outcome)
+
+    def _follow(self, request: Request) -> Step:
         device, session = self._device, None
         try:
             if device.config.hawkbit:
@@ -34,13 +38,14 @@ class Server:
             raise
         finally:
             self.interval = (session and session.interval) or self.interval
-        self._note(step.outcome.result.value, step.outcome.message)
+        self._note(step.outcome.result.value, step.outcome.message, step.outcome.version)
         return step
 
-    def _note(self, result: str, message: str) -> None:
+    def _note(self, result: str, message: str, version: str | None = None) -> None:
         if boot := self._device.boot:
             with log.ignoring("noting the check", OSError):
-                boot.note_check(result, message)
+                boot.note_check(result, message, version)
+            hooks.run_after(self._device, "after-check", self._device.running.version)
 
 
 def trouble(device: Device) -> str | None:

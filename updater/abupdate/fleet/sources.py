@@ -7,13 +7,13 @@ from abupdate.device import trust
 from abupdate.device.model import Device
 from abupdate.fleet import network
 from abupdate.release.bundle import Bundle, open_bundle
-from abupdate.release.source import is_web
+from abupdate.release.source import Source, is_web
 from abupdate.signing import keys
 
 
 @contextmanager
-def authenticated(device: Device, source: str, *, size: int = 0) -> Iterator[Bundle]:
-    http = network.http_settings(device) if is_web(source) else None
+def authenticated(device: Device, source: str | Source, *, size: int = 0) -> Iterator[Bundle]:
+    http = network.http_settings(device) if isinstance(source, str) and is_web(source) else None
     try:
         with open_bundle(source, trust.current(device), http, size=size) as bundle:
             yield bundle

@@ -9,6 +9,7 @@ class Request(NamedTuple):
     look: bool = False  # only say what is on offer
     retry: bool = False
     download_only: bool = False
+    tends: bool = False  # even as a look, it answers hawkBit about an action that is under way
 
 
 def server_answered() -> bool:

@@ -6,7 +6,7 @@ import time
 from typing import TYPE_CHECKING
 
 from abupdate import parsing, process, progress
-from abupdate.device import attach, state
+from abupdate.device import attach, hold, state
 from abupdate.device.config import Config
 from abupdate.device.housekeeping import housekeeping
 from abupdate.device.lifecycle import boot_sets
@@ -126,6 +126,8 @@ def _follow_or_mend(device: Device, server: "Server") -> Step:
     """A newer release comes first, since it replaces the damaged one."""
     from abupdate.fleet import mending
 
+    if (automatic := device.config.automatic) != "install":
+        return server.follow(Request(look=automatic == "check", download_only=True, tends=True))
     try:
         taken = server.follow(Request())
     except Outage:
@@ -164,6 +166,8 @@ def reboot(device: Device) -> float:
     # Without these, nothing would count the tries.
     if {"state", "one-shot"} & set(device.boot.warnings()):
         return _hold(device, "the trial could repeat for ever", float("inf"))
+    if left := hold.seconds_left(device.boot):
+        return _hold(device, "an application holds it back", min(left, _WHILE_INHIBITED))
     if holders := inhibitors():
         return _hold(device, f"it is inhibited by {printable(', '.join(holders))}", _WHILE_INHIBITED)
     progress.say("Rebooting")
@@ -174,9 +178,10 @@ def reboot(device: Device) -> float:
 def _hold(device: Device, why: str, seconds: float) -> float:
     assert device.boot
     is_for_set = not device.staged and boot_sets.waits_for_reboot(device)
-    what = "The boot set" if is_for_set else f"Release {(device.staged or device.default).version}"
+    version = (device.staged or device.default).version
+    what = "The boot set" if is_for_set else f"Release {version}"
     progress.say(message := f"{what} waits for the reboot: {why}.")
-    device.boot.note_check("reboot-needed", message)
+    device.boot.note_check("reboot-needed", message, version)
     return seconds
 
 

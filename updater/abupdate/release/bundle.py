@@ -113,14 +113,18 @@ def _end(pieces: list[Piece]) -> int:
 
 @contextmanager
 def open_bundle(
-    location: str, trusted: Collection[bytes] | None, link: HttpSettings | None = None, *, size: int = 0
+    location: str | Source,
+    trusted: Collection[bytes] | None,
+    link: HttpSettings | None = None,
+    *,
+    size: int = 0,
 ) -> Iterator[Bundle]:
     """With `trusted` None, nothing vouches for the bundle: that is for a workstation's own files only.
 
     A small bundle whose `size` is known takes one request.
     """
     link = link or HttpSettings()
-    with closing(open_source(location, link)) as source:
+    with closing(open_source(location, link) if isinstance(location, str) else location) as source:
         if 0 < size <= _BRIDGE:
             source.read(0, size)
         yield Bundle(source, trusted, link)
