@@ -19,9 +19,11 @@ PACKAGE = CHECKOUT / "updater/abupdate"
 LAYERS = [
     "cli",
     "vm",
+    "remote",
     "build",
     "host",
     "pi",
+    "api",
     "fleet",
     "device",
     "boot",
@@ -34,7 +36,7 @@ LAYERS = [
 ]
 MAY_IMPORT = {name: set(LAYERS[at + 1 :]) for at, name in enumerate(LAYERS)}
 
-NOT_SHIPPED = {"build", "host", "pi", "vm"}
+NOT_SHIPPED = {"build", "host", "pi", "remote", "vm"}
 MODULES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
         path.read_text()

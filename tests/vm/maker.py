@@ -7,7 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+from abupdate.build.deltas.writer import write_delta
 from abupdate.host import cache
+from abupdate.release.bundle import open_bundle
+from abupdate.release.opening import reader_of
+from abupdate.signing import keys
+from trees import put
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -51,3 +56,29 @@ def edit(path, old, new):
     text = path.read_text()
     assert old in text
     path.write_text(text.replace(old, new))
+
+
+class Project:
+    def __init__(self, scratch, template):
+        self.folder, (self.environment, _) = scratch / "app", install(scratch)
+        run("abupdate", "init", self.folder, "--template", template, env=self.environment)
+
+    def build(self, version, *options):
+        return build(self.folder, self.environment, version, *options)
+
+    def bundle(self, version):
+        return self.folder / f"mkosi.output/app_{version}.abu"
+
+    def files(self, version):
+        with open_bundle(str(self.bundle(version)), None) as bundle:
+            return {entry.path.decode(): entry for entry in reader_of(bundle).manifest.entries}
+
+    def delta(self, old, new):
+        key = keys.load_private(self.folder / ".abupdate/development.key")
+        write_delta(self.bundle(old), self.bundle(new), self.folder / "delta.abu", [key])
+        return (self.folder / "delta.abu").stat().st_size
+
+    def test(self, more):
+        """Runs the project's own test, with further lines at its end."""
+        put(self.folder, "test_rollback.py", (self.folder / "test_rollback.py").read_text() + more)
+        assert "1 passed" in run(sys.executable, "-m", "pytest", cwd=self.folder, env=self.environment)

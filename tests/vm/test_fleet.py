@@ -89,7 +89,12 @@ def test_a_device_left_alone_updates_and_falls_back_and_is_then_rolled_back(conn
     with site.serve():
         device = connected(site.port)
         configure(device, Channel=CHANNEL, CheckInterval="15s", RebootWindow="always", Tries=1)
-        write(device, "/etc/abupdate/hooks.d/log", '#!/bin/sh\necho "$@" >>/var/lib/heard\n', "755")
+        write(
+            device,
+            "/etc/abupdate/hooks.d/log",
+            '#!/bin/sh\n[ $1 = after-check ] || echo "$@" >>/var/lib/heard\n',
+            "755",
+        )
         device.run("systemctl", "start", "--no-block", "abupdate-auto")
 
         # From here on, the device is only watched, until the rollback.

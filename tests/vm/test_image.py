@@ -36,6 +36,18 @@ def test_the_first_boot(running, image):
     assert (mbr[450], mbr[466]) == (0x0C, 0xEE)
     assert device.shell("head -c 512 /dev/vda | od -An -v -tx1 | tr -d ' \n'").output == mbr.hex()
 
+    assert device.run("systemctl", "is-active", "abupdate-api.service", check=False).output == "inactive\n"
+    user = ["setpriv", "--reuid=daemon", "--regid=daemon"]
+    seen = device.run(*user, "--groups=abupdate-read", "abupdate", "status", "--json").output
+    assert json.loads(seen) == device.status()
+    assert (
+        "the group abupdate-read"
+        in device.run(*user, "--clear-groups", "abupdate", "status", check=False).errors
+    )
+    assert device.run(
+        *user, "--groups=abupdate-read", "test", "-w", "/run/abupdate-api/act.sock", check=False
+    ).status
+
     assert len(device.run("cat", "/etc/machine-id").output.strip()) == 32
     offered = device.run("ssh-keyscan", "-T", "120", "-t", "ed25519", "127.0.0.1").output.split()[-1]
     assert offered in device.run("cat", "/run/abupdate/state/ssh_host_ed25519_key.pub").output
@@ -48,6 +60,7 @@ def test_no_secret_or_identity_is_baked_in(built, image_key):
     assert not list(tree.rglob("ssh_host_*"))
     assert not list(tree.rglob("random-seed"))
     assert not (tree / "work").exists()
+    assert "AllowPush=yes" not in (tree / "usr/lib/abupdate/abupdate.conf").read_text()
     for line in (tree / "etc/shadow").read_text().splitlines():
         assert line.split(":")[1] in ("*", "!", "!*")
     assert [key.read_text() for key in tree.glob("usr/lib/abupdate/keys/*")] == [
@@ -55,7 +68,7 @@ def test_no_secret_or_identity_is_baked_in(built, image_key):
     ]
     shipped = {path.name for path in tree.glob("usr/lib/python3/dist-packages/abupdate/*")}
     assert "device" in shipped
-    assert not shipped & {"build", "host", "pi", "vm"}
+    assert not shipped & {"build", "host", "pi", "remote", "vm"}
 
 
 @pytest.mark.strategy("snapshot")

@@ -1,42 +1,11 @@
 """Each template builds, changes, builds again and passes its own test, with abupdate from a wheel."""
 
-import sys
 import time
 
 import pytest
 
-from abupdate.build.deltas.writer import write_delta
-from abupdate.release.bundle import open_bundle
-from abupdate.release.opening import reader_of
-from abupdate.signing import keys
 from trees import put
-from vm.maker import build, edit, install, run
-
-
-class Project:
-    def __init__(self, scratch, template):
-        self.folder, (self._environment, _) = scratch / "app", install(scratch)
-        run("abupdate", "init", self.folder, "--template", template, env=self._environment)
-
-    def build(self, version, *options):
-        return build(self.folder, self._environment, version, *options)
-
-    def bundle(self, version):
-        return self.folder / f"mkosi.output/app_{version}.abu"
-
-    def files(self, version):
-        with open_bundle(str(self.bundle(version)), None) as bundle:
-            return {entry.path.decode(): entry for entry in reader_of(bundle).manifest.entries}
-
-    def delta(self, old, new):
-        key = keys.load_private(self.folder / ".abupdate/development.key")
-        write_delta(self.bundle(old), self.bundle(new), self.folder / "delta.abu", [key])
-        return (self.folder / "delta.abu").stat().st_size
-
-    def test(self, more):
-        """Runs the project's own test, with further lines at its end."""
-        put(self.folder, "test_rollback.py", (self.folder / "test_rollback.py").read_text() + more)
-        assert "1 passed" in run(sys.executable, "-m", "pytest", cwd=self.folder, env=self._environment)
+from vm.maker import Project, edit
 
 
 @pytest.mark.full

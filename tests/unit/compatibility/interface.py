@@ -20,7 +20,7 @@ def verb(parser):
             found["verbs"] = {name: verb(sub) for name, sub in action.choices.items()}
             continue
         about = {
-            "values": action.nargs,
+            "values": None if action.nargs == "?" and not action.option_strings else action.nargs,
             "repeats": isinstance(action, argparse._AppendAction),
             "choices": dict.fromkeys(action.choices or ()),
             "default": str(action.default),
@@ -28,9 +28,11 @@ def verb(parser):
         found["options"] |= dict.fromkeys(action.option_strings, about)
         if not action.option_strings:
             found["positionals"][len(found["positionals"])] = about
-        if action.required:
-            found["required"].append(action.option_strings or "a positional")
-    return found
+        if action.required and action.option_strings:
+            found["required"].append(action.option_strings)
+    # As a set, so that a positional may become optional, and none may become required.
+    needed = sum(action.required and not action.option_strings for action in parser._actions)
+    return found | {"enough positionals": dict.fromkeys(range(needed, 10))}
 
 
 def signature(function):
@@ -47,7 +49,9 @@ def member(value):
     if inspect.isfunction(value):
         return signature(value)
     if inspect.isclass(value):
-        own = {name: item for name, item in vars(value).items() if name == "__init__" or name[0] != "_"}
+        ours = [kind for kind in reversed(value.__mro__) if kind.__module__.startswith("abupdate.")]
+        members = (pair for kind in ours for pair in vars(kind).items())
+        own = {name: item for name, item in members if name == "__init__" or name[0] != "_"}
         found = {name: member(item) for name, item in own.items()}
         if inspect.isfunction(start := own.get("__init__")):
             stored = (i.argval for i in dis.get_instructions(start) if i.opname == "STORE_ATTR")

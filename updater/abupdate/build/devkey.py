@@ -8,10 +8,15 @@ from abupdate.signing import keys
 PATH = Path(".abupdate/development.key")
 
 
+def folder(project: Path) -> Path:
+    """For all that stays out of git."""
+    (private := project / PATH.parent).mkdir(0o700, exist_ok=True)
+    (private / ".gitignore").write_text("*\n")
+    return private
+
+
 def ensure(project: Path) -> keys.PrivateKey:
-    path = project / PATH
-    path.parent.mkdir(0o700, exist_ok=True)
-    (path.parent / ".gitignore").write_text("*\n")
+    path = folder(project) / PATH.name
     return keys.load_private(path) if path.exists() else keys.generate(path)
 
 

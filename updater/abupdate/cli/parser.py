@@ -29,6 +29,15 @@ def _partition_size(text: str) -> tuple[str, int]:
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form system=3G") from None
 
 
+def _ports(text: str) -> tuple[int, int]:
+    host, _, guest = text.rpartition(":")
+    with suppress(ValueError):
+        ports = parsing.count(host or guest), parsing.count(guest)
+        if all(0 < port < 65536 for port in ports):
+            return ports
+    raise argparse.ArgumentTypeError(f"{text!r} is not of the form 8080, or 9090:8080")
+
+
 def _serial(text: str) -> int:
     if not (text.isascii() and text.isdecimal()):
         raise argparse.ArgumentTypeError("it must be a whole number")
@@ -77,6 +86,9 @@ def make_parser() -> argparse.ArgumentParser:
     either.add_argument("--dry-run", action="store_true", help="only say what it would fetch and need")
     either.add_argument("--download-only", action="store_true", help="only fetch it, for a later apply")
     sub.add_argument("--retry", action="store_true", help="take a release that was rejected")
+    sub.add_argument(
+        "--json-lines", action="store_true", help="report the progress too, one JSON object a line"
+    )
     sub.add_argument("--allow-downgrade", action="store_true", help="take an older release")
 
     device_verb("check", "say what the channel offers, and what it costs")
@@ -226,18 +238,45 @@ def make_parser() -> argparse.ArgumentParser:
     sub = verbs.add_parser("vm", help=summary, description=summary, allow_abbrev=False)
     sub.set_defaults(handler="vm:vm")
     sub.add_argument("--debug", action="store_true", default=argparse.SUPPRESS, help=_DEBUG)
-    sub.add_argument("image", metavar="IMAGE", type=Path, help="a .img or .img.zst")
+    sub.add_argument(
+        "image", metavar="IMAGE", type=Path, nargs="?", help="a .img or .img.zst; default: the newest built"
+    )
     boards = ["virt", "edk2", "raspi3b", "raspi4b", "multipath"]
     sub.add_argument("--board", choices=boards, default="virt", help="default: %(default)s")
     sub.add_argument(
         "--offer", type=Path, action="append", default=[], metavar="FILE", help="serve this file to the guest"
     )
+    sub.add_argument(
+        "--channel", type=Path, metavar="DIR/NAME", help="have the guest follow this published channel"
+    )
+    forward = "forward this port of the loopback to the guest; may be repeated"
+    sub.add_argument(
+        "--forward", type=_ports, action="append", default=[], metavar="[HOST:]GUEST", help=forward
+    )
+    sub.add_argument("--memory", metavar="SIZE", help="default: 512M")
+    sub.add_argument("--cpus", type=parsing.count, default=1, metavar="N", help="default: %(default)s")
+    sub.add_argument("--display", action="store_true", help="give it a screen, shown over VNC")
+    sub.add_argument("--network", action="store_true", help="let the guest reach all that this machine does")
+    sub.add_argument("--keep", action="store_true", help="keep its disk in the project, and go on from there")
+    sub.add_argument(
+        "--fresh", action="store_true", help="boot the image anew; with --keep, discard the kept disk"
+    )
+
+    sub = verb("push", "push", "lay the project's changed files over a running release, until its next boot")
+    sub.add_argument("host", metavar="HOST", nargs="?", default="vm", help="as ssh takes it; default: the VM")
+    for action in ("restart", "reload"):
+        text = f"{action} this unit afterwards; may be repeated"
+        sub.add_argument(f"--{action}", action="append", default=[], metavar="UNIT", help=text)
+    sub.add_argument("--release", action="store_true", help="install the newest build instead, and reboot")
+    sub.add_argument("--key", help=f"to sign the delta with, {_KEY}")
+    sub.add_argument("--ssh-config", type=Path, metavar="FILE", help="ssh's settings, in place of your own")
 
     # What the device's initrd and systemd units call.
     sub = verbs.add_parser("boot")
     sub.set_defaults(handler="boot:boot")
     steps = "supervise run-checks explain-reset set-up check-release settle-data settle-etc populate scrub"
-    sub.add_argument("step", choices=steps.split())
+    sub.add_argument("step", choices=[*steps.split(), "api", "receive-push"])
+    sub.add_argument("--json", action="store_true")
     sub.add_argument("runtime", type=Path, nargs="?", default=Path(initrd.RUNTIME))
     steps_of_fleet = verbs.add_parser("fleet").add_subparsers(required=True)
     for name in ("auto", "run-hooks", "from-usb"):

@@ -1,30 +1,36 @@
 """The verb that boots an image, on a workstation."""
 
 import sys
-import tempfile
 from argparse import Namespace
 from pathlib import Path
 
 from abupdate import progress
+from abupdate.build.image.mkosi import project_in
 from abupdate.errors import Code, Error
-from abupdate.host import cache
-from abupdate.vm import Board, Machine, prepare_disk, terminal
+from abupdate.remote.release import newest
+from abupdate.vm import Board, session
 
 
 def vm(args: Namespace) -> None:
     for file in args.offer:
         if not file.is_file():
             raise Error(f"there is no file {file} to offer", hint="Check the path.", code=Code.NOT_FOUND)
-    with tempfile.TemporaryDirectory(dir=cache.folder("vm")) as work:
-        card = prepare_disk(args.image, Path(work, "card.img"), credentials=terminal.AUTOLOGIN)
-        log = cache.folder("logs") / "vm.log"
-        log.unlink(missing_ok=True)
-        with Machine(card, Path(work), Board(args.board), console=log) as machine:
-            for file in args.offer:
-                progress.say(f"The guest finds {file} at {machine.offer(file)}")
-            progress.say(
-                f"Booting a copy of {args.image}. To leave, run poweroff or press {terminal.QUIT_KEY}."
-            )
-            machine.power_on()
-            terminal.attend(machine, sys.stdin.fileno(), sys.stdout.fileno())
+    if args.channel and not args.channel.parent.is_dir():
+        hint = "Give the folder that you publish to, and then the channel's name."
+        raise Error(f"there is no folder {args.channel.parent}", hint=hint, code=Code.NOT_FOUND)
+    options = session.Options(
+        image=args.image or newest(Path(), "*.img"),
+        project=project_in(Path.cwd()),
+        board=Board(args.board),
+        offers=args.offer,
+        channel=args.channel,
+        forwards=dict(args.forward),
+        memory=args.memory,
+        cpus=args.cpus,
+        display=args.display,
+        network=args.network,
+        keep=args.keep,
+        fresh=args.fresh,
+    )
+    session.attend(options, sys.stdin.fileno(), sys.stdout.fileno())
     progress.say("")

@@ -41,12 +41,12 @@ def fingerprint(public: bytes) -> str:
     return hashlib.sha256(public).hexdigest()[:16]
 
 
-def _raw(key: Ed25519PublicKey) -> bytes:
+def raw(key: Ed25519PublicKey) -> bytes:
     return key.public_bytes(serialization.Encoding.Raw, serialization.PublicFormat.Raw)
 
 
 def public_of(key: Signer) -> bytes:
-    return _raw(key.public_key())
+    return raw(key.public_key())
 
 
 def encode_public(public: bytes) -> bytes:
@@ -93,7 +93,7 @@ def load_private(path: Path) -> PrivateKey:
 
 
 def load_public(path: Path) -> bytes:
-    return _raw(decode_public(str(path), _read_pem(path)))
+    return raw(decode_public(str(path), _read_pem(path)))
 
 
 def decode_private(name: str, pem: bytes) -> PrivateKey:

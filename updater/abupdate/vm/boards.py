@@ -28,13 +28,13 @@ class Board(Enum):
         return self in (Board.RASPI3B, Board.RASPI4B)
 
 
-def fittings(board: Board, memory: str | None, *, display: bool) -> list[str]:
+def fittings(board: Board, memory: str | None, cpus: int, *, display: bool) -> list[str]:
     """The arguments for what a test may choose."""
     if board.is_pi:
-        if memory or display:
+        if memory or display or cpus != 1:
             hint = "Use Board.VIRT for that."
             raise Error(
-                f"{board.value} has a fixed memory size, and no display", hint=hint, code=Code.VM_FAILED
+                f"{board.value} has fixed memory and cores, and no display", hint=hint, code=Code.VM_FAILED
             )
         return []
     try:
@@ -43,7 +43,12 @@ def fittings(board: Board, memory: str | None, *, display: bool) -> list[str]:
         raise Error(f"the memory must be {error}", code=Code.INVALID_ARGUMENT) from None
     if megabytes < 256:
         raise Error(f"{memory} is too little memory", hint="Give at least 256M.", code=Code.INVALID_ARGUMENT)
-    return ["-m", str(megabytes), *(["-device", "virtio-gpu-pci,xres=800,yres=480"] if display else [])]
+    if not 1 <= cpus <= 8:
+        raise Error("the machine can have 1 to 8 cores", code=Code.INVALID_ARGUMENT)
+    screen = (
+        ["virtio-gpu-pci,xres=800,yres=480", "virtio-keyboard-pci", "virtio-tablet-pci"] if display else []
+    )
+    return ["-m", str(megabytes), "-smp", str(cpus), *(word for name in screen for word in ("-device", name))]
 
 
 def arguments(board: Board, tools: Tools, work: Path, pi: Firmware) -> list[str]:

@@ -3,15 +3,16 @@
 import json
 import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from abupdate.errors import Code, Error
 from abupdate.host import tools
-from abupdate.release.bundle import open_bundle
+from abupdate.remote.ssh import HAS_VERDICT, IS_SETTLED, until
 from abupdate.vm import boards, keyholders
 from abupdate.vm.boards import Board
+from abupdate.vm.commands import NO_STATE, STATE, Commands, signers_of
 from abupdate.vm.firmware import Firmware
 from abupdate.vm.guest_agent import TIMEOUT, GuestAgent, Interrupted, Job, Reply
 from abupdate.vm.qemu import Qemu
@@ -19,9 +20,6 @@ from abupdate.vm.server import FileServer
 from abupdate.vm.storage import Io, Storage
 
 SERVER = "10.0.2.100"
-_HAS_VERDICT = "[ -e /run/abupdate/healthy ] || [ -e /run/abupdate/warnings/health ]"
-_IS_BUSY = "[ -e /run/abupdate/trial ] || [ -L /run/systemd/units/invocation:abupdate-supervisor.service ]"
-_IS_SETTLED = f"{{ {_HAS_VERDICT}; }} && ! {{ {_IS_BUSY}; }}"
 # Passes each line of standard error to the agent's port as well.
 _RELAY = r"""
 { { "$@" 2>&1 >&4; echo $? >status; } | while IFS= read -r line; do
@@ -31,25 +29,22 @@ done; } 4>&1
 read -r status <status
 exit "$status"
 """
-_STATE = "/run/abupdate/state/state.json"
-_NO_STATE = '{"format": 1, "trial": null, "rejected": [], "fallback": null}'
-
-
-def _until(condition: str) -> str:
-    # bash can pause without starting a process, and each of those costs an emulated CPU dearly.
-    return shlex.join(["bash", "-c", f"exec 4<> <(:); until {condition}; do read -t 0.3 -u 4 || :; done"])
 
 
 def _memory_of(disk: Path) -> Path:
     return disk.absolute().with_suffix(".memory")
 
 
-class Machine:
+class Machine(Commands[Job]):
     """Runs on an overlay in `work`, so `disk`, which prepare_disk or export made, is never changed.
 
     With `write_log`, every write and flush to the disk is recorded in that file.
     `memory` is a size such as "1G"; the default is 512M. With `display`, it has a screen of 800 by 480.
+    `forwards` has the guest's port for each port on the host's loopback, and `vnc` shows the display there.
+    With `network`, the guest reaches all that the host does. With `reuse`, an overlay in `work` is kept.
     """
+
+    emulated = True
 
     def __init__(
         self,
@@ -61,8 +56,18 @@ class Machine:
         write_log: Path | None = None,
         memory: str | None = None,
         display: bool = False,
+        cpus: int = 1,
+        forwards: Mapping[int, int] | None = None,
+        vnc: int | None = None,
+        network: bool = False,
+        reuse: bool = False,
     ) -> None:
-        self._fittings, self._has_display = boards.fittings(board, memory, display=display), display
+        self._fittings, self._has_display = boards.fittings(board, memory, cpus, display=display), display
+        self._fittings += ["-vnc", f"127.0.0.1:{vnc - 5900}"] if vnc else []
+        self._network = f"restrict={'off' if network else 'on'},ipv6=off"
+        self._network += "".join(
+            f",hostfwd=tcp:127.0.0.1:{host}-:{guest}" for host, guest in (forwards or {}).items()
+        )
         self._tools = tools.ensure()
         self._disk, self._work, self._board = disk.absolute(), work.absolute(), board
         work.mkdir(parents=True, exist_ok=True)
@@ -74,6 +79,7 @@ class Machine:
             paths=board.paths,
             log=log,
             has_pci=not board.is_pi,
+            reuse=reuse,
         )
         self.firmware = Firmware(self._tools, self._storage, self._work, pi4=board is Board.RASPI4B)
         self._holders = keyholders.KeyHolders(self._tools, self._work)
@@ -97,10 +103,10 @@ class Machine:
             self.server.server_close()
 
     def _start_qemu(self, extra: Sequence[str]) -> Qemu:
-        # The guest can reach this one server, and nothing else.
+        # Unless it is given the network, the guest can reach this one server, and nothing else.
         forward = f"tcp:{SERVER}:80-cmd:socat - TCP:127.0.0.1:{self.port}"
         arguments = [
-            *("-netdev", f"user,id=net,restrict=on,ipv6=off,guestfwd={forward}"),
+            *("-netdev", f"user,id=net,{self._network},guestfwd={forward}"),
             *boards.arguments(self._board, self._tools, self._work, self.firmware),
             *self._storage.arguments(),
             *self._fittings,
@@ -198,7 +204,7 @@ class Machine:
         deadline = time.monotonic() + TIMEOUT
         while True:
             try:
-                job = self.link.request(_until(_IS_SETTLED), "settle", deadline - time.monotonic())
+                job = self.link.request(until(IS_SETTLED), "settle", deadline - time.monotonic())
                 if job.wait(check=False, timeout=deadline - time.monotonic()).status:
                     self.wait_for_event("RESET")  # a shutdown has killed it
                     continue
@@ -208,11 +214,11 @@ class Machine:
 
     def wait_for_verdict(self) -> None:
         """Waits for this boot's health checks, but not for a commit."""
-        self.wait_until(_HAS_VERDICT)
+        self.wait_until(HAS_VERDICT)
 
     def wait_until(self, condition: str) -> None:
         """Waits until a line of shell succeeds in the guest."""
-        self.link.request(_until(condition), condition).wait()
+        self.link.request(until(condition), condition).wait()
 
     def wait_for_download(self, size: int) -> None:
         """Waits until the server has sent `size` more bytes."""
@@ -243,9 +249,6 @@ class Machine:
     def shell(self, script: str, *, check: bool = True, timeout: float = TIMEOUT) -> Reply:
         return self.link.request(script, script, timeout).wait(check=check, timeout=timeout)
 
-    def run(self, *command: str, check: bool = True) -> Reply:
-        return self.shell(shlex.join(command), check=check)
-
     def start(self, *command: str) -> Job:
         """Starts a command, so that a fault can strike while it runs. One runs at a time."""
         return self.link.request(f"set -- {shlex.join(command)}; {_RELAY}", shlex.join(command))
@@ -259,29 +262,10 @@ class Machine:
         self.run("/usr/lib/systemd/systemd-networkd-wait-online", "--any", "--ipv4", "--quiet")
         return self.offer(file)
 
-    def abupdate(self, *arguments: str) -> dict[str, Any]:
-        answer: dict[str, Any] = json.loads(self.run("abupdate", *arguments, "--json").output)
-        return answer
-
-    def apply(self, bundle: Path, *options: str) -> dict[str, Any]:
-        return self.abupdate("apply", self.url(bundle), *options)
-
-    def start_apply(self, bundle: Path, *options: str) -> Job:
-        return self.start("abupdate", "apply", self.url(bundle), *options)
-
     def trust_signer_of(self, bundle: Path) -> None:
         """Until its next commit, the device trusts whoever signed this bundle, and nobody else."""
-        with open_bundle(str(bundle.absolute()), None) as opened:
-            signers = [signer.hex() for signer in opened.signers]
-        state = json.loads(self.run("cat", _STATE, check=False).output or _NO_STATE)
-        self.run("sh", "-c", 'printf %s "$1" >"$2"', "sh", json.dumps({**state, "keys": signers}), _STATE)
-
-    def status(self) -> dict[str, Any]:
-        return self.abupdate("status")
-
-    def expect_release(self, version: str) -> dict[str, Any]:
-        """Checks that this release is running, healthy and the default. Returns the status."""
-        status = self.status()
-        if (status["running"], status["default"], status["health"]) != (version, version, "passed"):
-            raise AssertionError(f"expected release {version}, found {json.dumps(status, indent=2)}")
-        return status
+        state = {
+            **json.loads(self.run("cat", STATE, check=False).output or NO_STATE),
+            "keys": signers_of(bundle),
+        }
+        self.run("sh", "-c", 'printf %s "$1" >"$2"', "sh", json.dumps(state), STATE)

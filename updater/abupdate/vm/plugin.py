@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -19,11 +20,14 @@ from abupdate.build.project import dates
 from abupdate.errors import Error
 from abupdate.release.bundle import open_bundle
 from abupdate.release.version import compare
+from abupdate.remote.ssh import Ssh
 from abupdate.signing import keys
 from abupdate.vm import Board, Machine, prepare_disk
+from abupdate.vm.real_device import RealDevice
 
 _CONSOLES = pytest.StashKey[list[Path]]()
 _FAILED = pytest.StashKey[bool]()
+_FACTS = pytest.StashKey[dict[str, str]]()
 _SHOWN = 6000  # characters from the end of a console's log
 
 
@@ -32,6 +36,31 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--abupdate-image", type=Path, metavar="PATH", help=text)
     parser.addini("abupdate_image", text, type="paths")
     parser.addoption("--abupdate-bundle", type=Path, metavar="PATH", help="the fixture 'new_bundle'")
+    parser.addoption(
+        "--abupdate-device", metavar="ssh://root@HOST", help="a flashed device, in place of QEMU"
+    )
+    parser.addoption(
+        "--abupdate-power", metavar="COMMAND", default="", help="switches it; gets 'on' or 'off'"
+    )
+    parser.addoption("--abupdate-ssh-config", type=Path, metavar="FILE", help="in place of your own")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers", "abupdate_machine(**options): Machine's options for the fixture 'device'"
+    )
+    if config.getoption("--abupdate-power") and not config.getoption("--abupdate-device"):
+        raise pytest.UsageError("--abupdate-power needs --abupdate-device")
+
+
+def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+    if facts := config.stash.get(_FACTS, None):
+        terminalreporter.section("abupdate's report on this device")
+        for name, value in facts.items():
+            terminalreporter.line(f"{name + ':':12} {value}")
+        for outcome in ("passed", "failed", "error"):
+            for report in terminalreporter.getreports(outcome):
+                terminalreporter.line(f"{outcome.capitalize() + ':':12} {report.nodeid.rpartition('::')[2]}")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -60,6 +89,7 @@ def machines(
     request: pytest.FixtureRequest, tmp_path: Path, abupdate_scratch: Path
 ) -> Iterator[Callable[..., Machine]]:
     """Makes a machine from a disk, a board and Machine's options. If the test fails, its log is kept."""
+    _require_qemu(request.config, "the fixture 'machines'")
     numbers = itertools.count(1)
     consoles: list[Path] = request.node.stash.setdefault(_CONSOLES, [])
     with ExitStack() as stack:
@@ -76,6 +106,11 @@ def machines(
         for console in consoles:
             console.unlink(missing_ok=True)
         consoles.clear()
+
+
+def _require_qemu(config: pytest.Config, what: str) -> None:
+    if config.getoption("--abupdate-device"):
+        pytest.fail(f"{what} needs QEMU; run this test without --abupdate-device", pytrace=False)
 
 
 def _by_version(config: pytest.Config, *patterns: str) -> list[Path]:
@@ -129,6 +164,7 @@ def broken_bundle(pytestconfig: pytest.Config, new_bundle: Path, abupdate_scratc
 @pytest.fixture(scope="session")
 def abupdate_disk(pytestconfig: pytest.Config, abupdate_scratch: Path) -> Path:
     """The image under test, prepared."""
+    _require_qemu(pytestconfig, "the fixture 'abupdate_disk'")
     named = [pytestconfig.getoption("--abupdate-image"), *pytestconfig.getini("abupdate_image")]
     built = _by_version(pytestconfig, "shipped/*.img", "shipped/*.img.zst", "mkosi.output/*.img.zst")
     if not (images := [image for image in (*named, *built) if image]):
@@ -137,6 +173,21 @@ def abupdate_disk(pytestconfig: pytest.Config, abupdate_scratch: Path) -> Path:
 
 
 @pytest.fixture
-def device(machines: Callable[..., Machine], abupdate_disk: Path) -> Machine:
-    """A device that is freshly flashed with the image, and switched off."""
-    return machines(abupdate_disk)
+def device(request: pytest.FixtureRequest) -> Iterator[Machine | RealDevice]:
+    """A device that is freshly flashed with the image, and switched off; or the real one, as it is."""
+    config = request.config
+    if not (host := config.getoption("--abupdate-device")):
+        mark = request.node.get_closest_marker("abupdate_machine")
+        make, disk = map(request.getfixturevalue, ("machines", "abupdate_disk"))
+        yield make(disk, **(mark.kwargs if mark else {}))
+        return
+    with ExitStack() as stack:
+        try:
+            link = Ssh(host, config.rootpath, config.getoption("--abupdate-ssh-config"))
+            real = RealDevice(link, shlex.split(config.getoption("--abupdate-power")))
+            stack.enter_context(real.under_test())
+        except Error as error:
+            pytest.exit(f"{error}. {error.hint}", pytest.ExitCode.USAGE_ERROR)
+        if _FACTS not in config.stash:
+            config.stash[_FACTS] = real.facts()
+        yield real

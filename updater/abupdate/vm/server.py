@@ -4,21 +4,28 @@ import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 
 class FileServer(ThreadingHTTPServer):
     def __init__(self, handler: type[BaseHTTPRequestHandler] | None = None) -> None:
         super().__init__(("127.0.0.1", 0), handler or RangeHandler)
         self.files: dict[str, Path] = {}
+        self.folders: dict[str, Path] = {}
         self.bytes_sent = self.requests = 0
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
     def offer(self, file: Path) -> str:
-        """Returns the path part of the file's URL."""
+        """Returns the path part of its URL. Of a folder, the files that lie directly in it are served."""
         path = "/" + quote(file.name)
-        self.files[path] = file
+        (self.folders if file.is_dir() else self.files)[path] = file
         return path
+
+    def find(self, path: str) -> Path | None:
+        folder, _, name = path.rpartition("/")
+        if folder in self.folders and "/" not in (name := unquote(name)) and name.isprintable():
+            return file if (file := self.folders[folder] / name).is_file() else None
+        return self.files.get(path)
 
     def server_close(self) -> None:
         self.shutdown()
@@ -30,7 +37,7 @@ class RangeHandler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         self.server.requests += 1
-        file = self.server.files.get(self.path)
+        file = self.server.find(self.path)
         if not file:
             self.send_error(404)
             return

@@ -25,12 +25,21 @@ CARD_SIZE = 8 * 1024**3
 
 class Storage:
     def __init__(
-        self, tools: Tools, image: Path, work: Path, *, paths: int, log: Path | None, has_pci: bool
+        self,
+        tools: Tools,
+        image: Path,
+        work: Path,
+        *,
+        paths: int,
+        log: Path | None,
+        has_pci: bool,
+        reuse: bool,
     ) -> None:
         self._tools, self._overlay, self._log = tools, work / "card.qcow2", log
         self._image, self._has_pci = image, has_pci
         size = str(max(CARD_SIZE, 1 << (image.stat().st_size - 1).bit_length()))
-        self._cover(image, self._overlay, size)
+        if not (reuse and self._overlay.exists()):
+            self._cover(image, self._overlay, size)
         if log:
             log.write_bytes(b"")
         self.read_only = False
@@ -42,7 +51,13 @@ class Storage:
         self._numbers = itertools.count()
 
     def _cover(self, image: Path, overlay: Path, *size: str) -> Path:
-        backing = ("-F", "raw", "-b", image.absolute())
+        # By its name alone if it lies beside the overlay, so that the two can be copied together.
+        backing = (
+            "-F",
+            "raw",
+            "-b",
+            f"./{image.name}" if image.parent == overlay.parent else image.absolute(),
+        )
         run(*self._tools.command("qemu-img", "create", "-f", "qcow2", *backing, overlay, *size))
         return overlay
 

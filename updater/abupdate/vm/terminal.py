@@ -4,7 +4,7 @@ import os
 import select
 import termios
 import tty
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from abupdate.vm.machine import Machine
@@ -28,10 +28,13 @@ def _raw(fd: int) -> Iterator[None]:
         termios.tcsetattr(fd, termios.TCSADRAIN, saved)
 
 
-def attend(machine: Machine, keyboard: int, screen: int) -> None:
-    """Passes keys and text, through reboots, until the guest powers off or the person quits."""
+def attend(machine: Machine, keyboard: int, screen: int, tick: Callable[[bool], None]) -> None:
+    """Passes keys and text, through reboots, until the guest powers off or the person quits.
+
+    `tick` is called all the while, and hears whether the person has typed anything.
+    """
     link = machine.link
-    sources = [keyboard]
+    sources, typed = [keyboard], False
     with _raw(keyboard), open(screen, "wb", closefd=False) as output:
         while "SHUTDOWN" not in machine.events:
             link.step(0.02)
@@ -42,3 +45,5 @@ def attend(machine: Machine, keyboard: int, screen: int) -> None:
                 if _QUIT in (keys := os.read(keyboard, 1024)):
                     return
                 link.powered().send("console", keys) if keys else sources.clear()
+                typed = typed or (bool(keys) and not keys.startswith(b"\x1b"))  # a terminal answers queries
+            tick(typed)

@@ -156,6 +156,7 @@ class Layer:
         self._exempt |= {output(*work.tools.command("dpkg-deb", "--field", deb, "Package")) for deb in debs}
         self._pins = {name: version for name, version in lock.added.items() if name not in self._exempt}
 
+        self.read: list[Path] = []  # by the prepare scripts, once it is built
         self._scripts = [Path(script) for script in settings["PrepareScripts"]]
         programs = [path for path in map(Path, settings["ExtraSearchPaths"]) if not self._is_ours(path)]
         choices = [settings[name] for name in _CHOICES]
@@ -253,6 +254,7 @@ class Layer:
                 "finalize-script": self._work.kit / "mkosi.finalize",
             }
             self._work.mkosi([*options, *self._inputs.source_options()], {**more, **ends})
+        self.read = reads.files(folder / _READS, self._inputs.originals)
         if moved := _moved(found := self._versions(folder), self._pins):
             raise Error(
                 f"the build did not get what {FILE} holds: {', '.join(moved[:3])}",

@@ -1,6 +1,5 @@
 """`abupdate build`: running mkosi in the tool tree, then signing what it made."""
 
-import os
 import re
 import shutil
 import time
@@ -14,13 +13,14 @@ from abupdate.build.containers import fetch
 from abupdate.build.image import disk_image, layers
 from abupdate.build.image.workspace import Workspace
 from abupdate.build.lock import Lock
-from abupdate.build.project import dates
+from abupdate.build.project import builds, dates
 from abupdate.build.project.inputs import Inputs
 from abupdate.build.project.settings import Settings
 from abupdate.errors import Code, Error
-from abupdate.host import binfmt, cache, loaders, tools
+from abupdate.host import binfmt, cache, caller, loaders, tools
 from abupdate.process import run
 from abupdate.release import envelope
+from abupdate.release.bundle import open_bundle
 from abupdate.release.version import check_name
 from abupdate.signing import keys, signers
 from abupdate.tree import scan
@@ -77,17 +77,22 @@ def build(request: Request) -> dict[str, Path]:
         _warn_of_order(request.version)
         if not key:
             key = devkey.ensure(Path.cwd())
-            _give_to_caller(devkey.PATH.parent, *devkey.PATH.parent.iterdir())
+            caller.give(devkey.PATH.parent, *devkey.PATH.parent.iterdir())
         if not request.output.is_dir():
             request.output.mkdir(parents=True)
-            _give_to_caller(request.output)
+            caller.give(request.output)
         progress.say(f"Building release {request.version}; the log is {work.log}")
         before = lock.load(work.project, request.compatible)
-        after = _make(work, settings, request, before, [keys.public_of(key), *trusted])
+        sources = builds.in_trees(work.project, builds.trees_of(work.project, settings, work.kit))
+        hashes = {name: builds.hash_of(path) for name, path in sources.items()}
+        after, prepared = _make(work, settings, request, before, [keys.public_of(key), *trusted])
         if request.project and after != before:
             _update_lock(request.project, request, before, after)
         _update_dates(work, request)
         files = _deliver(work.folder / "output", request, key)
+        if request.project:
+            made = builds.describe(request.project, settings, work.kit, hashes, prepared)
+            _remember(request.project, made, files["bundle"])
         _expire()
     if not request.key:
         devkey.warn()
@@ -120,8 +125,10 @@ def _warn_of_order(version: str) -> None:
         )
 
 
-def _make(work: Workspace, settings: Settings, request: Request, old: Lock, trusted: list[bytes]) -> Lock:
-    """The steps inside mkosi read the lock from the kit, and add to it in their output."""
+def _make(
+    work: Workspace, settings: Settings, request: Request, old: Lock, trusted: list[bytes]
+) -> tuple[Lock, list[Path]]:
+    """Returns the lock, as the steps inside mkosi have added to it, and what prepare scripts have read."""
     pinned = replace(old, base={}, added={}, containers={}) if request.refresh else old
     lock.save(work.kit, request.compatible, pinned)
     options = work.options(settings["Profiles"])
@@ -145,7 +152,11 @@ def _make(work: Workspace, settings: Settings, request: Request, old: Lock, trus
         )
 
     variables: dict[str, object] = {f"SIZE_{name.upper()}": size for name, size in request.sizes.items()}
-    variables |= {"IMAGE": int(request.image), "STRATEGY": request.strategy}
+    variables |= {
+        "IMAGE": int(request.image),
+        "STRATEGY": request.strategy,
+        "DEVELOPMENT": int(not request.key),
+    }
     variables["DATES_AFTER"] = _lay_out_dates(work, settings, request)
     options += [*inputs.options(), "--sync-script="]
     options += [f"--environment=ABUPDATE_{name}={value}" for name, value in variables.items() if value != ""]
@@ -155,7 +166,8 @@ def _make(work: Workspace, settings: Settings, request: Request, old: Lock, trus
     layer = layers.Layer(work, settings, inputs, base, pinned)
     added = layer.build(options, name=request.compatible, version=request.version, refresh=request.refresh)
     made = lock.load(work.folder / "output", request.compatible)
-    return replace(made, base=scan.packages(base), added={**pinned.added, **added}, containers=digests)
+    made = replace(made, base=scan.packages(base), added={**pinned.added, **added}, containers=digests)
+    return made, layer.read
 
 
 def _lay_out_dates(work: Workspace, settings: Settings, request: Request) -> int | str:
@@ -180,7 +192,7 @@ def _update_dates(work: Workspace, request: Request) -> None:
         return
     if not request.locked:
         dates.save(folder, request.compatible, record)
-        _give_to_caller(folder / dates.FILE)
+        caller.give(folder / dates.FILE)
         if request.project:
             progress.say(f"Changed {dates.FILE}; commit it")
     elif not dates.of_checkout(work.tools, folder):
@@ -203,7 +215,7 @@ def _update_lock(project: Path, request: Request, before: Lock, after: Lock) -> 
         return
     changed = ", ".join(name for name, value in vars(after).items() if value != getattr(before, name))
     lock.save(project, request.compatible, after)
-    _give_to_caller(project / lock.FILE)
+    caller.give(project / lock.FILE)
     progress.say(f"Changed {lock.FILE} ({changed}); commit it")
 
 
@@ -215,21 +227,24 @@ def _deliver(built: Path, request: Request, key: keys.Signer) -> dict[str, Path]
         target = request.output / (stem + suffix)
         if (built / target.name).exists():
             run("mv", "-fT", "--", built / target.name, target)  # unlike shutil, it keeps holes
-            _give_to_caller(target)
+            caller.give(target)
             files[name] = target
         else:
             target.unlink(missing_ok=True)  # an image from an earlier build would not match the bundle
     for path in built.iterdir():  # what the project's scripts have left
         if path.name not in ("tree", lock.FILE, dates.FILE):
             run("cp", "-RPT", "--remove-destination", "--", path, request.output / path.name)
-            _give_to_caller(request.output / path.name, *(request.output / path.name).rglob("*"))
+            caller.give(request.output / path.name, *(request.output / path.name).rglob("*"))
     return {**files, "tree": built / "tree"}
 
 
-def _give_to_caller(*paths: Path) -> None:
-    if "SUDO_UID" in os.environ and "SUDO_GID" in os.environ:
-        for path in paths:
-            os.chown(path, int(os.environ["SUDO_UID"]), int(os.environ["SUDO_GID"]), follow_symlinks=False)
+def _remember(project: Path, made: builds.Build, bundle: Path) -> None:
+    private = devkey.folder(project)
+    with open_bundle(str(bundle), None) as opened:
+        builds.save(project, opened.header.id, made, bundle)
+    caller.give(
+        private, private / ".gitignore", project / builds.FOLDER, *(project / builds.FOLDER).iterdir()
+    )
 
 
 def _expire() -> None:

@@ -31,6 +31,7 @@ from abupdate.build.image import (
 )
 from abupdate.build.project import dates, findings
 from abupdate.build.project.findings import Finding
+from abupdate.device import config
 from abupdate.errors import Code, Error, explain
 from abupdate.process import run
 from abupdate.release.manifest import Manifest
@@ -61,6 +62,8 @@ def finalize() -> None:
     found = [*found, *watchdog.check(tree), *_missing_locales(), *_idle_quadlets(tree)]
     findings.report(found, strict=findings.is_strict(os.environ))
     _add_kernel_arguments(tree)
+    if os.environ.get("ABUPDATE_DEVELOPMENT") == "1":
+        _allow_pushes(tree / config.RELEASE_FILE)
     with _locked() as pins:
         accounts.pin(tree, pins)
     if "containers" in _setting("Profiles"):  # only now, since the owners inside an image must not be moved
@@ -70,6 +73,14 @@ def finalize() -> None:
     if "ABUPDATE_KIT" not in os.environ and not keys.trusted_by(tree):
         (tree / keys.TRUSTED_FOLDER).mkdir(parents=True, exist_ok=True)
         (tree / keys.TRUSTED_FOLDER / "development.pub").write_bytes(keys.public_pem(devkey.ensure(_KIT)))
+
+
+def _allow_pushes(settings: Path) -> None:
+    """In the first line, so that a project's own file can still say no."""
+    lines = parsing.all_lines(data := settings.read_bytes())
+    if data == (_KIT / "mkosi.extra" / config.RELEASE_FILE).read_bytes():
+        lines.remove("AllowPush=no")
+    settings.write_text("\n".join(["AllowPush=yes", *lines]))
 
 
 def _setting(name: str) -> Any:

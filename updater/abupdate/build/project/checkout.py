@@ -25,7 +25,7 @@ def _modes(top: Path) -> Iterator[tuple[Path, int]]:
             yield path, mode
 
 
-def _plain(mode: int, umask: int) -> int:
+def plain_mode(mode: int, umask: int) -> int:
     """git knows only whether a file is executable."""
     usual = 0o755 if stat.S_ISDIR(mode) or mode & stat.S_IXUSR else 0o644
     if stat.S_ISDIR(mode):
@@ -48,7 +48,7 @@ def copy_tree(source: Path, copy: Path, *, ordinary: int, is_root: bool) -> list
     umasks = {False: umask_of(files), True: umask_of(folders)}
     hidden = []
     for path, mode in found:
-        if (plain := _plain(mode, umasks[stat.S_ISDIR(mode)])) != stat.S_IMODE(mode):
+        if (plain := plain_mode(mode, umasks[stat.S_ISDIR(mode)])) != stat.S_IMODE(mode):
             path.chmod(plain)
         if not plain & stat.S_IROTH:
             hidden.append(source / path.relative_to(copy))
@@ -77,4 +77,4 @@ def copy_sources(source: Path, copy: Path, umask: int, *, without: Collection[st
     if kept := [path for path in source.iterdir() if path.name not in without]:
         run("cp", "-RP", "--reflink=auto", "--preserve=mode,links,timestamps", "-t", copy, "--", *kept)
     for path, mode in _modes(copy):
-        path.chmod(_plain(mode, umask))
+        path.chmod(plain_mode(mode, umask))

@@ -43,6 +43,7 @@ class Inputs:
         self._mounts = [(Path(tree["Source"]), tree["Target"]) for tree in settings["BuildSources"]]
         ours = [(folder / name).resolve() for name in ("kit", "blocks")]
         self._theirs = [number for number, (source, _) in enumerate(self._mounts) if source not in ours]
+        self.originals = [self._mounts[number][0] for number in self._theirs]
         self._umask = checkout.umask_of([self._ordinary])
         for number in self._theirs if self._umask else ():
             (source, target), copy = self._mounts[number], folder / "sources" / str(number)

@@ -7,12 +7,13 @@ def get(device, path):
 
 def test_an_update_commits_and_a_broken_one_falls_back(device, new_bundle, broken_bundle):
     device.boot()
+    starts = int(get(device, "/cgi-bin/starts"))
 
     update = device.apply(new_bundle)
     assert update["result"] == "reboot-needed", "build a release that is newer than the image"
     device.reboot()
     device.expect_release(update["version"])
-    assert get(device, "/cgi-bin/starts") == "2"
+    assert int(get(device, "/cgi-bin/starts")) == starts + 1
 
     device.trust_signer_of(broken_bundle)
     broken = device.apply(broken_bundle)
@@ -20,4 +21,4 @@ def test_an_update_commits_and_a_broken_one_falls_back(device, new_bundle, broke
     status = device.expect_release(update["version"])
     assert status["fallback"]["version"] == broken["version"]
     # The start in the failed trial is not counted, since the volume has fallen back too.
-    assert get(device, "/cgi-bin/starts") == "3"
+    assert int(get(device, "/cgi-bin/starts")) == starts + 2

@@ -3,11 +3,15 @@
 import time
 from pathlib import Path
 
+import pytest
+
 SCREENS = Path(__file__).with_name("mkosi.output") / "screens"
 
 
 def screen(device, name):
     """Waits for a picture that is not blank and stands still. Saves it, and returns its pixels."""
+    if not device.emulated:
+        return None  # look at it yourself
     last = None
     for _ in range(30):
         pixels = device.screenshot(SCREENS / "now.ppm").read_bytes().split(b"\n", 3)[3]
@@ -19,8 +23,8 @@ def screen(device, name):
     raise AssertionError(f"the screen is blank, or keeps changing: {device.screenshot(SCREENS / 'now.png')}")
 
 
-def test_an_update_commits_and_a_broken_one_falls_back(machines, abupdate_disk, new_bundle, broken_bundle):
-    device = machines(abupdate_disk, memory="1G", display=True)
+@pytest.mark.abupdate_machine(memory="1G", display=True)
+def test_an_update_commits_and_a_broken_one_falls_back(device, new_bundle, broken_bundle):
     device.boot()
     screen(device, "first")
 

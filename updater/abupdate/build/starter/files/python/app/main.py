@@ -5,12 +5,15 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+import updates
 from fastapi import FastAPI
 from fastapi.responses import HTMLResponse
 
 DATABASE = Path(os.environ.get("STATE_DIRECTORY", "."), "app.db")
+PAGE = Path(__file__).with_name("index.html")
 
 app = FastAPI()
+app.include_router(updates.router)
 
 
 def query(statement: str) -> list[tuple[int]]:
@@ -27,4 +30,4 @@ def visits() -> int:
 @app.get("/", response_class=HTMLResponse)
 def page() -> str:
     query("INSERT INTO visits DEFAULT VALUES")
-    return f"<!doctype html><title>App</title><h1>Hello</h1><p>Visits: {visits()}</p>"
+    return PAGE.read_text().replace("{greeting}", "Hello").replace("{visits}", str(visits()))

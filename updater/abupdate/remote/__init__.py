@@ -1,0 +1,1 @@
+"""Working on a device from a workstation, over SSH."""
