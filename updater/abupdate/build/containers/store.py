@@ -117,7 +117,7 @@ def _name_for(quadlet: Quadlet, taken: set[str]) -> str:
 
 
 def _redirect(tree: Path, quadlet: Quadlet, image: str | None) -> None:
-    lines = []
+    lines = ["[Unit]", "After=abupdate-volumes.service"]
     if not quadlet.last("Quadlet.DefaultDependencies"):
         lines += ["[Quadlet]", "DefaultDependencies=false"]  # it would wait for a network, in order to pull
     if image:
