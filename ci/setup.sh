@@ -20,12 +20,15 @@ in_tools() {
     "$python" -m abupdate.host "$@"
 }
 
+install_packages() {
+    apt-get update || true # an unrelated archive may be out of reach
+    DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=600 install -y --no-install-recommends "$@"
+}
+
 make_venv() {
     local usable='import ensurepip, sys; sys.exit(sys.version_info < (3, 11))'
     if ! python3 -c "$usable" 2>/dev/null && ((EUID == 0)); then
-        apt-get update || true # an unrelated archive may be out of reach
-        DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=600 install -y --no-install-recommends \
-            ca-certificates python3-venv
+        install_packages ca-certificates python3-venv
     fi
     python3 -c "$usable" 2>/dev/null || die "Python 3.11 or newer is needed, with the package python3-venv"
     echo "Installing Python libraries into $venv (once)"

@@ -17,6 +17,7 @@ from sites import free_port, listening
 from trees import put
 
 PACKAGES = ["apache2-utils", "ca-certificates", "crun", "docker-registry", "podman", "promtool"]
+PACKAGES += ["openssh-server", "rclone"]  # for publishing; a tree of their own would take longer
 LOGIN = base64.b64encode(b"maker:password").decode()
 _OCI, _DOCKER = "application/vnd.oci.image", "application/vnd.docker"
 

@@ -13,10 +13,12 @@ jobs:
     runs-on: ubuntu-24.04
     timeout-minutes: 90
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           fetch-depth: 0 # the compatibility tests take earlier releases from the history
           persist-credentials: false
+      - uses: mamba-org/setup-micromamba@v2
+      - run: sudo ln -s "$MAMBA_EXE" /usr/local/bin/micromamba
       - name: Make room for the images
         run: sudo rm -rf /usr/local/lib/android /usr/local/.ghcup /usr/share/dotnet
       - run: sudo ci/test
@@ -30,10 +32,12 @@ jobs:
       matrix:
         shard: [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16]
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           fetch-depth: 0
           persist-credentials: false
+      - uses: mamba-org/setup-micromamba@v2
+      - run: sudo ln -s "$MAMBA_EXE" /usr/local/bin/micromamba
       - name: Make room for the images
         run: sudo rm -rf /usr/local/lib/android /usr/local/.ghcup /usr/share/dotnet
       - run: sudo ci/test full --shard ${{ matrix.shard }}/${{ strategy.job-total }}

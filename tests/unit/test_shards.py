@@ -19,6 +19,7 @@ SETUP = """
 set -euo pipefail
 checkout=$(dirname "$0")/.. cache=cache venv=. python=bin/python PYTHONPATH=
 need_root() { :; }
+install_packages() { :; }
 in_tools() { echo "$@"; }
 """
 
@@ -55,7 +56,7 @@ def test_the_shards_together_run_everything_once(ci_test):
     everything = work_of(ci_test("lint")) + Counter(re.findall(".*::.*", tests + scenarios))
     assert first + second == everything
     assert set(everything.values()) == {1}
-    for kind in ("tests/unit/", "tests/disk/", "tests/vm/", "seed::"):
+    for kind in ("tests/unit/", "tests/disk/", "tests/vm/", "tests/cold/", "seed::"):
         assert all(any(name.startswith(kind) for name in work) for work in (first, second)), kind
 
 

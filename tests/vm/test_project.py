@@ -1,17 +1,16 @@
 """A maker's first day: installing abupdate, and building and testing a project of their own."""
 
-import hashlib
 import json
 import shutil
 import sys
-import threading
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 
+import archives
+from abupdate.build import lock
 from abupdate.host import cache
+from abupdate.host.archive import stored
 from released import RELEASES
 from trees import put
 from vm.maker import build, commit, install, run
@@ -52,7 +51,9 @@ def test_from_nothing_to_a_tested_update(released, scratch):
     for name, text in APP.items():
         put(project, name, text, 0o755 if text.startswith("#!") else 0o644)
     made = build(project, git, "1.1", "--no-image")
-    assert json.loads((project / "abupdate.lock").read_text())["devices"]["kiosk"]["added"].keys() == {"tree"}
+    locked = lock.load(project, "kiosk")
+    assert (locked.added.keys(), len(locked.pi_firmware), len(locked.u_boot) > 2) == ({"tree"}, 1, True)
+    assert locked.debs.keys() == set(map("=".join, (locked.base | locked.added).items()))
 
     changes = run("abupdate", "diff", "mkosi.output/kiosk_1.0.abu", made["bundle"], cwd=project, env=git)
     assert "Packages that differ: 2\n  added   own 7\n  added   tree " in changes
@@ -130,48 +131,40 @@ def test_a_mistake_in_the_project_is_named(build_in, scratch, text, cause):
     assert not (scratch / "abupdate.lock").exists()
 
 
-@pytest.fixture
-def archive(scratch):
-    """A maker's apt repository. Gives its line for apt, and a function that sets the versions in it."""
-    folder = scratch / "archive"
-
-    def publish(*versions):
-        stanzas = []
-        for version in versions:
-            make_package(scratch, version, folder)
-            data = (folder / (name := f"own_{version}_all.deb")).read_bytes()
-            fields = f"Filename: {name}\nSize: {len(data)}\nSHA256: {hashlib.sha256(data).hexdigest()}\n"
-            stanzas.append(CONTROL % version + fields)
-        put(folder, "Packages", "\n".join(stanzas))
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)) as server:
-        threading.Thread(target=server.serve_forever).start()
-        yield f"deb [trusted=yes] http://127.0.0.1:{server.server_port} ./\n", publish
-        server.shutdown()
-
-
 @pytest.mark.full
 @pytest.mark.minutes(8)
-def test_the_lock_holds_versions_and_gives_the_same_release_again(build_in, archive, scratch, key_file):
-    line, publish = archive
-    first, second, key = scratch / "first", scratch / "a, b", f"--key={key_file}"
-    put(first, "mkosi.conf", "[Content]\nPackages=own\n")
-    put(first, "mkosi.sandbox/etc/apt/sources.list.d/own.list", line)
-    put(first, "mkosi.extra/opt/app", "the app")
-    publish(1)
-    made = build_in(first, key)
+def test_the_lock_holds_versions_and_gives_the_same_release_again(build_in, scratch, key_file, monkeypatch):
+    """One local archive stands for Debian's mirror, and another for its snapshot service."""
+    first, second, www, key = scratch / "first", scratch / "a, b", scratch / "www", f"--key={key_file}"
+    archives.write(www / "debian", ["own=1"], suite="own")
+    with archives.served(www) as url:
+        monkeypatch.setenv("ABUPDATE_SNAPSHOT_SERVICE", url)
+        line = f"deb [trusted=yes] {url}/debian own main\n"
+        put(first, "mkosi.conf", "[Content]\nPackages=own\n")
+        put(first, "mkosi.sandbox/etc/apt/sources.list.d/own.list", line)
+        put(first, "mkosi.extra/opt/app", "the app")
+        made = build_in(first, key)
 
-    # Another checkout, with another umask, and a comment that keeps the cached layer from serving.
-    shutil.copytree(first, second, copy_function=shutil.copy, ignore=shutil.ignore_patterns("mkosi.output"))
-    run("chmod", "-R", "g+w", second)
-    put(second, "mkosi.sandbox/etc/apt/sources.list.d/own.list", f"{line}#")
-    publish(2)
-    assert "no archive has what abupdate.lock holds: own 1" in build_in(second, key, status=1)["error"]
-    publish(1, 2)
-    assert build_in(second, key, "--locked")["id"] == made["id"]
+        # Another checkout, with another umask, and a comment that keeps the cached layer from serving.
+        shutil.copytree(
+            first, second, copy_function=shutil.copy, ignore=shutil.ignore_patterns("mkosi.output")
+        )
+        run("chmod", "-R", "g+w", second)
+        put(second, "mkosi.sandbox/etc/apt/sources.list.d/own.list", f"{line}#")
+        for path in (
+            stored(lock.load(first, "appliance").files("debs")["own=1"]),
+            *cache.folder().glob("packages*/**/own_*"),
+        ):
+            path.unlink()
+        (www / "debian").rename(scratch / "then")
+        archives.write(www / "debian", ["own=2"], suite="own", date="Fri, 04 Dec 2026 08:00:00 UTC")
+        assert "no archive has what abupdate.lock holds: own 1" in build_in(second, key, status=1)["error"]
+        (www / "archive/debian").mkdir(parents=True)
+        (scratch / "then").rename(www / "archive/debian" / archives.STAMP)
+        assert build_in(second, key, "--locked")["id"] == made["id"]
 
-    put(second, "mkosi.extra/usr/lib/sysusers.d/app.conf", "u app 900\n")
-    assert "out of date, in: users, groups" in build_in(second, key, "--locked", status=1)["error"]
+        put(second, "mkosi.extra/usr/lib/sysusers.d/app.conf", "u app 900\n")
+        assert "out of date, in: users, groups" in build_in(second, key, "--locked", status=1)["error"]
 
 
 @pytest.mark.full

@@ -6,7 +6,7 @@ Python's logging module is not used, since loading it would slow every command d
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -16,6 +16,7 @@ NOTICE, DEBUG = 5, 7  # syslog's priorities
 
 debugging = False
 _journal: Path | None = None
+_hidden: list[str] = []
 
 
 def use_journal(root: Path) -> None:
@@ -24,9 +25,16 @@ def use_journal(root: Path) -> None:
     _journal = root / "run/systemd/journal/socket"
 
 
+def hide(secrets: Iterable[str]) -> None:
+    """For those that another program may repeat in what it prints."""
+    _hidden.extend(secret for secret in secrets if len(secret) >= 4)
+
+
 def without_secrets(text: str) -> str:
     """A URL's login and query may be secret, and so may a key that was pasted in place of its name."""
     text = re.sub(r"(?s)-----BEGIN [A-Z ]*PRIVATE KEY.*?(-----END [A-Z ]*-----|$)", "(a private key)", text)
+    for secret in _hidden:
+        text = text.replace(secret, "(secret)")
     text = re.sub(r"(?<=://)\S*@", "", text)
     return re.sub(r"(://[^\s?]*)\?\S*", r"\1", text)
 

@@ -22,6 +22,8 @@ _PACKAGES = {
     "mkfs.fat": "dosfstools",
     "sfdisk": "fdisk",
     "bmaptool": "bmaptool",
+    "rclone": "rclone",
+    **dict.fromkeys(["ssh", "sftp"], "openssh-client"),
     **dict.fromkeys(["mcopy", "mdel", "mdir", "mmd", "mshowfat", "mtype"], "mtools"),
 }
 # How long a killed program may take to go. One that is stuck in the kernel never does.

@@ -1,13 +1,17 @@
 """A lock file that an earlier abupdate wrote."""
 
 from dataclasses import replace
+from functools import cmp_to_key
 
 import pytest
 
 from abupdate.build import lock
 from abupdate.build.image import mkosi
 from abupdate.build.lock import Lock
+from abupdate.build.project import versions
 from abupdate.errors import Error
+from abupdate.host.indexes import File
+from abupdate.release.version import compare
 
 OLD = Lock(base={"libc6": "1", "python3": "1"}, added={"curl": "1", "libpsl5": "1"}, users={"sshd": 990})
 BUILT = replace(OLD, base={**OLD.base, "libpsl5": "1", "python3-pycurl": "7"})
@@ -85,3 +89,37 @@ def test_a_lock_from_before_boot_sets_is_up_to_date(tmp_path):
 def test_it_still_holds_what_it_held(tmp_path, before, change):
     with pytest.raises(Error, match=f"out of date, in: {next(iter(change))}$"):
         finish(tmp_path, before, replace(TODAY, **change), locked=True)
+
+
+def file(digit, date="20261201T000000Z"):
+    return File(digit * 64, date, "debian", "trixie", "pool/main/g/glibc/libc6_1_arm64.deb")
+
+
+HASHED = OLD.with_files(debs={"libc6=1": file("a")}, u_boot={"u-boot_1.dsc": file("b")})
+
+
+def test_a_lock_without_hashes_is_upgraded_in_place_and_still_accepted(tmp_path, capsys):
+    assert finish(tmp_path, OLD, HASHED, locked=True) == OLD
+    assert "has no hashes and dates yet" in capsys.readouterr().err
+    assert finish(tmp_path, OLD, HASHED, locked=False).files("debs") == {"libc6=1": file("a")}
+
+
+def test_a_file_keeps_its_date_until_its_bytes_change():
+    later = "20270101T000000Z"
+    assert HASHED.with_files(debs={"libc6=1": file("a", later)}) == HASHED
+    changed = HASHED.with_files(debs={"libc6=1": file("c", later)})
+    assert (HASHED.other_bytes(changed), HASHED.other_bytes(HASHED)) == (["libc6_1_arm64.deb"], [])
+
+
+@pytest.mark.parametrize("text", ["", "a b c d e", str(file("a", "20261301T000000Z")), f"{file('a')} more"])
+def test_a_damaged_line_is_named(tmp_path, text):
+    lock.save(tmp_path, "kiosk", replace(OLD, debs={"libc6=1": text}))
+    with pytest.raises(Error, match=r"abupdate\.lock cannot be read"):
+        lock.load(tmp_path, "kiosk")
+
+
+def test_a_release_s_tag_outranks_its_candidates():
+    tags = ["v1.1-alpha.2", "v1.1beta1", "v1.1-rc1", "v1.1-test", "v1.1", "1.1-2", "v1.10"]
+    found = list(map(versions.of_tag, tags))
+    assert found == ["1.1~alpha.2", "1.1~beta1", "1.1~rc1", "1.1~test", "1.1", "1.1-2", "1.10"]
+    assert sorted(found, key=cmp_to_key(compare)) == found

@@ -3,6 +3,8 @@
 import json
 import re
 import shutil
+import subprocess
+import sys
 import time
 from functools import cache
 
@@ -193,3 +195,44 @@ def test_a_serial_can_be_raised_but_not_lowered(publish, bundle):
     assert publish("--serial", 10**12)["result"] == "nothing-to-do"
     assert publish(bundle("2"), "--serial", 5)["serial"] == 10**12 + 1
     assert "at most" in publish("--serial", 2**53, status=1)["error"]
+
+
+def test_listing_needs_no_key_and_pruning_spares_all_that_is_named_or_foreign(publish, bundle, site, cli):
+    publish(bundle("1"), to="beta")
+    for number in range(1, 13):
+        publish(bundle(str(number)), "--deltas", int(number in (2, 12)))
+    put(site, "by-hand.abu", "another tool's")
+    options = ["--to", site, "--channel", "stable"]
+    table = cli("publish", "--list", *options).stdout.splitlines()
+    assert (table[0].split()[0], len(table)) == ("VERSION", 11)
+    assert re.fullmatch(r"12 +100% +[\d.]+ kB +11 \(.*B\)", table[1])
+
+    before, index = files_in(site), put(site, "other.index", "damaged")
+    assert "other.index" in cli("publish", "--prune", *options, status=1).stderr
+    index.unlink()
+    deleted = json.loads(cli("publish", "--prune", *options, "--json").stdout)["deleted"]
+    assert sorted(name.rpartition("_")[0] for name in deleted) == ["box_2", "box_2_from_1"]
+    assert files_in(site) == {name: before[name] for name in before.keys() - deleted}
+
+
+@pytest.mark.parametrize(
+    "to", ["gs://bucket/x", "me@host:/srv/www", "remote:path", "ssh://me:hunter2@host/x", "s3://id:hunter2@x"]
+)
+def test_what_is_meant_for_a_server_becomes_no_local_folder(cli, bundle, key_file, tmp_path, to):
+    command = [
+        "publish",
+        bundle("1"),
+        "--to",
+        to,
+        "--channel",
+        "stable",
+        "--key",
+        key_file,
+        "--json",
+        "--debug",
+    ]
+    result = subprocess.run(
+        [sys.executable, "-m", "abupdate", *command], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert json.loads(result.stdout)["code"] == "invalid-argument"
+    assert ("hunter2" in result.stdout + result.stderr, list(tmp_path.iterdir())) == (False, [])

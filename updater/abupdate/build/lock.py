@@ -1,15 +1,17 @@
 """abupdate.lock: what must not change from one release to the next unless the maker asks."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from abupdate import durable
 from abupdate.errors import Code, Error
+from abupdate.host.indexes import File, Files
 
 FILE = "abupdate.lock"
 FORMAT = 1
+_FILES = ("debs", "pi_firmware", "u_boot")
 # What the first release did not have. A lock need not hold these to be up to date.
 _LATER = {"groups": {"gpio", "i2c", "spi", "abupdate-read", "abupdate-act"}, "partitions": {"firmware"}}
 
@@ -25,6 +27,42 @@ class Lock:
     firmware: dict[str, str] = field(default_factory=dict)  # the hashes of its files outside the boot set
     partitions: dict[str, int] = field(default_factory=dict)  # the smallest in any image so far
     containers: dict[str, str] = field(default_factory=dict)  # the digest of each image from a registry
+    # Files of Debian's archives: each package's, by NAME=VERSION, and those of U-Boot's source, by name.
+    debs: dict[str, str] = field(default_factory=dict)
+    pi_firmware: dict[str, str] = field(default_factory=dict)
+    u_boot: dict[str, str] = field(default_factory=dict)
+
+    def files(self, section: str) -> Files:
+        return {name: File.decode(text) for name, text in getattr(self, section).items()}
+
+    def all_files(self) -> list[File]:
+        return [file for section in _FILES for file in self.files(section).values()]
+
+    def without_versions(self) -> "Lock":
+        """What is left after --refresh."""
+        return replace(self, base={}, added={}, containers={}, debs={}, pi_firmware={}, u_boot={})
+
+    def with_files(self, **sections: Files) -> "Lock":
+        """A file that was locked before keeps its date."""
+        changes: dict[str, Any] = {}
+        for section, files in sections.items():
+            old = self.files(section)
+            same = {
+                name: old[name]
+                for name in files.keys() & old.keys()
+                if old[name].sha256 == files[name].sha256
+            }
+            changes[section] = {name: str(file) for name, file in sorted((files | same).items())}
+        return replace(self, **changes)
+
+    def other_bytes(self, built: "Lock") -> list[str]:
+        """The files that a build has found under a locked name, but with another hash."""
+        return [
+            file.name
+            for section in _FILES
+            for name, file in built.files(section).items()
+            if getattr(self, section).get(name, file.sha256).split()[0] != file.sha256
+        ]
 
     def base_pins(self) -> dict[str, str]:
         """A newer abupdate may put into the base what the project used to add. That keeps its version.
@@ -38,6 +76,7 @@ class Lock:
         sections = [name for name, value in vars(built).items() if value != getattr(self, name)]
         base_holds = self.base and all(built.base.get(name, held) == held for name, held in self.base.items())
         holds = {"base": base_holds, "firmware": self.firmware and not self.changed_firmware(built.firmware)}
+        holds |= dict.fromkeys(_FILES, not self.other_bytes(built))  # the first release locked no files
         for section, later in _LATER.items():
             old, new = getattr(self, section), getattr(built, section)
             holds[section] = old == {name: new[name] for name in new if name in old or name not in later}
@@ -66,6 +105,9 @@ def _read(path: Path) -> dict[str, Any]:
         for record in whole["devices"].values():
             for section in asdict(Lock()):
                 for name, value in record.get(section, {}).items():
+                    if section in _FILES:
+                        File.decode(value)
+                        continue
                     plain = isinstance(value, str) and len(f"{name} {value}".split()) == 2
                     if not (type(value) is int if section in _NUMBERS else plain or section == "firmware"):
                         raise ValueError(f"{name!r} cannot be {value!r}")
@@ -83,10 +125,16 @@ def load(folder: Path, compatible: str) -> Lock:
     return Lock(**{section: record.get(section, {}) for section in asdict(Lock())})
 
 
+def load_all(folder: Path) -> dict[str, Lock]:
+    """By the kind of device."""
+    return {compatible: load(folder, compatible) for compatible in _read(folder / FILE)["devices"]}
+
+
 def save(folder: Path, compatible: str, lock: Lock) -> None:
     whole = _read(folder / FILE)
     record = whole["devices"].setdefault(compatible, {})
     record.update(asdict(lock))
-    if not lock.containers:
-        del record["containers"]
+    for section in ("containers", *_FILES):
+        if not record[section]:
+            del record[section]
     durable.write(folder / FILE, json.dumps(whole, indent=1, sort_keys=True).encode() + b"\n")

@@ -67,8 +67,10 @@ def build(args: Namespace) -> None:
         sizes=dict(args.size),
         image=not args.no_image,
         refresh=args.refresh,
-        locked=args.locked,
+        locked=args.locked or bool(args.vendor),
         apt_sources=args.apt_sources,
+        vendor=args.vendor,
+        tag=args.from_git,
     )
     files = {name: str(path) for name, path in mkosi.build(request).items()}
     rows = [
@@ -78,6 +80,52 @@ def build(args: Namespace) -> None:
     with open_bundle(files["bundle"], None) as made:
         data = {"result": "done", "version": made.header.version, "id": made.header.id}
     report.result({**data, **files}, report.table(rows), as_json=args.json)
+
+
+def _project() -> Path:
+    from abupdate.build.image import mkosi
+
+    if not (project := mkosi.project_in(Path.cwd())):
+        raise Error("there is no project here", hint="Run this beside a mkosi.conf.", code=Code.BAD_PROJECT)
+    return project
+
+
+def baseline(args: Namespace) -> None:
+    from abupdate.build.baseline import make
+
+    image, origin, version = make(
+        _project(), image=args.image, channel=args.channel, apt_sources=args.apt_sources
+    )
+    what = {
+        "shipped": "the shipped image",
+        "published": f"the published release {version}",
+        "built": f"release {version} itself, under a lower version, since no older one is published",
+    }
+    data = {"result": "done", "image": str(image), "origin": origin, "version": version}
+    report.result(data, [f"Tests start from {what[origin]}: {image}"], as_json=args.json)
+
+
+def vendor(args: Namespace) -> None:
+    import tempfile
+
+    from abupdate.build.image import mkosi
+
+    project = _project()
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as output:
+        options = {"compatible": args.compatible, "profiles": args.profile, "apt_sources": args.apt_sources}
+        mkosi.build(
+            mkosi.Request(
+                project=project,
+                output=Path(output),
+                image=False,
+                locked=True,
+                save_inputs=args.folder,
+                **options,
+            )
+        )
+    size = sum(path.stat().st_size for path in args.folder.rglob("*") if path.is_file())
+    line = f"Saved {format_size(size)}. To build from it: sudo abupdate build --vendor {args.folder}"
+    report.result({"result": "done", "size": size}, [line], as_json=args.json)
 
 
 def init(args: Namespace) -> None:

@@ -139,6 +139,5 @@ def _status_rows(data: dict[str, Any]) -> Iterator[tuple[str, object]]:
         )
     yield "Reboots", f"are held back for {data['reboot_hold']} s" if data["reboot_hold"] else None
     if pushed := data["pushed"]:
-        more = f" and {len(pushed) - 3} more" if pushed[3:] else ""
-        yield "Pushed", f"{', '.join(pushed[:3])}{more}, until the next boot"
+        yield "Pushed", f"{report.some(pushed)}, until the next boot"
     yield from (("Warning", warning) for warning in data["warnings"])

@@ -38,6 +38,13 @@ def _ports(text: str) -> tuple[int, int]:
     raise argparse.ArgumentTypeError(f"{text!r} is not of the form 8080, or 9090:8080")
 
 
+def _secret(text: str) -> tuple[str, Path]:
+    place, _, file = text.partition("=")
+    if not file:
+        raise argparse.ArgumentTypeError("write it as in app/token:app=token.txt")
+    return place, Path(file)
+
+
 def _serial(text: str) -> int:
     if not (text.isascii() and text.isdecimal()):
         raise argparse.ArgumentTypeError("it must be a whole number")
@@ -49,6 +56,12 @@ def _percentage(text: str) -> float:
         if 0 <= (share := float(text.removesuffix("%"))) <= 100:
             return share
     raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to 100")
+
+
+def _add_apt_sources(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--apt-sources", type=Path, metavar="FILE", help="a sources.list to use in place of Debian's"
+    )
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -169,9 +182,8 @@ def make_parser() -> argparse.ArgumentParser:
     sub = verb("publish", "publish", "put a release into a channel, or change how it is offered there")
     what = "a full bundle, or the version of a published one; with neither, the index is signed anew"
     sub.add_argument("release", metavar="BUNDLE|VERSION", nargs="?", help=what)
-    sub.add_argument(
-        "--to", type=Path, required=True, metavar="DIR", help="the folder that a web server offers"
-    )
+    where = "the folder that a web server offers: a path, or an s3://, ssh:// or rclone:// URL"
+    sub.add_argument("--to", required=True, metavar="DIR|URL", help=where)
     sub.add_argument("--channel", required=True, metavar="NAME", help="such as stable")
     sub.add_argument("--key", action="append", help=f"{_KEY}; may be repeated; default: the development key")
     earlier = "a key that signed the index before; may be repeated"
@@ -183,6 +195,8 @@ def make_parser() -> argparse.ArgumentParser:
         "--rollout", type=_percentage, metavar="PERCENT", help="offer it to this share of devices"
     )
     sub.add_argument("--required", action=argparse.BooleanOptionalAction, help="no device may skip it")
+    sub.add_argument("--list", action="store_true", help="only show the channel")
+    sub.add_argument("--prune", action="store_true", help="delete the bundles and deltas that no index names")
     at_least = "give the index at least this serial, for devices that have seen a higher one"
     sub.add_argument("--serial", type=_serial, metavar="N", help=at_least)
     sub.add_argument(
@@ -198,7 +212,10 @@ def make_parser() -> argparse.ArgumentParser:
     sub.add_argument("--template", choices=("python", "container", "kiosk"), help="default: a static page")
 
     sub = verb("build", "build", "build the project in this folder: a disk image and a signed bundle")
-    sub.add_argument("--version", default="", metavar="V", help="default: ImageVersion=, or 1")
+    either = sub.add_mutually_exclusive_group()
+    either.add_argument("--version", default="", metavar="V", help="default: ImageVersion=, or 1")
+    from_git = "take the version from this tag; without one, make up a version that is later than all tags"
+    either.add_argument("--from-git", nargs="?", const="", metavar="TAG", help=from_git)
     sub.add_argument("--compatible", default="", metavar="NAME", help="the kind of device; default: ImageId=")
     sub.add_argument("--strategy", choices=SYSTEM_PARTITIONS, default="", help="default: snapshot")
     sub.add_argument(
@@ -230,9 +247,48 @@ def make_parser() -> argparse.ArgumentParser:
     versions = sub.add_mutually_exclusive_group()
     versions.add_argument("--refresh", action="store_true", help="take today's versions of all packages")
     versions.add_argument("--locked", action="store_true", help="fail rather than change abupdate.lock")
+    sub.add_argument("--vendor", type=Path, metavar="DIR", help="take all inputs from here; implies --locked")
+    _add_apt_sources(sub)
+
+    sub = verb("build", "baseline", "put the image that the project's tests start from into shipped/")
+    sub.add_argument("--image", default="", metavar="URL", help="an image that has been shipped")
+    sub.add_argument("--channel", default="", metavar="URL", help="or else, this channel's last release")
+    _add_apt_sources(sub)
+
+    sub = verb("factory", "provision", "give a flashed card its identity, its network and its secrets")
+    sub.add_argument("--disk", type=Path, required=True, metavar="PATH", help="the card, or an image")
+    sub.add_argument("--id", metavar="ID", help="its device ID; default: its machine ID")
+    sub.add_argument("--hostname", metavar="NAME", help="its host name")
+    sub.add_argument("--setup", type=Path, metavar="FILE", help="further settings, written as in setup.txt")
+    secret = "put this file on its state partition; may be repeated"
     sub.add_argument(
-        "--apt-sources", type=Path, metavar="FILE", help="a sources.list to use in place of Debian's"
+        "--file", type=_secret, action="append", default=[], metavar="PATH[:OWNER]=FILE", help=secret
     )
+    sub.add_argument(
+        "--csv", type=Path, metavar="FILE", help="take all this from the next free row of a sheet"
+    )
+    sub.add_argument("--row", metavar="ID", help="take the row with this device ID instead")
+
+    sub = verb("build", "vendor", "save all inputs of the project's build, for one without a network")
+    sub.add_argument("folder", metavar="DIR", type=Path)
+    sub.add_argument("--compatible", default="", metavar="NAME", help="as for build")
+    sub.add_argument("--profile", action="append", default=[], metavar="NAME", help="as for build")
+    _add_apt_sources(sub)
+
+    sub = verb(
+        "compliance",
+        "outdated",
+        "list the locked packages that have a newer version; exits with 3 if any has",
+    )
+    sub.add_argument("--security", action="store_true", help="only those with a security update")
+    sub.add_argument("--compatible", default="", metavar="NAME", help="only for this kind of device")
+    _add_apt_sources(sub)
+
+    sub = verb("compliance", "sources", "gather a release's licence texts and source packages")
+    sub.add_argument("source", metavar="BUNDLE", help=_SOURCE)
+    sub.add_argument("folder", metavar="DIR", type=Path)
+    sub.add_argument("--licences-only", action="store_true", help="fetch no sources")
+    _add_apt_sources(sub)
 
     summary = "boot a copy of an image in QEMU, with a root shell on this terminal"
     sub = verbs.add_parser("vm", help=summary, description=summary, allow_abbrev=False)

@@ -1,7 +1,7 @@
 """Results go to standard output, errors to standard error."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from abupdate import JSON_FORMAT, progress
@@ -27,6 +27,15 @@ def result(data: Mapping[str, object], lines: Iterable[str], *, as_json: bool) -
 def table(rows: Iterable[tuple[str, object]]) -> list[str]:
     """Labelled lines. A row whose value is None is left out."""
     return [f"{label + ':' if label else '':12} {value}" for label, value in rows if value is not None]
+
+
+def columns(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def some(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
 
 
 def saved_folders(item: Mapping[str, Any]) -> str:

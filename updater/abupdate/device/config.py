@@ -94,6 +94,7 @@ def _rate(text: str) -> int:
 
 _URL = r"(?i:https?)://(?:[^/?#\[\]\s]+|\[[0-9a-fA-F:.]+\](?::[0-9]+)?)/[^?#\s]*[^/?#\s]/?(?:\?\S*)?"
 _path = _like(r"/.*[^/]", "a file's path, starting with /")
+check_device_id = _like(r"\w[\w.:@+-]{0,255}", "a name of letters, digits and . _ : @ + -")
 # These may hold a secret, if only by mistake.
 _NEVER_SHOWN = {"Channel", "HawkBit", "TokenFile", "TokenKind", "ClientKey"}
 
@@ -110,7 +111,7 @@ _SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "SetupFile": ("setup_file", parsing.boolean),
     "Channel": ("channel", _like(_URL, "a URL that ends with the channel, as https://example.com/stable")),
     "HawkBit": ("hawkbit", _like(_URL, "a URL that ends with the tenant, as https://example.com/DEFAULT")),
-    "DeviceID": ("device_id", _like(r"\w[\w.:@+-]{0,255}", "a name of letters, digits and . _ : @ + -")),
+    "DeviceID": ("device_id", check_device_id),
     "Automatic": ("automatic", _automatic),
     "CheckInterval": ("check_interval", _at_least(10, parsing.seconds)),
     "RebootWindow": ("reboot_window", parsing.weekly_times),

@@ -19,6 +19,7 @@ SYSTEM_OPTIONS = "noatime,compress=zstd"
 
 # On the state partition.
 MACHINE_ID = "machine-id"
+HOSTNAME = "hostname"  # of a provisioned device
 RESET_REQUEST = "factory-reset"  # the next boot is to make the data partition anew
 FAILURE_NOTE = "initrd-failure"  # a deployment's number and why its initrd gave up, then the kernel's log
 UNFINISHED_BOOTS = "unfinished-boots"  # a folder, with a count for each release ID

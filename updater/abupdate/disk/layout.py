@@ -8,3 +8,6 @@ MANIFEST = "manifest"
 
 # The data partition's type in an image whose release encrypts it.
 ENCRYPTED_TYPE = "CA7D7CCB-63ED-4C53-861C-1742536059CC"
+
+# On the state partition.
+DEVICE_ID = "device-id"

@@ -6,6 +6,7 @@ from pathlib import Path
 from abupdate import parsing
 from abupdate.device.model import Device
 from abupdate.disk.initrd import MACHINE_ID
+from abupdate.disk.layout import DEVICE_ID
 from abupdate.errors import Code, Error
 from abupdate.fleet import clock
 from abupdate.net.settings import HttpSettings
@@ -13,8 +14,8 @@ from abupdate.net.settings import HttpSettings
 
 def device_id(device: Device) -> str:
     """Empty for a card that has never booted."""
-    machine_id = device.state_folder / MACHINE_ID
-    return device.config.device_id or (machine_id.read_text().strip() if machine_id.exists() else "")
+    files = (device.state_folder / name for name in (DEVICE_ID, MACHINE_ID))
+    return device.config.device_id or next((file.read_text().strip() for file in files if file.exists()), "")
 
 
 def http_settings(device: Device) -> HttpSettings:

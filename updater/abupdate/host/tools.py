@@ -2,10 +2,12 @@
 
 import os
 import platform
+import re
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from abupdate import parsing, progress
 from abupdate.errors import Code, Error
@@ -26,6 +28,22 @@ def environment() -> dict[str, str]:
     return {**BASE_ENVIRONMENT, **proxies, "DEBIAN_FRONTEND": "noninteractive"}
 
 
+class Source(NamedTuple):
+    """A line of a sources.list."""
+
+    uri: str
+    suite: str
+    components: tuple[str, ...]
+    options: str = ""
+
+    @property
+    def is_security(self) -> bool:
+        return self.suite.endswith("-security")
+
+    def line(self, kind: str) -> str:
+        return " ".join(filter(None, (kind, self.options, self.uri, self.suite, *self.components)))
+
+
 @dataclass(frozen=True)
 class Tools:
     tree: Path
@@ -36,19 +54,25 @@ class Tools:
             return list(command)
         return ["unshare", "--mount", "sh", _HERE / "enter.sh", self.tree, *command]
 
+    def sources(self) -> list[Source]:
+        """The archives that the tree came from."""
+        lines = (self.tree / "etc/apt/sources.list").read_text().splitlines()
+        matches = (
+            re.fullmatch(r"deb\s+(\[.*\])?\s*(\S+)\s+(\S+)(.*)", line.partition("#")[0].strip())
+            for line in lines
+        )
+        return [Source(m[2].rstrip("/"), m[3], tuple(m[4].split()), m[1] or "") for m in matches if m]
+
     def apt_sources(self, more_components: Sequence[str] = (), *, backports: bool = False) -> str:
-        """The archives that the tree came from, in deb822 form."""
+        """The same, in deb822 form."""
         stanzas = []
-        for line in (self.tree / "etc/apt/sources.list").read_text().splitlines():
-            kind, _, rest = line.partition("#")[0].strip().partition(" ")
-            if kind == "deb":
-                uri, suite, *components = rest.rpartition("]")[2].split()
-                suites = f"{suite} {suite}-backports" if backports and suite == SUITE else suite
-                components += [name for name in more_components if name not in (*components, *COMPONENTS)]
-                stanzas.append(
-                    f"Types: deb\nURIs: {uri}\nSuites: {suites}\n"
-                    f"Components: {' '.join(components)}\nSigned-By: {KEYRING}\n"
-                )
+        for uri, suite, components, _ in self.sources():
+            suites = f"{suite} {suite}-backports" if backports and suite == SUITE else suite
+            components += tuple(name for name in more_components if name not in (*components, *COMPONENTS))
+            stanzas.append(
+                f"Types: deb\nURIs: {uri}\nSuites: {suites}\n"
+                f"Components: {' '.join(components)}\nSigned-By: {KEYRING}\n"
+            )
         return "\n".join(stanzas)
 
 
@@ -67,9 +91,13 @@ def read_sources(path: Path) -> list[str]:
     return sources
 
 
+def packages() -> list[str]:
+    return (_HERE / "packages.txt").read_text().split()
+
+
 def ensure(apt_sources: Path | None = None, *, more: Sequence[str] = ()) -> Tools:
     """The tool tree, made now if the cache lacks it. With `more` packages, it is another tree."""
-    return tree_of([*(_HERE / "packages.txt").read_text().split(), *more], apt_sources)
+    return tree_of([*packages(), *more], apt_sources)
 
 
 def tree_of(packages: Sequence[str], apt_sources: Path | None = None) -> Tools:

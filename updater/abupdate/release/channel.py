@@ -63,8 +63,16 @@ def encode(index: Index, signers: Iterable[keys.Signer]) -> bytes:
     return f"abupdate-channel {FORMAT}\n{''.join(lines)}".encode() + body
 
 
-def decode(name: str, data: bytes, trusted: Collection[bytes], channel: str) -> Index:
-    """`data` is the file `name`, which has to be the index of `channel`."""
+def signers_of(data: bytes) -> set[bytes]:
+    """Of an index that `decode` has accepted."""
+    return {bytes.fromhex(line[:64].decode()) for line in data.splitlines()[1:-1]}
+
+
+def decode(name: str, data: bytes, trusted: Collection[bytes] | None, channel: str) -> Index:
+    """`data` is the file `name`, which has to be the index of `channel`.
+
+    With `trusted` None, any signer will do: that is for a workstation that only looks.
+    """
     if not (first := _FIRST_LINE.match(data)):
         hint = "Check Channel=. A captive portal, or a tool that changes line ends, may be in the way."
         raise Error(f"{name} is not a channel's index", hint=hint, code=Code.BAD_INDEX)
@@ -77,7 +85,8 @@ def decode(name: str, data: bytes, trusted: Collection[bytes], channel: str) -> 
         raise Error(
             f"{name} is damaged: a signature does not match", hint="Upload it again.", code=Code.BAD_INDEX
         )
-    keys.check_trusted(name, signatures, trusted, hint="Publish it again, with a trusted key as well.")
+    if trusted is not None:
+        keys.check_trusted(name, signatures, trusted, hint="Publish it again, with a trusted key as well.")
     with manifest.decoding(name):
         values = json.loads(body)
         index = Index(

@@ -4,9 +4,11 @@ from pathlib import Path
 
 import pytest
 
+from abupdate.device import reset
 from abupdate.device.setup.apply import set_up
 from abupdate.disk.fat import Fat
 from abupdate.errors import Error
+from abupdate.fleet import network
 from stories import wipe
 
 pytestmark = pytest.mark.strategy("snapshot")
@@ -70,3 +72,38 @@ def test_the_file_waits_while_its_settings_could_not_be_kept(card, fat):
     with pytest.raises(Error, match="the data partition"):
         run(card)
     assert fat.read("setup.txt") == TEXT
+
+
+def test_a_static_address_and_a_device_id_outlive_a_factory_reset(card, fat):
+    fat.create("setup.txt", b"IP address: 10.1.2.3/24\nGateway=10.1.2.1\nDevice ID=pole-7\n")
+    run(card)
+    text = (card.run.parent / "systemd/network/10-wired-static.network").read_text()
+    assert text.endswith("Address=10.1.2.3/24\nGateway=10.1.2.1\nDNS=10.1.2.1\n")
+    with card.device() as device:
+        reset.request(device)
+    card.boot()
+    assert (kept := card.run / "state/credentials/network.network.10-wired-static").read_text() == text
+    with card.device(write=False) as device:
+        assert network.device_id(device) == "pole-7"
+    Fat(card.run / "partitions/firmware").create("setup.txt", b"Address=DHCP")
+    run(card)
+    assert not kept.exists()
+
+
+def test_imager_s_settings_apply_and_its_script_neither_runs_nor_stays(card, fat, tmp_path):
+    helper = "   /usr/lib/raspberrypi-sys-mods/imager_custom"
+    lines = [
+        "#!/bin/bash",
+        f"touch {tmp_path}/ran",
+        f"{helper} set_hostname gate",
+        f"{helper} set_keymap 'de'",
+    ]
+    lines += [f"{helper} set_wlan '$(reboot)' 'open sesame' 'DE'"]
+    fat.create("firstrun.sh", "\n".join(lines).encode())
+    run(card)
+    assert (card.root / "etc/hostname").read_text() == "gate\n"
+    assert f"ssid={b'$(reboot)'.hex()}\n" in (card.run / "state/wifi.conf").read_text()
+    assert sorted(fat.names("")) == ["config.txt", "imager-notes.txt"]
+    assert b"keyboard" in fat.read("imager-notes.txt")
+    assert "imager-notes.txt" in card.status()["warnings"][0]
+    assert (b"sesame" in Path(fat.device).read_bytes(), (tmp_path / "ran").exists()) == (False, False)

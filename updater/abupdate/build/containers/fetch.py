@@ -145,6 +145,15 @@ def fetch_all(
     return digests
 
 
+def digests_named(fetched: Path) -> list[str]:
+    """Those that quadlets name themselves, and that the lock file therefore lacks."""
+    merged = fetched / "quadlets"
+    references = (
+        _REFERENCE.fullmatch(image.text) for _, image in quadlets.images(merged, quadlets.read(merged))
+    )
+    return [reference["digest"] for reference in references if reference and reference["digest"]]
+
+
 def source_of(image: Value, project: Path, fetched: Path) -> str:
     """skopeo's name for an image."""
     archive = _ARCHIVE.fullmatch(image.text)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from abupdate import parsing
 from abupdate.boot import boot_set, entries, variables
 from abupdate.boot.boot_set import BootSet
 from abupdate.boot.deployment import Deployment
@@ -81,6 +82,30 @@ def fit_for_mkfs(tree: Path, release: Manifest) -> Manifest:
             os.utime(os.path.join(bytes(tree), entry.path), ns=(entry.mtime,) * 2, follow_symlinks=False)
         fitted.append(entry)
     return replace(release, entries=fitted)
+
+
+def sizes_as_set() -> Sizes:
+    """By the variables in the project's Environment=."""
+    sizes = {}
+    for variable, value in os.environ.items():
+        if variable.startswith("ABUPDATE_SIZE_"):
+            try:
+                sizes[variable.removeprefix("ABUPDATE_SIZE_").lower()] = parsing.size(value)
+            except ValueError as error:
+                raise Error(f"{variable} must be {error}", code=Code.BAD_PROJECT) from None
+    return Sizes.of(sizes)
+
+
+def make_image_as_set(path: Path, tree: Path, release: Manifest, firmware: Path) -> None:
+    make_image(
+        path,
+        tree,
+        release,
+        firmware=firmware,
+        boot_loader=tree / "usr/lib/systemd/boot/efi/systemd-bootaa64.efi",
+        sizes=sizes_as_set(),
+        strategy=os.environ.get("ABUPDATE_STRATEGY", "snapshot"),
+    )
 
 
 def make_image(

@@ -10,13 +10,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from abupdate import progress
+from abupdate.build.image import pool
 from abupdate.build.image.workspace import Workspace
 from abupdate.build.lock import FILE, Lock
 from abupdate.build.project import reads
 from abupdate.build.project.inputs import Inputs
 from abupdate.build.project.settings import Settings
 from abupdate.errors import Code, Error
-from abupdate.host import cache
+from abupdate.host import archive, cache, indexes
+from abupdate.host.indexes import Files
 from abupdate.process import Argument, output, run
 from abupdate.tree import scan
 
@@ -25,6 +27,7 @@ Versions = Mapping[str, str]
 _KEPT = 6  # of each kind; each takes 600 MB or more
 _CHOICES = ("Repositories", "WithDocs", "WithNetwork", "WithRecommends", "WithTests", "BuildPackages")
 _READS, _USED = "reads.json", "variables"  # in a layer's folder
+_DEBS = "debs.json"  # there, once it is complete, and in a base's
 # mkosi sets these for every script, and the first differs in each build. They count only if they are named.
 _AMBIENT = ("IMAGE_VERSION", "IMAGE_ID", "PROFILES", "MKOSI_CONFIG")
 _AFTER_THE_LAYER = (
@@ -37,9 +40,7 @@ _AFTER_THE_LAYER = (
     "remove-package",
     "remove-files",
 )
-_REFRESH = (
-    "Take today's versions with --refresh, or name an archive that has the old ones with --apt-sources."
-)
+_REFRESH = "Take today's versions with --refresh, or name a folder that has the old ones with --vendor."
 
 
 def _moved(found: Versions, pins: Versions) -> list[str]:
@@ -57,10 +58,14 @@ def _use(folder: Path) -> None:
         shutil.rmtree(stale)
 
 
-def _sandbox(folder: Path, sources: str, pins: Versions) -> Path:
+def _sandbox(work: Workspace, name: str, sources: str, pins: Versions, locked: Files) -> Path:
+    """apt's settings. It takes a package from the first source that has it, so the locked files lead."""
+    folder = work.folder / name
+    own = pool.lay_out(folder, work.archive, locked.values())
     # mkosi's own list has Debian's debug archive, which most mirrors lack.
     files = {
-        "sources.list.d/mkosi.sources": sources,
+        "sources.list.d/00-abupdate.sources": own,
+        "sources.list.d/mkosi.sources": "" if work.archive.vendor else sources,
         "preferences.d/abupdate": "".join(
             f"Package: {name}\nPin: version {pattern}\nPin-Priority: {priority}\n\n"
             for name, version in pins.items()
@@ -68,18 +73,29 @@ def _sandbox(folder: Path, sources: str, pins: Versions) -> Path:
         ),
     }
     for name, text in files.items():
-        (path := folder / "etc/apt" / name).parent.mkdir(parents=True)
+        (path := folder / "etc/apt" / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
     return folder
 
 
+def debs_of(folder: Path) -> Files:
+    """What a base or a layer was made from."""
+    return archive.load(folder / _DEBS)
+
+
+def _fits(folder: Path, versions: Versions, pins: Versions, locked: Files) -> bool:
+    same_bytes = all(locked.get(key, file).sha256 == file.sha256 for key, file in debs_of(folder).items())
+    return same_bytes and not _moved(versions, pins)
+
+
 @contextmanager
-def _explained(pins: Versions) -> Iterator[None]:
+def _explained(work: Workspace, pins: Versions, locked: Files) -> Iterator[None]:
     """apt says only that a package has no candidate, or that another cannot be installed."""
     try:
         yield
     except Error as error:
-        if match := re.search(r"E: Unable to locate package (.+?)(;|$)", str(error)):
+        match = re.search(r"E: Unable to locate package (.+?)(;|$)", str(error))
+        if match and match[1] not in pins:
             raise Error(
                 f"no archive has the package {match[1]}",
                 hint="Check its name in Packages=. Put a comma or a new line between names.",
@@ -87,52 +103,49 @@ def _explained(pins: Versions) -> Iterator[None]:
             ) from None
         if ": E: " not in str(error) or "dpkg returned" in str(error):
             raise
-        offered = set()
-        for index in cache.folder("packages").glob("lib/apt/lists/*_Packages"):
-            offered |= set(re.findall(r"^Package: (.*)\n(?:.+\n)*?Version: (.*)", index.read_text(), re.M))
-        if gone := [" ".join(pin) for pin in pins.items() if pin not in offered]:
-            more = f", and {len(gone) - 3} more" if gone[3:] else ""
+        offered = {found[:2] for found in indexes.binaries(work.packages / "lib/apt/lists", pins)}
+        if gone := [pin for pin in pins.items() if pin not in offered]:
+            named = ", ".join(map(" ".join, gone[:3])) + (f", and {len(gone) - 3} more" if gone[3:] else "")
+            cause = f" ({work.archive.cause(file)})" if (file := locked.get("=".join(gone[0]))) else ""
             raise Error(
-                f"no archive has what {FILE} holds: {', '.join(gone[:3])}{more}",
-                hint=_REFRESH,
-                code=Code.LOCK_MISMATCH,
+                f"no archive has what {FILE} holds: {named}{cause}", hint=_REFRESH, code=Code.LOCK_MISMATCH
             ) from None
         raise
 
 
-@contextmanager
-def _kept_if_made(layer: Path) -> Iterator[None]:
-    """Failures must not push good layers out of the cache."""
-    try:
-        yield
-    finally:
-        if not ((layer / _USED).exists() and any(layer.glob("*.cache"))):
-            cache.discard(layer)
-
-
-def base(work: Workspace, settings: Settings, pins: Versions, *, refresh: bool) -> Path:
+def base(work: Workspace, settings: Settings, lock: Lock, firmware: Files, *, refresh: bool) -> Path:
     """A folder with base.tar, and dpkg's list of what is in it."""
     recipe = work.kit / "mkosi.images/base"
-    name = cache.key(work.tools.tree.name, recipe, str(settings["SourceDateEpoch"]))
+    hashes = (file.sha256 for file in firmware.values())
+    name = cache.key(work.tools.tree.name, recipe, str(settings["SourceDateEpoch"]), *hashes)
+    pins, locked = lock.base_pins(), lock.files("debs")
     for folder in _latest_first("bases"):
-        if not refresh and folder.name.startswith(name) and not _moved(scan.packages(folder), pins):
+        if (
+            not refresh
+            and folder.name.startswith(name)
+            and _fits(folder, scan.packages(folder), pins, locked)
+        ):
             _use(folder)
             return folder
     progress.say("Installing Debian; this takes minutes, and is cached")
     draft = work.folder / "base"
+    ours = {key: locked[key] for key in map("=".join, pins.items()) if key in locked}
+    sandbox = _sandbox(work, "base-sandbox", work.tools.apt_sources(), pins, ours)
+    work.archive.copy_into(sandbox / "opt/abupdate-firmware", firmware.values())
     options = {
         **{option: settings[option.title()] for option in ("distribution", "release", "architecture")},
         "source-date-epoch": settings["SourceDateEpoch"],
-        "sandbox-tree": _sandbox(work.folder / "base-sandbox", work.tools.apt_sources(), pins),
+        "sandbox-tree": sandbox,
         "output-directory": draft,
         "format": "tar",
         "compress-output": "no",
         "remove-files": "/bin,/lib,/sbin",  # mkosi makes these links again, and fails if they are there
     }
-    with _explained(pins):
+    with _explained(work, pins, locked):
         work.mkosi([f"--directory={recipe}"], options)
     run("tar", "-xf", draft / "base.tar", "-C", draft, "./var/lib/dpkg/status")
-    folder = cache.folder("bases") / f"{name}-{cache.key(json.dumps(scan.packages(draft)))}"
+    archive.save(draft / _DEBS, debs := pool.used(work.packages, scan.packages(draft), locked))
+    folder = cache.folder("bases") / f"{name}-{cache.key(*sorted(file.sha256 for file in debs.values()))}"
     if not folder.exists():
         draft.rename(folder)
     _use(folder)
@@ -156,7 +169,10 @@ class Layer:
         self._exempt |= {output(*work.tools.command("dpkg-deb", "--field", deb, "Package")) for deb in debs}
         self._pins = {name: version for name, version in lock.added.items() if name not in self._exempt}
 
-        self.read: list[Path] = []  # by the prepare scripts, once it is built
+        self._locked, self._in_base = lock.files("debs"), debs_of(base)
+        # Once it is built: what the prepare scripts have read, and the files of its packages.
+        self.read: list[Path] = []
+        self.debs: Files = {}
         self._scripts = [Path(script) for script in settings["PrepareScripts"]]
         programs = [path for path in map(Path, settings["ExtraSearchPaths"]) if not self._is_ours(path)]
         choices = [settings[name] for name in _CHOICES]
@@ -175,11 +191,15 @@ class Layer:
     def _is_ours(self, path: Path) -> bool:
         return path.is_relative_to(self._work.kit)
 
-    def _versions(self, folder: Path) -> dict[str, str]:
-        """Of what was installed on top of the base, for the release or for its build scripts."""
-        below = scan.packages(self._base)
+    def _installed(self, folder: Path) -> dict[str, str]:
+        """On top of the base, for the release or for its build scripts."""
         found = {pair for tree in folder.glob("*.cache") for pair in scan.packages(tree).items()}
-        return {name: version for name, version in sorted(found - below.items()) if name not in self._exempt}
+        return dict(sorted(found - scan.packages(self._base).items()))
+
+    def _versions(self, folder: Path) -> dict[str, str]:
+        return {
+            name: version for name, version in self._installed(folder).items() if name not in self._exempt
+        }
 
     def _used(self, folder: Path, ambient: Mapping[str, str]) -> str:
         """A hash of those of the variables that a prepare script names, or a file that one has read."""
@@ -199,8 +219,8 @@ class Layer:
         for folder in _latest_first("layers"):
             if (
                 folder.name.startswith(self._name)
-                and (folder / _USED).exists()
-                and not _moved(self._versions(folder), self._pins)
+                and (folder / _DEBS).exists()
+                and _fits(folder, self._versions(folder), self._pins, self._locked)
                 and reads.holds(folder / _READS, self._inputs.sources)
                 and (folder / _USED).read_text() == self._used(folder, ambient)
             ):
@@ -227,7 +247,11 @@ class Layer:
     def build(self, options: list[str], *, name: str, version: str, refresh: bool) -> dict[str, str]:
         """Runs mkosi for the whole release. Returns the versions to lock."""
         backports = {name.partition("/")[0] for name in self._named if name.endswith("-backports")}
-        sources = self._work.tools.apt_sources(self._settings["Repositories"], backports=bool(backports))
+        # NAME/trixie-backports ignores pins, so that archive is left out once the package is locked.
+        locked_names = {key.partition("=")[0] for key in self._locked}
+        sources = self._work.tools.apt_sources(
+            self._settings["Repositories"], backports=bool(backports - locked_names)
+        )
         # A new package must not raise those of the base, unless it is one that the project asks to be newer.
         held = {} if backports else scan.packages(self._base)
         pins = {name: version for name, version in {**held, **self._pins}.items() if name not in self._exempt}
@@ -240,13 +264,19 @@ class Layer:
         )
         cached = None if refresh else self._cached(ambient)
         _use(folder := cached or cache.folder("layers") / f"{self._name}-{uuid.uuid4().hex[:16]}")
+        locked = (
+            {} if cached else {key: file for key, file in self._locked.items() if key not in self._in_base}
+        )
+        sandbox = _sandbox(self._work, "sandbox", sources, pins, locked)
+        if self._work.archive.vendor:
+            self._inputs.hide_apt_sources(sandbox)
         more = {
             "image-id": name,
             "image-version": version,
             "cache-directory": folder,
-            "sandbox-tree": _sandbox(self._work.folder / "sandbox", sources, pins),
+            "sandbox-tree": sandbox,
         }
-        with _explained(pins), _kept_if_made(folder):
+        with _explained(self._work, pins, locked), self._completing(folder):
             if not cached:
                 self._start(folder, options, more, ambient)
             ends = {
@@ -254,7 +284,7 @@ class Layer:
                 "finalize-script": self._work.kit / "mkosi.finalize",
             }
             self._work.mkosi([*options, *self._inputs.source_options()], {**more, **ends})
-        self.read = reads.files(folder / _READS, self._inputs.originals)
+        self.read, self.debs = reads.files(folder / _READS, self._inputs.originals), debs_of(folder)
         if moved := _moved(found := self._versions(folder), self._pins):
             raise Error(
                 f"the build did not get what {FILE} holds: {', '.join(moved[:3])}",
@@ -262,6 +292,20 @@ class Layer:
                 code=Code.LOCK_MISMATCH,
             )
         return found
+
+    @contextmanager
+    def _completing(self, folder: Path) -> Iterator[None]:
+        """A layer is good once mkosi has saved it, even if a later step of the build fails."""
+        try:
+            yield
+        finally:
+            is_made = (folder / _USED).exists() and any(folder.glob("*.manifest"))
+            if is_made and not (folder / _DEBS).exists():
+                archive.save(
+                    folder / _DEBS, pool.used(self._work.packages, self._installed(folder), self._locked)
+                )
+            if not (folder / _DEBS).exists():
+                cache.discard(folder)  # failures must not push good layers out of the cache
 
     def _start(
         self, folder: Path, options: list[str], more: Mapping[str, object], ambient: Mapping[str, str]

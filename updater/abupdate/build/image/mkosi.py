@@ -1,6 +1,5 @@
 """`abupdate build`: running mkosi in the tool tree, then signing what it made."""
 
-import re
 import shutil
 import time
 from collections.abc import Mapping, Sequence
@@ -8,16 +7,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from abupdate import progress
-from abupdate.build import devkey, lock
+from abupdate.build import devkey, lock, vendor
 from abupdate.build.containers import fetch
-from abupdate.build.image import disk_image, layers
+from abupdate.build.image import disk_image, layers, pi_firmware
 from abupdate.build.image.workspace import Workspace
 from abupdate.build.lock import Lock
-from abupdate.build.project import builds, dates
+from abupdate.build.project import builds, dates, versions
 from abupdate.build.project.inputs import Inputs
 from abupdate.build.project.settings import Settings
 from abupdate.errors import Code, Error
-from abupdate.host import binfmt, cache, caller, loaders, tools
+from abupdate.host import binfmt, cache, caller, loaders
+from abupdate.host.archive import Archive
 from abupdate.process import run
 from abupdate.release import envelope
 from abupdate.release.bundle import open_bundle
@@ -42,6 +42,7 @@ class Request:
     output: Path
     project: Path | None = None
     version: str = ""
+    tag: str | None = None  # in place of the version; empty for a commit that has none
     compatible: str = ""
     strategy: str = ""
     profiles: Sequence[str] = ()
@@ -53,6 +54,8 @@ class Request:
     refresh: bool = False
     locked: bool = False
     apt_sources: Path | None = None
+    vendor: Path | None = None  # the folder to take all inputs from
+    save_inputs: Path | None = None  # the folder to make such a one of
 
 
 def project_in(folder: Path) -> Path | None:
@@ -62,12 +65,16 @@ def project_in(folder: Path) -> Path | None:
 
 def build(request: Request) -> dict[str, Path]:
     """Returns the files made. The tree lies in the cache, until the next build."""
+    if request.tag:
+        request = replace(request, version=versions.of_tag(request.tag))
     _check(request)
     trusted = list(map(keys.load_public, request.trust))
     key = signers.load(request.key) if request.key else None
-    tree = tools.ensure(request.apt_sources)
-    with cache.locked("build"), binfmt.arm64(tree):
-        work = Workspace(request.project, tree)
+    archive = Archive(request.apt_sources, vendor=request.vendor)
+    if request.tag == "":
+        request = replace(request, version=versions.of_commit(archive.tools, request.project or Path()))
+    with cache.locked("build"), binfmt.arm64(archive.tools):
+        work = Workspace(request.project, archive)
         settings = work.settings([*request.profiles, *([] if request.project else ["example"])])
         request = replace(
             request,
@@ -83,18 +90,29 @@ def build(request: Request) -> dict[str, Path]:
             caller.give(request.output)
         progress.say(f"Building release {request.version}; the log is {work.log}")
         before = lock.load(work.project, request.compatible)
+        if (request.vendor or request.save_inputs) and not before.debs:
+            hint = "Build once without --locked, and commit the file."
+            raise Error(f"{lock.FILE} has no hashes yet", hint=hint, code=Code.LOCK_MISMATCH)
         sources = builds.in_trees(work.project, builds.trees_of(work.project, settings, work.kit))
         hashes = {name: builds.hash_of(path) for name, path in sources.items()}
         after, prepared = _make(work, settings, request, before, [keys.public_of(key), *trusted])
+        if not request.refresh and (changed := before.other_bytes(after)):
+            raise Error(
+                f"the archive's {changed[0]} does not have the hash that {lock.FILE} holds",
+                hint="If you know why it has changed, take it with --refresh.",
+                code=Code.LOCK_MISMATCH,
+            )
         if request.project and after != before:
             _update_lock(request.project, request, before, after)
         _update_dates(work, request)
+        if request.save_inputs:
+            vendor.save(request.save_inputs, work, settings, after)
         files = _deliver(work.folder / "output", request, key)
         if request.project:
             made = builds.describe(request.project, settings, work.kit, hashes, prepared)
             _remember(request.project, made, files["bundle"])
         _expire()
-    if not request.key:
+    if not request.key and not request.save_inputs:
         devkey.warn()
     return files
 
@@ -109,6 +127,10 @@ def _check(request: Request) -> None:
             raise Error(
                 f"the extra tree {extra} is not a folder", hint="Check the path.", code=Code.NOT_FOUND
             )
+    if request.vendor and request.refresh:
+        raise Error(
+            "--vendor has only the locked versions", hint="Leave out --refresh.", code=Code.INVALID_ARGUMENT
+        )
     if request.locked and not (request.project and (request.project / lock.FILE).exists()):
         raise Error(
             f"there is no {lock.FILE}",
@@ -118,7 +140,7 @@ def _check(request: Request) -> None:
 
 
 def _warn_of_order(version: str) -> None:
-    if match := re.fullmatch(r"(.*?[0-9])[._+-]?((?:alpha|beta|dev|pre|rc|snapshot).*)", version, re.I):
+    if match := versions.PRE_RELEASE.fullmatch(version):
         final, mark = match.groups()
         progress.warn(
             f"{version} sorts after {final}, so devices would refuse {final} as older; write {final}~{mark}"
@@ -129,7 +151,7 @@ def _make(
     work: Workspace, settings: Settings, request: Request, old: Lock, trusted: list[bytes]
 ) -> tuple[Lock, list[Path]]:
     """Returns the lock, as the steps inside mkosi have added to it, and what prepare scripts have read."""
-    pinned = replace(old, base={}, added={}, containers={}) if request.refresh else old
+    pinned = old.without_versions() if request.refresh else old
     lock.save(work.kit, request.compatible, pinned)
     options = work.options(settings["Profiles"])
     if settings["SyncScripts"]:  # first, since they may change any file of the project
@@ -146,6 +168,8 @@ def _make(
     extras = [{"Source": folder, "Target": f"/{keys.TRUSTED_FOLDER}"}, *extras]
     inputs = Inputs(work.folder, work.project, settings, extras)
     digests = old.containers
+    if request.vendor:
+        options += vendor.use(request.vendor, work)
     if "containers" in settings["Profiles"]:
         digests = fetch.fetch_all(
             work.tools, work.project, inputs.extras, pinned.containers, work.kit / "containers"
@@ -161,13 +185,22 @@ def _make(
     options += [*inputs.options(), "--sync-script="]
     options += [f"--environment=ABUPDATE_{name}={value}" for name, value in variables.items() if value != ""]
 
-    shutil.copytree(loaders.ensure(loaders.PI, request.apt_sources), work.kit / "loaders")
-    base = layers.base(work, settings, pinned.base_pins(), refresh=request.refresh)
+    u_boot = loaders.source(work.archive, pinned.files("u_boot"), refresh=request.refresh)
+    shutil.copytree(loaders.ensure(loaders.PI, work.archive, u_boot), work.kit / "loaders")
+    firmware = pi_firmware.choose(work.archive, pinned.files("pi_firmware"), refresh=request.refresh)
+    base = layers.base(work, settings, pinned, firmware, refresh=request.refresh)
     layer = layers.Layer(work, settings, inputs, base, pinned)
     added = layer.build(options, name=request.compatible, version=request.version, refresh=request.refresh)
+
     made = lock.load(work.folder / "output", request.compatible)
     made = replace(made, base=scan.packages(base), added={**pinned.added, **added}, containers=digests)
-    return made, layer.read
+    still_pinned = {
+        key: file for key, file in pinned.files("debs").items() if key in map("=".join, made.added.items())
+    }
+    debs = still_pinned | layers.debs_of(base) | layer.debs
+    # By the old lock, so that --refresh changes no line for a file that has stayed.
+    made = replace(made, debs=old.debs, pi_firmware=old.pi_firmware, u_boot=old.u_boot)
+    return made.with_files(debs=debs, pi_firmware=firmware, u_boot=u_boot), layer.read
 
 
 def _lay_out_dates(work: Workspace, settings: Settings, request: Request) -> int | str:
@@ -211,6 +244,11 @@ def _update_lock(project: Path, request: Request, before: Lock, after: Lock) -> 
             progress.warn(
                 f"this abupdate needs packages that {lock.FILE} does not hold: {', '.join(new)}. "
                 "To lock them, build once without --locked"
+            )
+        elif after.debs and not before.debs:
+            progress.warn(
+                f"{lock.FILE} has no hashes and dates yet, so it builds only while Debian's mirrors have its "
+                "versions. To add them, build once without --locked"
             )
         return
     changed = ", ".join(name for name, value in vars(after).items() if value != getattr(before, name))

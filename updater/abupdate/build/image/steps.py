@@ -15,6 +15,7 @@ from typing import Any
 from abupdate import parsing, progress
 from abupdate.boot import entries
 from abupdate.build import devkey, lock, pack
+from abupdate.build.compliance import inventory, sbom
 from abupdate.build.containers import quadlets, store
 from abupdate.build.image import (
     accounts,
@@ -25,7 +26,6 @@ from abupdate.build.image import (
     disk_image,
     kernel,
     modules,
-    sbom,
     shipped,
     watchdog,
 )
@@ -62,6 +62,7 @@ def finalize() -> None:
     found = [*found, *watchdog.check(tree), *_missing_locales(), *_idle_quadlets(tree)]
     findings.report(found, strict=findings.is_strict(os.environ))
     _add_kernel_arguments(tree)
+    _note_u_boot(tree)
     if os.environ.get("ABUPDATE_DEVELOPMENT") == "1":
         _allow_pushes(tree / config.RELEASE_FILE)
     with _locked() as pins:
@@ -73,6 +74,13 @@ def finalize() -> None:
     if "ABUPDATE_KIT" not in os.environ and not keys.trusted_by(tree):
         (tree / keys.TRUSTED_FOLDER).mkdir(parents=True, exist_ok=True)
         (tree / keys.TRUSTED_FOLDER / "development.pub").write_bytes(keys.public_pem(devkey.ensure(_KIT)))
+
+
+def _note_u_boot(tree: Path) -> None:
+    """For the SBOM, as the base's script does for the Pi's firmware."""
+    shutil.copyfile(_KIT / "loaders/control", tree / inventory.UNPACKED / "u-boot")
+    (notice := tree / "usr/share/doc/u-boot/copyright").parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(_KIT / "loaders/copyright", notice)
 
 
 def _allow_pushes(settings: Path) -> None:
@@ -147,10 +155,10 @@ def package() -> None:
     release = disk_image.fit_for_mkfs(tree, release)
     with_image = os.environ.get("ABUPDATE_IMAGE") != "0"
     with _locked() as pins:
-        shipped.check_room(release, _sizes(), pins)
+        shipped.check_room(release, disk_image.sizes_as_set(), pins)
         shipped.note_firmware(firmware, pins)
         if with_image:
-            shipped.note_image(_sizes(), pins)
+            shipped.note_image(disk_image.sizes_as_set(), pins)
 
     signers = [devkey.ensure(_KIT)] if (_KIT / devkey.PATH).exists() else []
     signers = [key for key in signers if keys.public_of(key) in keys.trusted_by(tree)]
@@ -179,28 +187,8 @@ def _wherever_it_moves(folder: Path) -> Iterator[Path]:
         os.close(descriptor)
 
 
-def _sizes() -> disk_image.Sizes:
-    sizes = {}
-    for variable, value in os.environ.items():
-        if variable.startswith("ABUPDATE_SIZE_"):
-            try:
-                sizes[variable.removeprefix("ABUPDATE_SIZE_").lower()] = parsing.size(value)
-            except ValueError as error:
-                raise Error(f"{variable} must be {error}", code=Code.BAD_PROJECT) from None
-    return disk_image.Sizes.of(sizes)
-
-
 def _image(path: Path, tree: Path, release: Manifest, firmware: Path) -> None:
-    systemd_boot = tree / "usr/lib/systemd/boot/efi/systemd-bootaa64.efi"
-    disk_image.make_image(
-        path,
-        tree,
-        release,
-        firmware=firmware,
-        boot_loader=systemd_boot,
-        sizes=_sizes(),
-        strategy=os.environ.get("ABUPDATE_STRATEGY", "snapshot"),
-    )
+    disk_image.make_image_as_set(path, tree, release, firmware)
     commands = [
         ["bmaptool", "create", "-o", f"{path}.bmap", str(path)],
         ["zstd", "--quiet", "--force", "-T0", str(path)],

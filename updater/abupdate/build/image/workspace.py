@@ -11,6 +11,7 @@ from abupdate.build.project import findings, settings
 from abupdate.build.project.settings import Settings
 from abupdate.errors import Code, Error
 from abupdate.host import cache, tools
+from abupdate.host.archive import Archive
 from abupdate.host.logged import run_logged
 from abupdate.process import Argument, run
 
@@ -56,8 +57,9 @@ def copy_plainly(source: Path, target: Path) -> None:
 class Workspace:
     """Needs the build lock. mkosi splits and expands the paths that it is given, so it gets only ours."""
 
-    def __init__(self, project: Path | None, tree: tools.Tools) -> None:
-        self.folder, self.tools = cache.folder("build"), tree
+    def __init__(self, project: Path | None, archive: Archive) -> None:
+        self.archive, self.tools = archive, archive.tools
+        self.folder, self.packages = cache.folder("build"), cache.folder("packages")
         self.kit, self.project = self.folder / "kit", self.folder / "project"
         self.log = cache.folder("logs") / "build.log"
         cache.discard(self.folder)
@@ -71,7 +73,7 @@ class Workspace:
         (self.folder / "scratch").mkdir()
         self.project.symlink_to(project.absolute()) if project else self.project.mkdir()
         # For a script inside the release, which has to reach the same servers as this machine.
-        run(*tree.command("cp", "/etc/ssl/certs/ca-certificates.crt", self.kit))
+        run(*self.tools.command("cp", "/etc/ssl/certs/ca-certificates.crt", self.kit))
         self._environment = tools.environment()
 
     def options(self, profiles: Iterable[str]) -> list[str]:
@@ -128,7 +130,7 @@ class Workspace:
         common = {
             "ssh": "no",  # mkosi's would take the place of the one on the network
             "workspace-directory": self.folder / "scratch",
-            "package-cache-dir": cache.folder("packages"),
+            "package-cache-dir": self.packages,
         }
         named = [f"--{name}={value}" for name, value in {**common, **more}.items()]
         command = self.tools.command(*under, "mkosi", "--force", *options, *named, "build")

@@ -78,6 +78,18 @@ class Inputs:
         mounts = [_named(replaced.get(n, source), target) for n, (source, target) in enumerate(self._mounts)]
         return [f"--build-sources={mount}" for mount in ("", *mounts)]
 
+    def hide_apt_sources(self, sandbox: Path) -> None:
+        """Covers each of the project's own with an empty file, in a sandbox tree that comes after its."""
+        for copy, target in self._copied["sandbox-tree"]:
+            for path in (copy, *copy.rglob("*")):
+                name = Path(target.lstrip("/"), path.relative_to(copy))
+                if (
+                    path.is_file()
+                    and str(name).startswith("etc/apt/sources.list")
+                    and not (sandbox / name).exists()
+                ):
+                    (sandbox / name).touch()
+
     def below_packages(self) -> list[str]:
         """A hash of each tree that is in place when packages are installed, with its links and modes."""
         hashes = []

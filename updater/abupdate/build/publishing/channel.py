@@ -1,12 +1,10 @@
 """Putting releases into a channel: a folder whose files never change, but for each channel's index."""
 
-import fcntl
-import hashlib
 import os
 import re
 import shutil
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from functools import cmp_to_key
@@ -14,6 +12,7 @@ from pathlib import Path
 
 from abupdate import durable, progress
 from abupdate.build.publishing import serials
+from abupdate.build.publishing.folder import Folder, name_for
 from abupdate.errors import Code, Error, explain
 from abupdate.release import channel, envelope, opening, version
 from abupdate.release.bundle import open_bundle
@@ -28,11 +27,12 @@ class Channel:
     """Nothing that devices see changes before `save`."""
 
     def __init__(
-        self, folder: Path, name: str, signers: Sequence[keys.Signer], trust: Collection[bytes]
+        self, folder: Folder, name: str, signers: Sequence[keys.Signer], trust: Collection[bytes]
     ) -> None:
         self._folder, self._signers = folder, signers
         self._own = {keys.public_of(signer) for signer in signers}
         self._trusted = self._own | set(trust)
+        self._has_new_signer = False  # whom an index that was read does not have
         self.path = self._path(name)
         self.index = self._read(name) if self.path.exists() else Index(name, "")
         self._saved = deepcopy(self.index)
@@ -44,22 +44,24 @@ class Channel:
             )
 
     def _path(self, name: str) -> Path:
-        return self._folder / (version.check_name("channel", name) + channel.SUFFIX)
+        return self._folder.path / (version.check_name("channel", name) + channel.SUFFIX)
 
     def _read(self, name: str) -> Index:
         """The folder may have come back from a server, so nothing in it is signed again unchecked."""
         if not (path := self._path(name)).exists():
             raise Error(
-                f"{self._folder} has no channel {name}",
+                f"{self._folder.name} has no channel {name}",
                 hint="Check the folder and the name.",
                 code=Code.NOT_FOUND,
             )
         try:
-            return channel.decode(str(path), path.read_bytes(), self._trusted, name)
+            index = channel.decode(f"{self._folder.name}/{path.name}", path.read_bytes(), self._trusted, name)
         except keys.Untrusted as refusal:
             raise Error(
                 str(refusal), hint="If that key was yours, name it with --trust KEY.pub.", code=Code.UNTRUSTED
             ) from None
+        self._has_new_signer |= not self._own <= channel.signers_of(path.read_bytes())
+        return index
 
     def named(self, wanted: str, index: Index | None = None) -> Release:
         index = index or self.index
@@ -87,10 +89,12 @@ class Channel:
         if self._own.isdisjoint(opened.signers):
             progress.warn("the index gets another key than the bundle has; devices have to trust both")
         self._bundle_date = bundle.stat().st_mtime
-        name = _name(bundle, _portable(f"{header.compatible}_{header.version}"))
-        if not self._holds(name):
-            with bundle.open("rb") as source, durable.replacing(self._folder / name) as file:
+        name = name_for(bundle, _portable(f"{header.compatible}_{header.version}"))
+        is_there = self._folder.holds(name, opened.size)
+        if not is_there or self._folder.is_remote:  # this copy then serves for the deltas
+            with bundle.open("rb") as source, durable.replacing(self._folder.path / name) as file:
                 shutil.copyfileobj(source, file)
+        if not is_there:
             self.added.append(name)
         release = Release(header.version, header.id, name, opened.size)
         # With a further signature it is another file, to which the old deltas do not lead.
@@ -105,10 +109,10 @@ class Channel:
                 hint="Publish its bundle instead.",
                 code=Code.INVALID_ARGUMENT,
             )
-        if not self._holds(release.file):
+        if not self._folder.holds(release.file, release.size):
             hint = "Fetch it from the server, or publish the bundle."
             raise Error(
-                f"{self._folder / release.file} is missing or damaged", hint=hint, code=Code.NOT_FOUND
+                f"{self._folder.name}/{release.file} is missing or damaged", hint=hint, code=Code.NOT_FOUND
             )
         known = self._admit(other.compatible, release.version, release.id)
         return self._list(known, replace(release, rollout=100.0), keep_deltas=False)
@@ -142,10 +146,6 @@ class Channel:
             progress.warn(f"release {release.version} is older than the channel's {releases[-1].version}")
         return release
 
-    def _holds(self, name: str) -> bool:
-        path = self._folder / name
-        return path.is_file() and _name(path, name.rpartition("_")[0]) == name
-
     def make_deltas(self, release: Release, count: int) -> None:
         """From the last `count`, and from those on which devices may have stayed."""
         older = self.index.releases[: self.index.releases.index(release)]
@@ -154,11 +154,14 @@ class Channel:
         stayed += [r for r in older if r.required][-1:]
         wanted = [r for r in older if count and (r in older[-count:] or r in stayed)]
         for base in wanted:
-            if any(delta.base == base.id and self._holds(delta.file) for delta in release.deltas):
+            if any(
+                delta.base == base.id and self._folder.holds(delta.file, delta.size)
+                for delta in release.deltas
+            ):
                 continue
             release.deltas = [delta for delta in release.deltas if delta.base != base.id]
-            if not self._holds(base.file):
-                progress.warn(f"no delta from {base.version}: {base.file} is missing or damaged")
+            if lost := next((r.file for r in (base, release) if not self._folder.fetch(r.file)), None):
+                progress.warn(f"no delta from {base.version}: {lost} is missing or damaged")
             elif delta := self._delta(base, release):
                 release.deltas.append(delta)
 
@@ -166,7 +169,7 @@ class Channel:
         from abupdate.build.deltas.writer import write_delta
 
         progress.say(f"Making the delta from {base.version} to {release.version}")
-        old, new, draft = (self._folder / name for name in (base.file, release.file, ".delta"))
+        old, new, draft = (self._folder.path / name for name in (base.file, release.file, ".delta"))
         try:
             write_delta(old, new, draft, self._signers)
             # So that a device can take any delta that it is offered for its cheapest route.
@@ -180,6 +183,8 @@ class Channel:
 
     def sign_deltas(self, *, thorough: bool) -> None:
         """A device that trusts the index has to trust its deltas: an older updater tries nothing else."""
+        if self._folder.is_remote and not (thorough or self._has_new_signer):
+            return  # each has had these signatures since its index got them, and need not be fetched
         for release in self.index.releases:
             for delta in [] if release.withdrawn else release.deltas:
                 try:
@@ -187,19 +192,20 @@ class Channel:
                 except (Error, OSError) as error:
                     if explain(error).code not in (Code.NOT_FOUND, Code.BAD_BUNDLE):
                         raise
-                    if thorough or (self._folder / delta.file).exists():
+                    if thorough or (self._folder.path / delta.file).exists():
                         progress.warn(f"a delta to {release.version} is not signed anew: {explain(error)}")
 
     def _sign(self, delta: Delta) -> None:
         """Into a further file, since a published one never changes."""
-        path, draft = self._folder / delta.file, self._folder / ".delta"
+        path, draft = self._folder.path / delta.file, self._folder.path / ".delta"
+        self._folder.fetch(delta.file)
         with open_bundle(str(path.absolute()), None) as opened:
             lacking = [signer for signer in self._signers if keys.public_of(signer) not in opened.signers]
         if not lacking:
             return
         try:
             shutil.copyfile(path, draft)
-            if _name(draft, stem := delta.file.rpartition("_")[0]) != delta.file:
+            if name_for(draft, stem := delta.file.rpartition("_")[0]) != delta.file:
                 raise Error(f"{path} is damaged", code=Code.BAD_BUNDLE)
             for signer in lacking:
                 envelope.add_signature(draft, signer)
@@ -208,8 +214,8 @@ class Channel:
             draft.unlink(missing_ok=True)
 
     def _adopt(self, draft: Path, stem: str) -> str:
-        if not self._holds(name := _name(draft, stem)):
-            durable.rename(draft, self._folder / name)
+        if not self._folder.holds(name := name_for(draft, stem), draft.stat().st_size):
+            durable.rename(draft, self._folder.path / name)
             self.added.append(name)
         return name
 
@@ -218,7 +224,7 @@ class Channel:
         index = self.index
         if not index.compatible:
             raise Error(
-                f"{self._folder} has no channel {index.channel}",
+                f"{self._folder.name} has no channel {index.channel}",
                 hint="Publish a bundle first.",
                 code=Code.NOT_FOUND,
             )
@@ -241,12 +247,6 @@ def _portable(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9._-]|\.\.+", "-", name)
 
 
-def _name(path: Path, stem: str) -> str:
-    """It ends with the hash of the content, so no cache can hold other bytes under it."""
-    with path.open("rb") as file:
-        return f"{stem}_{hashlib.file_digest(file, 'sha256').hexdigest()[:24]}.abu"
-
-
 def _cost_by_blocks(old: Path, new: Path) -> int:
     with open_bundle(str(old.absolute()), None) as first, open_bundle(str(new.absolute()), None) as second:
         reader = opening.reader_of(second)
@@ -256,13 +256,3 @@ def _cost_by_blocks(old: Path, new: Path) -> int:
         )
         pieces = sorted(set(reader.pieces(needed - had)))
         return second.cost([]) + sum(piece.size for piece in pieces)
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(fd)

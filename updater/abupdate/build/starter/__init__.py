@@ -19,6 +19,7 @@ _FILES = {
     "requirements.txt": "requirements.txt",
     "rollback.py": "test_rollback.py",
     "workflow.yml": ".github/workflows/release.yml",
+    "install.yml": ".github/actions/install/action.yml",
 }
 
 

@@ -1,22 +1,24 @@
-"""Carrying out setup.txt, and then clearing it from the card."""
+"""Carrying out setup.txt and Raspberry Pi Imager's files, and then clearing them from the card."""
 
-import os
 import re
 from pathlib import Path
 
 from abupdate import durable, progress
 from abupdate.device import attach
 from abupdate.device.setup import form as forms
-from abupdate.device.setup import wifi
+from abupdate.device.setup import identity, imager
 from abupdate.device.setup.form import Form
 from abupdate.device.thisboot import ThisBoot
 from abupdate.disk.fat import Fat
+from abupdate.disk.initrd import HOSTNAME
 from abupdate.errors import Code, Error
 from abupdate.process import run
 
 _FILE = re.compile(r"setup(\.txt)*", re.IGNORECASE)
 _NOT_TEXT = re.compile(r"setup(\.txt)*\.(rtf|docx?|odt|pages)", re.IGNORECASE)
 _ERRORS = "setup-errors.txt"
+_IMAGER_NOTES = "imager-notes.txt"
+_IMAGER_HEADING = "These settings of Raspberry Pi Imager have no effect. All others have been set."
 _ZONES = "usr/share/zoneinfo"
 _LARGEST = 64 * 1024
 _HEADING = (
@@ -42,6 +44,8 @@ def set_up(boot: ThisBoot, root: Path) -> None:
         )
     fat = Fat(boot.partitions / "firmware", "firmware")
     names = fat.names("")
+    if written := [name for name in names if name.lower() in imager.FILES]:
+        _from_imager(fat, written, boot, root)
     mistakes = [
         f"{name}: Save it as plain text, named setup.txt." for name in filter(_NOT_TEXT.fullmatch, names)
     ]
@@ -53,7 +57,7 @@ def set_up(boot: ThisBoot, root: Path) -> None:
         # Zeros are what a power cut leaves of a file that was being shredded.
         form = forms.read(b"" if data.startswith(bytes(4)) else data, root / _ZONES)
         mistakes += [f"{name}: {mistake}" for mistake in form.mistakes]
-        if _carry_out(form, boot.state, root) or not form.mistakes:
+        if _carry_out(form, boot, root) or not form.mistakes:
             rests[name] = _for_notepad(form.rest) if form.mistakes else b""
 
     report = _for_notepad([*_HEADING.split("\n"), *mistakes, ""]) if mistakes else b""
@@ -75,25 +79,43 @@ def _for_notepad(lines: list[str]) -> bytes:
     return "\r\n".join(lines).encode("utf-8-sig")
 
 
-def _carry_out(form: Form, state: Path, root: Path) -> bool:
+def _from_imager(fat: Fat, names: list[str], boot: ThisBoot, root: Path) -> None:
+    """Its files go whatever they hold, since they have passwords, and nobody would correct them by hand."""
+    contents = {name: fat.read(name, secret=True) for name in names}
+    # Zeros are what a power cut leaves of a file that was being shredded.
+    found = [
+        item
+        for name, data in contents.items()
+        if not data.startswith(bytes(4))
+        for item in imager.read(name, data)
+    ]
+    form = forms.of([(name, value) for name, value in found if name], root / _ZONES)
+    _carry_out(form, boot, root)
+    notes = [*form.mistakes, *(f"Not applied: {what}." for name, what in found if not name)]
+    fat.check()
+    if notes:
+        fat.create(_IMAGER_NOTES, _for_notepad([_IMAGER_HEADING, "", *notes, ""]))
+        boot.warn(
+            "imager",
+            text := f"not all of Imager's settings apply; see {_IMAGER_NOTES} on the firmware partition",
+        )
+        progress.warn(text)
+    for name in names:
+        fat.shred(name)
+
+
+def _carry_out(form: Form, boot: ThisBoot, root: Path) -> bool:
     """Returns whether it held anything to do."""
     if form.hostname:
         durable.write(root / "etc/hostname", f"{form.hostname}\n".encode())
+        if (provisioned := boot.state / HOSTNAME).exists():  # it would come back at the next boot
+            durable.write(provisioned, f"{form.hostname}\n".encode(), private=True)
     if form.timezone:
         (link := root / "etc/.localtime").unlink(missing_ok=True)
         link.symlink_to(f"../{_ZONES}/{form.timezone}")
         durable.rename(link, root / "etc/localtime")
-    if form.ssh_keys:
-        file = state / "root.authorized_keys"
-        keys = dict.fromkeys([*(file.read_text().splitlines() if file.exists() else []), *form.ssh_keys])
-        _write_secret(file, "\n".join([*keys, ""]).encode())
-    if form.network:
-        _write_secret(state / "wifi.conf", wifi.configuration(form.network))
-    return any((form.hostname, form.timezone, form.ssh_keys, form.network))
-
-
-def _write_secret(path: Path, data: bytes) -> None:
-    with durable.replacing(path) as file:
-        os.fchmod(file.fileno(), 0o600)
-        file.write(data)
-    durable.sync_filesystem(path)
+    if form.address:  # for this boot, in which systemd has read its credentials already
+        (folder := boot.folder.with_name("systemd") / "network").mkdir(parents=True, exist_ok=True)
+        identity.set_address(form.address, folder / f"10-{form.address.interface}-static.network")
+    identity.keep(form, boot.state)
+    return form.has_settings

@@ -4,27 +4,39 @@ import base64
 import binascii
 import re
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from abupdate import parsing
+from abupdate.device import config
+from abupdate.device.setup import address as addresses
 from abupdate.device.setup import wifi
 
-_NAMES = ("Hostname", "SSHKey", "Timezone", "WifiName", "WifiPassword", "WifiCountry", "WifiHidden")
+_WIFI = ("WifiName", "WifiPassword", "WifiCountry", "WifiHidden")
+_STATIC = ("Address", "Gateway", "DNS", "Interface")
+_NAMES = ("Hostname", "DeviceID", "SSHKey", "Timezone", *_WIFI, *_STATIC)
+SYNTAX = f"write Setting=value. The settings are {', '.join(_NAMES)}."
 _KNOWN = {name.lower(): name for name in _NAMES}
 _KNOWN |= {"ssid": "WifiName", "wifissid": "WifiName", "country": "WifiCountry", "sshkeys": "SSHKey"}
+_KNOWN |= {"id": "DeviceID", "ip": "Address", "ipaddress": "Address", "router": "Gateway"}
 _SSH_KEY = re.compile(r"((?:ssh|ecdsa|sk)-\S+)\s+([A-Za-z0-9+/]+=*)(\s.*)?")
 
 
 @dataclass
 class Form:
     hostname: str = ""
+    device_id: str = ""
     timezone: str = ""
     ssh_keys: list[str] = field(default_factory=list)
     network: wifi.Network | None = None
+    address: addresses.Address | None = None
     mistakes: list[str] = field(default_factory=list)
     rest: list[str] = field(default_factory=list)  # the lines, with those that were taken struck out
+
+    @property
+    def has_settings(self) -> bool:
+        return any((self.hostname, self.device_id, self.timezone, self.ssh_keys, self.network, self.address))
 
 
 def _plain(value: str) -> str:
@@ -36,6 +48,10 @@ def _hostname(value: str) -> str:
     if not re.fullmatch(rf"(?=.{{1,64}}$){label}(\.{label})*", name := _plain(value).lower()):
         raise ValueError("up to 64 letters, digits and hyphens, such as kiosk-12")
     return name
+
+
+def _device_id(value: str) -> str:
+    return config.check_device_id(_plain(value) or " ")
 
 
 def _ssh_key(value: str) -> str:
@@ -68,34 +84,62 @@ def _timezone(value: str, zones: Path) -> str:
     return str(path.relative_to(zones))
 
 
+def setting_named(text: str) -> str | None:
+    return _KNOWN.get(re.sub(r"[\s_-]", "", text.lower()))
+
+
 def _split(line: str) -> tuple[str | None, str]:
     if line.startswith(("ssh-", "ecdsa-", "sk-")) and " AAAA" in line[:50] and not re.match(r"\S*[=:]", line):
         return "SSHKey", line  # pasted without a name
     key, value = [*re.split("[=:]", line, maxsplit=1), None][:2]
     if key is None or value is None:
         return None, ""
-    return _KNOWN.get(re.sub(r"[\s_-]", "", key.lower())), value.strip()
+    return setting_named(key), value.strip()
+
+
+def entries(lines: list[str]) -> Iterator[tuple[int, str | None, str]]:
+    """The number, the setting and the value of each line that says something."""
+    for number, line in enumerate(map(str.strip, lines), 1):
+        if line and line[0] not in "#;" and not re.fullmatch(r"\[.*\]", line):
+            yield number, *_split(line)
 
 
 def read(data: bytes, zones: Path) -> Form:
+    lines = parsing.all_lines(data)
+    form, taken = _fill(entries(lines), zones)
+    form.rest = [f"# {taken[n]} has been set." if n in taken else line for n, line in enumerate(lines, 1)]
+    return form
+
+
+def of(settings: Iterable[tuple[str, str]], zones: Path) -> Form:
+    """For settings that come from elsewhere than a setup.txt."""
+    form, _ = _fill(((number, *pair) for number, pair in enumerate(settings)), zones)
+    form.mistakes = [re.sub(r"^Line \d+: ", "", mistake) for mistake in form.mistakes]
+    return form
+
+
+def _fill(lines: Iterable[tuple[int, str | None, str]], zones: Path) -> tuple[Form, dict[int, str]]:
+    """Also returns the setting of each line that has been taken."""
     parsers: dict[str, Callable[[str], str]] = {
         "Hostname": _hostname,
+        "DeviceID": _device_id,
         "SSHKey": _ssh_key,
         "Timezone": lambda value: _timezone(value, zones),
         "WifiName": wifi.check_name,
         "WifiPassword": wifi.check_password,
         "WifiCountry": lambda value: wifi.check_country(_plain(value)),
         "WifiHidden": lambda value: "yes" if parsing.boolean(_plain(value)) else "",
+        "Address": lambda value: addresses.check_address(_plain(value)),
+        "Gateway": lambda value: addresses.check_gateway(_plain(value)),
+        "DNS": lambda value: addresses.check_dns(_plain(value)),
+        "Interface": lambda value: addresses.check_interface(_plain(value)),
     }
-    form = Form(rest=parsing.all_lines(data))
+    form = Form()
     taken: dict[int, tuple[str, str]] = {}
     faulty: set[str] = set()
-    for number, line in enumerate(map(str.strip, form.rest), 1):
-        if not line or line[0] in "#;" or re.fullmatch(r"\[.*\]", line):
-            continue
-        name, value = _split(line)
+    for number, name, value in lines:
         if not name:
-            form.mistakes.append(f"Line {number}: write Setting=value. The settings are {', '.join(_NAMES)}.")
+            form.mistakes.append(f"Line {number}: {SYNTAX}")
             continue
         try:
             if name != "SSHKey" and name in dict(taken.values()):
@@ -107,17 +151,34 @@ def read(data: bytes, zones: Path) -> Form:
 
     values = dict(taken.values())
     form.hostname, form.timezone = values.get("Hostname", ""), values.get("Timezone", "")
+    form.device_id = values.get("DeviceID", "")
     form.ssh_keys = [value for name, value in taken.values() if name == "SSHKey"]
     form.network = _network(values, faulty, form.mistakes)
-    for number, (name, _) in taken.items():
-        if form.network or not name.startswith("Wifi"):
-            form.rest[number - 1] = f"# {name} has been set."
-    return form
+    form.address = _address(values, faulty, form.mistakes)
+    left = (*(() if form.network else _WIFI), *(() if form.address else _STATIC))
+    return form, {number: name for number, (name, _) in taken.items() if name not in left}
+
+
+def _address(values: dict[str, str], faulty: set[str], mistakes: list[str]) -> addresses.Address | None:
+    """All of its lines count, or none does: half an address would cut the device off."""
+    if faulty & set(_STATIC) or not values.keys() & set(_STATIC):
+        return None
+    address, gateway, dns = (values.get(name, "") for name in ("Address", "Gateway", "DNS"))
+    found = addresses.Address(address, gateway, dns, values.get("Interface", "wired"))
+    if not found.address:
+        mistakes.append("Address is missing.")
+    elif found.address == addresses.DHCP and (found.gateway or found.dns):
+        mistakes.append("Address=dhcp takes no Gateway and no DNS.")
+    elif found.gateway and not addresses.is_reachable(found):
+        mistakes.append("Gateway must be in the network of Address.")
+    else:
+        return found
+    return None
 
 
 def _network(values: dict[str, str], faulty: set[str], mistakes: list[str]) -> wifi.Network | None:
     """All of the Wi-Fi's lines count, or none does."""
-    given = {name for name in (*values, *faulty) if name.startswith("Wifi")}
+    given = {name for name in (*values, *faulty) if name in _WIFI}
     if not given:
         return None
     if "WifiName" not in given:

@@ -1,10 +1,14 @@
 """The two programs of the boot chain that abupdate compiles: U-Boot, and the one that asks for tryboot."""
 
 import shutil
+from functools import partial
 from pathlib import Path
 
 from abupdate import progress
-from abupdate.host import cache, tools
+from abupdate.errors import Code, Error
+from abupdate.host import cache, indexes, tools
+from abupdate.host.archive import Archive
+from abupdate.host.indexes import Files
 from abupdate.host.logged import run_logged
 
 PI, VIRT = "rpi_arm64", "qemu_arm64"  # U-Boot's names for its configurations
@@ -12,17 +16,44 @@ PI, VIRT = "rpi_arm64", "qemu_arm64"  # U-Boot's names for its configurations
 _HERE = Path(__file__).parent
 
 
-def ensure(target: str, apt_sources: Path | None = None) -> Path:
+def packages() -> list[str]:
+    """Of the compilers' tree."""
+    return (_HERE / "packages.txt").read_text().split()
+
+
+def recipe() -> list[Path]:
+    return sorted(path for path in _HERE.iterdir() if path.is_file() and path.suffix != ".py")
+
+
+def _newest(archive: Archive) -> Files:
+    with archive.indexes(
+        "deb-src", (source._replace(components=("main",)) for source in archive.sources)
+    ) as lists:
+        found = {version: files for _, version, files in indexes.sources(lists, {"u-boot"})}
+    if not found:
+        raise Error("no archive has U-Boot's source", hint="Use a mirror with sources.", code=Code.NOT_FOUND)
+    return found[max(found, key=archive.by_age)]
+
+
+def source(archive: Archive, pinned: Files, *, refresh: bool = False) -> Files:
+    """The files of Debian's source package of U-Boot."""
+    return archive.choose("u-boot", pinned, partial(_newest, archive), refresh=refresh)
+
+
+def ensure(target: str, archive: Archive | None = None, files: Files | None = None) -> Path:
     """A folder with u-boot.bin and tryboot.efi, compiled now if the cache lacks them."""
-    compilers = tools.tree_of((_HERE / "packages.txt").read_text().split(), apt_sources)
-    sources = sorted(path for path in _HERE.iterdir() if path.is_file() and path.suffix != ".py")
-    folder = cache.folder("loaders") / cache.key(target, compilers.tree.name, *sources)
+    archive = archive or Archive()
+    compilers, files = archive.tree_of(packages()), files or source(archive, {})
+    hashes = sorted(file.sha256 for file in files.values())
+    folder = cache.folder("loaders") / cache.key(target, compilers.tree.name, *hashes, *recipe())
     with cache.locked(f"loaders-{target}"):
         if not folder.exists():
             progress.say(f"Compiling U-Boot for {target}; this takes a minute or two, and is cached")
             shutil.rmtree(draft := folder.with_suffix(".part"), ignore_errors=True)
-            command = compilers.command("bash", _HERE / "compile.sh", target, draft)
+            archive.copy_into(draft / "source", files.values())
+            command = compilers.command("bash", _HERE / "compile.sh", target, draft, draft / "source")
             log = cache.folder("logs") / f"u-boot-{target}.log"
             run_logged("compiling U-Boot", command, log, environment=tools.environment())
+            shutil.rmtree(draft / "source")
             draft.rename(folder)
     return folder

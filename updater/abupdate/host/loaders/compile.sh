@@ -1,8 +1,10 @@
 #!/bin/bash
-# compile.sh TARGET FOLDER: compiles Debian's U-Boot for TARGET, and tryboot.efi, into FOLDER.
+# compile.sh TARGET FOLDER [SOURCE]: compiles Debian's U-Boot for TARGET, and tryboot.efi, into FOLDER.
+# SOURCE is a folder with its source package. Without it, as under plain mkosi, today's is fetched.
 set -euo pipefail
 here=$(dirname "$(realpath "$0")")
 target=$1
+source=${3:+$(realpath "$3")}
 mkdir -p "$2"
 output=$(realpath "$2")
 work=$(mktemp -d "$output/work.XXXXXX")
@@ -11,18 +13,24 @@ cd "$work"
 # Constant, so that the same source gives the same bytes, and devices have nothing to write.
 export SOURCE_DATE_EPOCH=1767225600 CROSS_COMPILE=aarch64-linux-gnu-
 
-mkdir -p lists/partial
-apt=(/usr/bin/apt-get -qq -o APT::Sandbox::User=root -o Dir::State::Lists="$work/lists"
-     -o Dir::State::Status=/dev/null -o Dir::Cache="$work" -o Acquire::Check-Valid-Until=false)
-# shellcheck disable=SC2016 # apt expands the fields
-"${apt[@]}" indextargets --no-release-info --format '$(REPO_URI) $(RELEASE)' 'Component: main' | sort -u |
-    sed -n 's|^\(.* trixie\(-security\)\?\)$|deb-src [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] \1 main|p' \
-        >sources.list
-apt+=(-o Dir::Etc::SourceList="$work/sources.list" -o Dir::Etc::SourceParts=-)
-"${apt[@]}" update --error-on=any
-"${apt[@]}" source u-boot
+if [[ -z $source ]]; then
+    source=$work
+    mkdir -p lists/partial
+    apt=(/usr/bin/apt-get -qq -o APT::Sandbox::User=root -o Dir::State::Lists="$work/lists"
+         -o Dir::State::Status=/dev/null -o Dir::Cache="$work" -o Acquire::Check-Valid-Until=false)
+    # shellcheck disable=SC2016 # apt expands the fields
+    "${apt[@]}" indextargets --no-release-info --format '$(REPO_URI) $(RELEASE)' 'Component: main' | sort -u |
+        sed -n 's|^\(.* trixie\(-security\)\?\)$|deb-src [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] \1 main|p' \
+            >sources.list
+    apt+=(-o Dir::Etc::SourceList="$work/sources.list" -o Dir::Etc::SourceParts=-)
+    "${apt[@]}" update --error-on=any
+    "${apt[@]}" source --download-only u-boot
+fi
+dpkg-source --extract --no-copy "$source"/u-boot_*.dsc u-boot
+cd u-boot
+printf 'Package: u-boot\nVersion: %s\n' "$(dpkg-parsechangelog --show-field Version)" >"$output/control"
+cp debian/copyright "$output"
 
-cd u-boot-*/
 tee -a board/raspberrypi/rpi/rpi.env <"$here/abupdate.env" >>board/emulation/qemu-arm/qemu-arm.env
 make "${target}_defconfig"
 scripts/kconfig/merge_config.sh -m .config "$here/abupdate.config"

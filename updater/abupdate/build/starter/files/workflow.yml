@@ -1,64 +1,134 @@
-# Builds and tests each change. A tag such as v1.1 makes a release, signed with the secret SIGNING_KEY.
-# Set the variable SHIPPED_IMAGE to the URL of your oldest .img.zst, and each release is tested from there.
+# A branch is built and tested. A tag such as v1.1 or v1.1-rc1 is also published, to the channel beta.
+# A manual run promotes a release to stable. A weekly run proposes newer packages.
+#
+# Secrets:    SIGNING_KEY; for S3, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY
+# Variables:  PUBLISH_TO      such as s3://bucket/@HOSTNAME@; without it, a tag is only built and tested
+#             AWS_ENDPOINT_URL, AWS_REGION   as your storage needs them
+#             UPDATE_URL      where devices find that folder; set it once beta has a release
+#             SHIPPED_IMAGE   the URL of the oldest .img.zst that you have flashed
 name: release
+
 on:
   push:
+  schedule:
+    - cron: "23 4 * * 1"
+  workflow_dispatch:
+    inputs:
+      version:
+        description: The release to promote to stable, such as 1.1
+        required: true
+      rollout:
+        description: The percentage of devices that get it
+        default: "10"
+        required: true
+
 permissions:
   contents: read
+
+env:
+  PUBLISH_TO: ${{ vars.PUBLISH_TO }}
+  AWS_ENDPOINT_URL: ${{ vars.AWS_ENDPOINT_URL }}
+  AWS_REGION: ${{ vars.AWS_REGION }}
+  CHANNEL: ${{ vars.UPDATE_URL && format('{0}/beta', vars.UPDATE_URL) }}
+
 jobs:
   build:
+    if: github.event_name == 'push'
     runs-on: ubuntu-24.04
     steps:
-      - uses: actions/checkout@v4
-      - name: Install abupdate
-        run: |
-          python3 -m venv "$RUNNER_TEMP/venv"
-          "$RUNNER_TEMP/venv/bin/pip" install -r requirements.txt
-          sudo ln -s "$RUNNER_TEMP"/venv/bin/{abupdate,pytest} /usr/local/bin/
-
-      # The cache belongs to root, so it travels in an archive.
-      - uses: actions/cache@v4
-        id: cache
+      - uses: actions/checkout@v6
         with:
-          path: ${{ runner.temp }}/cache.tar
-          key: abupdate-${{ hashFiles('requirements.txt', 'abupdate.lock', 'mkosi.conf') }}
-          restore-keys: abupdate-
-      - name: Unpack the cache
-        run: |
-          if [[ -e $RUNNER_TEMP/cache.tar ]]; then
-            sudo tar -xf "$RUNNER_TEMP/cache.tar" --numeric-owner --acls --xattrs --xattrs-include='*' -C /var/cache
-            rm "$RUNNER_TEMP/cache.tar"
-          fi
+          fetch-depth: 0 # a branch's version comes from the tags
+          persist-credentials: false
+      - uses: ./.github/actions/install
 
-      - name: Build
+      - name: Build the branch
+        if: github.ref_type == 'branch'
+        run: |
+          sudo abupdate build --locked --from-git --no-image
+          sudo abupdate baseline --channel "$CHANNEL"
+
+      - name: Build the release
+        if: github.ref_type == 'tag'
         env:
-          SIGNING_KEY: ${{ github.ref_type == 'tag' && secrets.SIGNING_KEY || '' }}
+          SIGNING_KEY: ${{ secrets.SIGNING_KEY }}
           SHIPPED_IMAGE: ${{ vars.SHIPPED_IMAGE }}
         run: |
-          build=(sudo --preserve-env=SIGNING_KEY abupdate build --locked)
-          version=0.$GITHUB_RUN_NUMBER
-          if [[ $GITHUB_REF_TYPE == tag ]]; then
-            version=${GITHUB_REF_NAME#v}
-            build+=(--key env:SIGNING_KEY)
-          fi
-          if [[ $GITHUB_REF_TYPE == tag && -n $SHIPPED_IMAGE ]]; then
-            curl --fail --location --create-dirs -o shipped/shipped_0.img.zst -- "$SHIPPED_IMAGE"
-          else
-            "${build[@]}" --version 0 -o shipped
-          fi
-          "${build[@]}" --version "$version"
+          sudo --preserve-env=SIGNING_KEY abupdate build --locked --from-git "$GITHUB_REF_NAME" --key env:SIGNING_KEY
+          rm mkosi.output/*.img
+          sudo abupdate baseline --image "$SHIPPED_IMAGE" --channel "$CHANNEL"
+
       - name: Test the update and the fallback
         run: sudo pytest
 
-      - name: Pack the cache
-        if: steps.cache.outputs.cache-hit != 'true'
-        run: |
-          sudo tar -cf "$RUNNER_TEMP/cache.tar" --format=pax --numeric-owner --acls --xattrs \
-            --anchored --exclude=abupdate/build -C /var/cache abupdate
-      - uses: actions/upload-artifact@v4
+      - name: Publish to beta
+        if: github.ref_type == 'tag' && vars.PUBLISH_TO
+        env:
+          SIGNING_KEY: ${{ secrets.SIGNING_KEY }}
+          AWS_ACCESS_KEY_ID: ${{ secrets.AWS_ACCESS_KEY_ID }}
+          AWS_SECRET_ACCESS_KEY: ${{ secrets.AWS_SECRET_ACCESS_KEY }}
+        run: abupdate publish mkosi.output/*.abu --to "$PUBLISH_TO" --channel beta --key env:SIGNING_KEY
+
+      - uses: actions/upload-artifact@v6
         if: github.ref_type == 'tag'
         with:
           name: release
-          path: |
-            mkosi.output/
-            !mkosi.output/*.img
+          path: mkosi.output/
+
+  promote:
+    if: github.event_name == 'workflow_dispatch'
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - uses: ./.github/actions/install
+
+      - name: Promote to stable
+        env:
+          VERSION: ${{ inputs.version }}
+          ROLLOUT: ${{ inputs.rollout }}
+          SIGNING_KEY: ${{ secrets.SIGNING_KEY }}
+          AWS_ACCESS_KEY_ID: ${{ secrets.AWS_ACCESS_KEY_ID }}
+          AWS_SECRET_ACCESS_KEY: ${{ secrets.AWS_SECRET_ACCESS_KEY }}
+        run: |
+          abupdate publish --from beta --rollout "$ROLLOUT" --to "$PUBLISH_TO" --channel stable \
+            --key env:SIGNING_KEY -- "$VERSION"
+
+  refresh:
+    if: github.event_name == 'schedule'
+    runs-on: ubuntu-24.04
+    permissions:
+      contents: write
+      pull-requests: write
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          fetch-depth: 0
+          persist-credentials: false
+      - uses: ./.github/actions/install
+
+      - name: Look for newer packages
+        id: outdated
+        run: sudo abupdate outdated || { test $? = 3 && echo found=yes >>"$GITHUB_OUTPUT"; }
+
+      - name: Build with them, and test
+        if: steps.outdated.outputs.found
+        run: |
+          sudo abupdate build --locked --from-git --no-image -o "$RUNNER_TEMP/before"
+          sudo abupdate build --refresh --from-git --no-image
+          sudo abupdate baseline --channel "$CHANNEL"
+          sudo pytest
+
+      - name: Propose the change
+        if: steps.outdated.outputs.found
+        env:
+          GH_TOKEN: ${{ github.token }}
+        run: |
+          abupdate diff "$RUNNER_TEMP"/before/*.abu mkosi.output/*.abu | sed -n '1,400s/^/    /p' >"$RUNNER_TEMP/text"
+          git -c user.name=github-actions -c user.email=github-actions@users.noreply.github.com \
+            commit -m "Refresh the packages" abupdate.lock abupdate.dates
+          gh auth setup-git
+          git push --force origin HEAD:refs/heads/refresh-packages
+          gh pr create --head refresh-packages --title "Refresh the packages" --body-file "$RUNNER_TEMP/text" ||
+            gh pr edit refresh-packages --body-file "$RUNNER_TEMP/text"

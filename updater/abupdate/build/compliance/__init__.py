@@ -1,0 +1,1 @@
+"""Knowing what a release holds: its SBOM, newer versions, licence texts and sources."""

@@ -1,0 +1,1 @@
+"""Giving each card its identity and its secrets."""

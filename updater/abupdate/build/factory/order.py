@@ -1,0 +1,51 @@
+"""What one card is to get: the settings of setup.txt, and secret files."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from abupdate.device.setup import form as forms
+from abupdate.device.setup.form import Form
+from abupdate.errors import Code, Error
+
+_PLACE = re.compile(r"((?:\w[\w.@+-]*/)*\w[\w.@+-]*)(?::([\w.-]+))?", re.A)
+
+
+class Secret(NamedTuple):
+    path: Path  # on the state partition
+    owner: str
+    data: bytes
+
+    @classmethod
+    def at(cls, place: str, data: bytes) -> "Secret":
+        """`place` is PATH or PATH:OWNER."""
+        if not (match := _PLACE.fullmatch(place.strip().removeprefix("/run/abupdate/state/"))):
+            raise Error(
+                f"{place[:60]!r} is no place for a secret",
+                hint="Give a path on the state partition, and perhaps an owner, as in app/token:app.",
+                code=Code.INVALID_ARGUMENT,
+            )
+        return cls(Path(match[1]), match[2] or "root", data)
+
+
+@dataclass(frozen=True)
+class Order:
+    form: Form
+    secrets: list[Secret]
+
+    @classmethod
+    def of(cls, settings: Iterable[tuple[str, str]], secrets: list[Secret], place: str) -> "Order":
+        """Of two values for a setting the later counts, but SSH keys add up. `place` is for messages."""
+        pairs = list(settings)
+        if any(name == "Timezone" for name, _ in pairs):
+            hint = "Set Timezone= in the project's mkosi.conf, or in a setup.txt on the card."
+            raise Error(f"{place}: a time zone cannot be provisioned", hint=hint, code=Code.INVALID_ARGUMENT)
+        single = [pair for pair in dict(pairs).items() if pair[0] != "SSHKey"]
+        form = forms.of([*single, *(pair for pair in pairs if pair[0] == "SSHKey")], zones=Path())
+        if form.mistakes:
+            raise Error(
+                f"{place}: {form.mistakes[0]}", hint="No card has been changed.", code=Code.INVALID_ARGUMENT
+            )
+        return cls(form, list({secret.path: secret for secret in secrets}.values()))

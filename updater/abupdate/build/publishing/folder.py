@@ -1,0 +1,55 @@
+"""The folder that holds channels, on this machine."""
+
+import fcntl
+import hashlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+PUBLISHED = re.compile(r".+_[0-9a-f]{24}\.abu")
+
+
+def name_for(path: Path, stem: str) -> str:
+    """It ends with the hash of the content, so no cache can hold other bytes under it."""
+    with path.open("rb") as file:
+        return f"{stem}_{hashlib.file_digest(file, 'sha256').hexdigest()[:24]}.abu"
+
+
+class Folder:
+    """A server's folder works in the same way, through a local one."""
+
+    is_remote = False
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.name = path, str(path)
+
+    @contextmanager
+    def opened(self, *, write: bool) -> Iterator[None]:
+        """Within the block, `path` has every index. With `write`, nobody else changes anything."""
+        fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX if write else fcntl.LOCK_SH)
+            yield
+        finally:
+            os.close(fd)
+
+    def names(self) -> list[str]:
+        return sorted(path.name for path in self.path.iterdir())
+
+    def fetch(self, name: str) -> bool:
+        """Whether `path` now has this bundle or delta, whole."""
+        path = self.path / name
+        return path.is_file() and name_for(path, name.rpartition("_")[0]) == name
+
+    def holds(self, name: str, size: int) -> bool:
+        """Whether devices can get it."""
+        return self.fetch(name)
+
+    def finish(self, added: Sequence[str], index: str | None) -> None:
+        """Makes known to devices what has been written into `path`."""
+
+    def delete(self, names: Sequence[str]) -> None:
+        for name in names:
+            (self.path / name).unlink()

@@ -1,0 +1,26 @@
+"""The verb that prepares a card, on a workstation."""
+
+from argparse import Namespace
+
+from abupdate.cli import report
+
+
+def provision(args: Namespace) -> None:
+    from abupdate.build.factory.provision import Request, provision
+
+    named = {"DeviceID": args.id, "Hostname": args.hostname}
+    settings = [(name, value) for name, value in named.items() if value is not None]
+    record = provision(
+        Request(
+            disk=args.disk, setup=args.setup, settings=settings, files=args.file, sheet=args.csv, row=args.row
+        )
+    )
+    rows = [
+        ("Device ID", record["device_id"]),
+        ("Host name", record["hostname"] or None),
+        ("Release", record["release"]),
+        ("Machine ID", record["machine_id"]),
+        ("Host key", record["ssh_host_key"]),
+        ("", record["ssh_fingerprint"]),
+    ]
+    report.result({"result": "done", **record}, report.table(rows), as_json=args.json)
