@@ -55,7 +55,7 @@ def debian(suite: str, *, security: bool) -> Path:
             '--aptopt=Acquire::Check-Valid-Until "false"',
         ]
         command += [suite, tree, *_sources(security=security, suite=suite)]
-        with cache.locked("build"), binfmt.arm64(tools.ensure()):
+        with cache.slot("build") as slot, binfmt.arm64(tools.ensure(), slot):
             run_logged(
                 "mmdebstrap", command, cache.folder("logs") / "bench.log", environment=tools.environment()
             )

@@ -49,7 +49,8 @@ def build(project, environment, version, *options):
     command = ["abupdate", "build", "--json", "--version", version, *options]
     with cache.locked("tests-build"):
         made = json.loads(run(*command, cwd=project, env=environment))
-        return {**made, "log": (cache.folder("logs") / "build.log").read_text()}
+        slot = Path(made["tree"]).parents[1].name
+        return {**made, "log": (cache.folder("logs") / f"{slot}.log").read_text()}
 
 
 def edit(path, old, new):

@@ -8,7 +8,7 @@ import pytest
 from abupdate.build.image.workspace import Workspace
 from abupdate.build.project import settings
 from abupdate.errors import Error
-from abupdate.host import tools
+from abupdate.host.archive import Archive
 from trees import put
 
 STRICT = "[Build]\nEnvironment=ABUPDATE_STRICT=yes\n"
@@ -16,11 +16,11 @@ STRICT = "[Build]\nEnvironment=ABUPDATE_STRICT=yes\n"
 
 @pytest.fixture
 def read(tmp_path, monkeypatch):
-    tree = tools.ensure()
+    archive = Archive()
     monkeypatch.setenv("ABUPDATE_CACHE", str(tmp_path / "cache"))
 
     def settings_of(text):
-        return Workspace(put(tmp_path, "project/mkosi.conf", text).parent, tree).settings([])
+        return Workspace(put(tmp_path, "project/mkosi.conf", text).parent, archive, "build").settings([])
 
     return settings_of
 

@@ -69,8 +69,8 @@ def _published_before(location: str, new: Header) -> tuple[str, str] | None:
 
 def _image_of(project: Path, bundle: str, image: Path, options: list[str], apt_sources: Path | None) -> None:
     archive = Archive(apt_sources)
-    with cache.locked("build"):
-        work = Workspace(project, archive)
+    with cache.slot("build") as slot:
+        work = Workspace(project, archive, slot)
         # The project's strategy and sizes.
         environment = {**work.settings([])["Environment"], "PYTHONPATH": str(work.kit / "updater")}
         copy, draft = work.folder / "baseline.abu", work.folder / "baseline.img"

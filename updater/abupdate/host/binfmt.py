@@ -12,20 +12,20 @@ from abupdate.process import run
 
 
 @contextmanager
-def arm64(tools: Tools) -> Iterator[None]:
-    """Registers the tool tree's QEMU with the kernel, for the time of the block. Needs the build lock."""
+def arm64(tools: Tools, slot: str) -> Iterator[None]:
+    """Registers the tool tree's QEMU with the kernel, for the time of the block. Needs the build slot."""
     if platform.machine() == "aarch64":
         yield
         return
     with ExitStack() as stack:
         registry = Path("/proc/sys/fs/binfmt_misc")
         if not (registry / "register").exists():
-            registry = cache.folder("binfmt")
+            registry = cache.folder("binfmt", slot)
             if not os.path.ismount(registry):
                 run("mount", "-t", "binfmt_misc", "binfmt_misc", registry)
             stack.callback(run, "umount", registry, check=False)
-        # Builds with other caches hold other locks, and must not remove this one's entry.
-        entry = registry / f"abupdate-{cache.key(str(cache.folder()))}"
+        # Builds in other slots or caches must not remove this one's entry.
+        entry = registry / f"abupdate-{cache.key(str(cache.folder()), slot)}"
         if entry.exists():
             entry.write_text("-1")  # left by a build that was killed
         fields = (tools.tree / "usr/share/qemu/binfmt.d/qemu-aarch64.conf").read_text().strip().split(":")

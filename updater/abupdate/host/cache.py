@@ -2,6 +2,7 @@
 
 import fcntl
 import hashlib
+import itertools
 import os
 import shutil
 import threading
@@ -62,3 +63,17 @@ def locked(name: str) -> Iterator[None]:
             progress.say(f"Waiting for another abupdate, which holds the {name} lock")
             fcntl.flock(lock, fcntl.LOCK_EX)
         yield
+
+
+@contextmanager
+def slot(kind: str) -> Iterator[str]:
+    """Holds the first of the names KIND, KIND-2 and so on that no other abupdate holds."""
+    for number in itertools.count(1):
+        name = f"{kind}-{number}" if number > 1 else kind
+        with (folder() / f"{name}.lock").open("w") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                continue
+            yield name
+            return

@@ -132,7 +132,8 @@ def fetch_all(
                 raise image.refusal(f"there is no {archive[2]}", "Give its path from the project's folder.")
             run("cp", "-RLT", "--reflink=auto", "--", path, place)
         elif (reference := _REFERENCE.fullmatch(text)) and reference["host"] != "localhost":
-            digest = registries.fetch(image, reference, pins.get(text))
+            with cache.locked("containers"):
+                digest = registries.fetch(image, reference, pins.get(text))
             run("cp", "-RlT", "--", cached(digest), place)
             if not reference["digest"]:
                 digests[text] = digest

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from abupdate import progress
-from abupdate.build.image import pool
+from abupdate.build.image import native, pool
 from abupdate.build.image.workspace import Workspace
 from abupdate.build.lock import FILE, Lock
 from abupdate.build.project import reads
@@ -24,6 +24,7 @@ from abupdate.tree import scan
 
 Versions = Mapping[str, str]
 
+_BASE = "mkosi.images/base"
 _KEPT = 6  # of each kind; each takes 600 MB or more
 _CHOICES = ("Repositories", "WithDocs", "WithNetwork", "WithRecommends", "WithTests", "BuildPackages")
 _READS, _USED = "reads.json", "variables"  # in a layer's folder
@@ -115,40 +116,47 @@ def _explained(work: Workspace, pins: Versions, locked: Files) -> Iterator[None]
 
 def base(work: Workspace, settings: Settings, lock: Lock, firmware: Files, *, refresh: bool) -> Path:
     """A folder with base.tar, and dpkg's list of what is in it."""
-    recipe = work.kit / "mkosi.images/base"
+    recipe = work.kit / _BASE
     hashes = (file.sha256 for file in firmware.values())
     name = cache.key(work.tools.tree.name, recipe, str(settings["SourceDateEpoch"]), *hashes)
-    pins, locked = lock.base_pins(), lock.files("debs")
-    for folder in _latest_first("bases"):
-        if (
-            not refresh
-            and folder.name.startswith(name)
-            and _fits(folder, scan.packages(folder), pins, locked)
-        ):
-            _use(folder)
-            return folder
+
+    def cached() -> Path | None:
+        pins, locked = lock.base_pins(), lock.files("debs")
+        ours = (folder for folder in _latest_first("bases") if folder.name.startswith(name) and not refresh)
+        return next((folder for folder in ours if _fits(folder, scan.packages(folder), pins, locked)), None)
+
+    if not (folder := cached()):
+        with cache.locked("base"):  # whose holder may be making this very one
+            folder = cached() or _install_base(work, settings, lock, firmware, name)
+    _use(folder)
+    return folder
+
+
+def _install_base(work: Workspace, settings: Settings, lock: Lock, firmware: Files, name: str) -> Path:
     progress.say("Installing Debian; this takes minutes, and is cached")
+    pins, locked = lock.base_pins(), lock.files("debs")
     draft = work.folder / "base"
     ours = {key: locked[key] for key in map("=".join, pins.items()) if key in locked}
     sandbox = _sandbox(work, "base-sandbox", work.tools.apt_sources(), pins, ours)
     work.archive.copy_into(sandbox / "opt/abupdate-firmware", firmware.values())
+    native.lay_out(work.tools, skeleton := work.folder / "native", sandbox)
     options = {
         **{option: settings[option.title()] for option in ("distribution", "release", "architecture")},
         "source-date-epoch": settings["SourceDateEpoch"],
         "sandbox-tree": sandbox,
+        "skeleton-tree": skeleton,
         "output-directory": draft,
         "format": "tar",
         "compress-output": "no",
         "remove-files": "/bin,/lib,/sbin",  # mkosi makes these links again, and fails if they are there
     }
     with _explained(work, pins, locked):
-        work.mkosi([f"--directory={recipe}"], options)
+        work.mkosi([f"--directory={work.kit / _BASE}"], options)
     run("tar", "-xf", draft / "base.tar", "-C", draft, "./var/lib/dpkg/status")
     archive.save(draft / _DEBS, debs := pool.used(work.packages, scan.packages(draft), locked))
     folder = cache.folder("bases") / f"{name}-{cache.key(*sorted(file.sha256 for file in debs.values()))}"
     if not folder.exists():
         draft.rename(folder)
-    _use(folder)
     return folder
 
 

@@ -73,8 +73,10 @@ def build(request: Request) -> dict[str, Path]:
     archive = Archive(request.apt_sources, vendor=request.vendor)
     if request.tag == "":
         request = replace(request, version=versions.of_commit(archive.tools, request.project or Path()))
-    with cache.locked("build"), binfmt.arm64(archive.tools):
-        work = Workspace(request.project, archive)
+    # Builds take turns only where they would write the same lock file or record of dates.
+    place = cache.key(str((request.project or request.output).resolve()))
+    with cache.locked(f"project-{place}"), cache.slot("build") as slot, binfmt.arm64(archive.tools, slot):
+        work = Workspace(request.project, archive, slot)
         settings = work.settings([*request.profiles, *([] if request.project else ["example"])])
         request = replace(
             request,

@@ -55,13 +55,13 @@ def copy_plainly(source: Path, target: Path) -> None:
 
 
 class Workspace:
-    """Needs the build lock. mkosi splits and expands the paths that it is given, so it gets only ours."""
+    """Needs the build slot. mkosi splits and expands the paths that it is given, so it gets only ours."""
 
-    def __init__(self, project: Path | None, archive: Archive) -> None:
+    def __init__(self, project: Path | None, archive: Archive, slot: str) -> None:
         self.archive, self.tools = archive, archive.tools
-        self.folder, self.packages = cache.folder("build"), cache.folder("packages")
+        self.folder, self.packages = cache.folder(slot), cache.folder(slot.replace("build", "packages"))
         self.kit, self.project = self.folder / "kit", self.folder / "project"
-        self.log = cache.folder("logs") / "build.log"
+        self.log = cache.folder("logs") / f"{slot}.log"
         cache.discard(self.folder)
         package, *configuration = sources()
         copy_plainly(package, self.kit / "updater/abupdate")
