@@ -34,12 +34,11 @@ def lay_out(tools: Tools, skeleton: Path, sandbox: Path) -> None:
         (skeleton / "usr/lib64").mkdir()
         shutil.copy(tools.tree / "usr/lib64/ld-linux-x86-64.so.2", skeleton / "usr/lib64")
         (skeleton / "lib64").symlink_to("usr/lib64")
+    # No release has NumPy's tests, and compiling them takes longer than the rest of it.
+    (skipped := skeleton / "usr/share/python3/bcep/abupdate").parent.mkdir(parents=True)
+    skipped.write_text("re|-4.0|/usr/lib/python3/dist-packages/numpy|.*/tests/\n")
     for path in (skeleton, *skeleton.rglob("*")):
         if not path.is_symlink():
             path.chmod(0o755)  # whatever the umask
     (settings := sandbox / "etc/apt/apt.conf.d/native").parent.mkdir(parents=True, exist_ok=True)
-    settings.write_text(
-        f'DPkg::Path "/{_FOLDER}:/usr/sbin:/usr/bin";\n'
-        # No release has these, and compiling them takes longer than the rest of NumPy.
-        'DPkg::Options:: "--path-exclude=/usr/lib/python3/dist-packages/numpy*/tests/*";\n'
-    )
+    settings.write_text(f'DPkg::Path "/{_FOLDER}:/usr/sbin:/usr/bin";\n')
