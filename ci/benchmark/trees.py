@@ -20,7 +20,7 @@ from benchmark.ours import CHECKOUT
 _KERNEL = ("boot", "usr/lib/modules", "usr/lib/linux-image-*")
 
 
-def _kept(name: str, make: Callable[[Path], object], *inputs: str | Path) -> Path:
+def kept(name: str, make: Callable[[Path], object], *inputs: str | Path) -> Path:
     tree = cache.folder("bench", "trees") / f"{name}-{cache.key(time.strftime('%F'), *inputs)}"
     if not tree.exists():
         for stale in tree.parent.glob(f"{name}-{'?' * 16}"):
@@ -30,6 +30,11 @@ def _kept(name: str, make: Callable[[Path], object], *inputs: str | Path) -> Pat
         make(draft)
         draft.rename(tree)
     return tree
+
+
+def fetch(*command: Argument) -> None:
+    """Runs one of this machine's package managers, with its mirrors and certificates."""
+    run(*command, environment=os.environ)
 
 
 def _sources(*, security: bool, suite: str = tools.SUITE) -> list[str]:
@@ -68,7 +73,7 @@ def debian(suite: str, *, security: bool) -> Path:
         for path in (*tree.glob("etc/ssh/ssh_host_*"), *tree.glob("var/log/*.log")):
             path.unlink()
 
-    return _kept(f"{suite}-{'new' if security else 'old'}", make, *packages)
+    return kept(f"{suite}-{'new' if security else 'old'}", make, *packages)
 
 
 def appliance(key: Path, *, security: bool, extra: str = "") -> Path:
@@ -89,7 +94,7 @@ def appliance(key: Path, *, security: bool, extra: str = "") -> Path:
         mkosi.build(request)["tree"].rename(tree)
         shutil.rmtree(request.output)
 
-    return _kept(
+    return kept(
         f"appliance-{'app' if extra else 'new' if security else 'old'}", make, key, *workspace.sources()
     )
 

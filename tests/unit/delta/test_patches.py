@@ -2,6 +2,7 @@
 
 import hashlib
 import lzma
+import marshal
 import struct
 
 import numpy as np
@@ -24,7 +25,7 @@ NO_TABLES = [learn([]), learn([])]
 
 def stored(old, new):
     writer = Writer()
-    writer.patch(Patcher(old, new, *matching.match(old, new)).patch(NO_TABLES))
+    writer.patch(Patcher(old, new, *matching.match(old, new, 2), 2).patch(NO_TABLES))
     return writer.encode()
 
 
@@ -68,6 +69,16 @@ def test_renumbered_types_cost_little():
     assert size_of_patch(module(1, 0), module(1, 1)) < 500
 
 
+def test_bytecode_whose_lines_and_names_have_moved_costs_little():
+    functions = [f"def f{n}(a):\n    return a.x{n} + a.x{n // 2} + g{n // 3}\n" for n in range(200)]
+
+    def compiled(*lines):
+        return b"\xf3\r\r\n\3\0\0\0" + bytes(8) + marshal.dumps(compile("".join(lines), "app.py", "exec"))
+
+    old, new = compiled(*functions), compiled(functions[0], "    new.names = more\n", *functions[1:])
+    assert size_of_patch(old, new) < 300
+
+
 def test_reordered_text_is_found():
     lines = [noise(n, 40).hex().encode() + b"\n" for n in range(5000)]
     assert size_of_patch(b"".join(lines), b"".join(lines[3000:] + lines[100:3000] + [b"new"])) < 150
@@ -93,7 +104,7 @@ def test_a_block_cannot_fill_the_memory():
 def test_a_nonsensical_patch_fails_in_a_known_way(stream, at, garbage):
     old, new = module(1, 0), module(1, 1) + b"more"
     writer = Writer()
-    writer.patch(Patcher(old, new, *matching.match(old, new)).patch(NO_TABLES))
+    writer.patch(Patcher(old, new, *matching.match(old, new, 2), 2).patch(NO_TABLES))
     writer.streams[stream][at : at + len(garbage)] = garbage
     try:
         chunk = Reader(writer.encode()).patch().chunk(lambda at, size: old[at : at + size], NO_TABLES, 0)
@@ -104,6 +115,10 @@ def test_a_nonsensical_patch_fails_in_a_known_way(stream, at, garbage):
 
 RULES = {
     "ARM64": "4a34303cd3f70d16",
+    "BASED": "bf0a2a32a7d4ddcd",
+    "HANDLERS": "5be024f7d5e99120",
+    "LINES": "1f693b15a1319200",
+    "OBJECTS": "eba66000fbf597fe",
     "BTF": "3243362cb3221ae1",
     "FRAMES": "f72ae41e313e0a0f",
     "PLACE": "a1fe5716589a2589",
@@ -117,8 +132,14 @@ RULES = {
 def test_the_rules_of_the_format_stay_as_they_are(kind):
     """Published deltas depend on every bit of them. A new rule takes a new kind, and a new codec name."""
     old = program()[:200_000] + module(1, 0) + noise(1, 100_000) + program()[-80_000:]
+    if kind.codec > 1:
+        old += b"\0\0\0\4\1\2\3\0r\x55\0\0\0\x99\1\0\0s\2\0\0\0\x80\0" * 99
+    stride = 1 if kind in (Kind.OBJECTS, Kind.LINES) else 4
     keys = np.array([2**bits + 5 for bits in range(3, 64)], np.uint64)
     table = Table(keys, np.arange(62, dtype=np.uint32) * 4100)
     copies = Copies(np.array([0, 100_000, len(old) - 8]), np.array([0, 8]), b"")
-    patch = Patch(copies, [Region(kind, 0, len(old), 4, 2, 16, 32)], [table], *np.zeros((2, 0), np.uint32))
+    patch = Patch(
+        copies, [Region(kind, 0, len(old), stride, 2, 16, 32)], [table], *np.zeros((2, 0), np.uint32)
+    )
+    assert applied(patch, old) != copies.guess(lambda at, size: old[at : at + size], 0, patch.size)
     assert hashlib.sha256(applied(patch, old)).hexdigest()[:16] == RULES[kind.name]

@@ -38,17 +38,19 @@ def bundle(args: Namespace) -> None:
 
 
 def delta(args: Namespace) -> None:
+    from abupdate.build.deltas.costs import table
     from abupdate.build.deltas.writer import write_delta
 
     keys, key_files = list(map(signers.load, args.key)), list(map(Path, args.key))
     _spare(args.output, key_files, "the key")
     _spare(args.output, [args.old, args.new], "one of the two bundles")
-    header = write_delta(args.old, args.new, args.output, keys)
+    header, costs, _ = write_delta(args.old, args.new, args.output, keys, codec=args.codec)
     assert header.base
     base, size = header.base.version, args.output.stat().st_size
     data = {"result": "done", "version": header.version, "id": header.id, "base": base, "size": size}
     line = f"Wrote {args.output}: release {header.version} as a delta from {base}, {format_size(size)}."
-    report.result(data, [line], as_json=args.json)
+    data |= {"needs": header.needs, "costs": [cost._asdict() for cost in costs]}
+    report.result(data, [line, *table(costs)], as_json=args.json)
 
 
 def build(args: Namespace) -> None:

@@ -178,6 +178,8 @@ def make_parser() -> argparse.ArgumentParser:
     sub.add_argument("new", metavar="NEW.abu", type=Path, help="the release to bring them to")
     sub.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help="the file to write")
     sub.add_argument("--key", action="append", required=True, help=f"{_KEY}; may be repeated")
+    codec = "1 keeps to what every abupdate decodes; default: what the old release's does"
+    sub.add_argument("--codec", type=int, choices=(1, 2), help=codec)
 
     sub = verb("publish", "publish", "put a release into a channel, or change how it is offered there")
     what = "a full bundle, or the version of a published one; with neither, the index is signed anew"

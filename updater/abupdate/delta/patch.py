@@ -24,7 +24,7 @@ LITERAL = 2**62  # in place of a shift
 
 
 class Table(NamedTuple):
-    """From each key up to the next, things have moved by one format_size. Below the first, by none."""
+    """From each key up to the next, things have moved by one amount. Below the first, by none."""
 
     keys: NDArray[np.uint64]
     amounts: Words  # one more than the keys: the first is 0
@@ -100,6 +100,8 @@ class Column(NamedTuple):
         region, words = self.region, self.words(guess)
         shifts = copies.shifts_at(start + self.offset, self.size, region.stride)
         places = np.arange(self.size, dtype=np.uint32) * region.stride + (start + self.offset) % 2**32
+        if region.kind is Kind.BASED:  # its origins say where the table's own address 0 lies
+            places, shifts = places * 0, shifts * (shifts == LITERAL)
         old = places + shifts.astype(np.uint32) - region.old_origin % 2**32
         before = self.words(guess, 4) if region.kind is Kind.QUALIFIED else words
         found = references.find(region.kind, words, before, old, places - region.new_origin % 2**32)

@@ -24,12 +24,21 @@ class Kind(IntEnum):
     FRAMES = 4  # an .eh_frame section
     ARM64 = 5  # instructions
     BTF = 6  # the descriptions of types in Linux and its modules
+    BASED = 7  # an address, less that of the table which holds it
+    HANDLERS = 8  # in an .eh_frame section, the offsets of exception tables
+    OBJECTS = 9  # in Python's bytecode, the numbers of earlier objects
+    LINES = 10  # there, the first line of each function
+
+    @property
+    def codec(self) -> int:
+        """The first that has it."""
+        return 1 if self < Kind.BASED else 2
 
 
 class References(NamedTuple):
     which: Indices | slice
     keys: Keys  # what each refers to
-    moved: Callable[[Words], Words]  # the words, once each key has moved by an format_size
+    moved: Callable[[Words], Words]  # the words, once each key has moved by an amount
 
 
 def find(kind: Kind, words: Words, before: Words, old: Words, new: Words) -> References:
@@ -40,17 +49,42 @@ def find(kind: Kind, words: Words, before: Words, old: Words, new: Words) -> Ref
         return _in_types(words)
     if kind is Kind.FRAMES:
         return _in_frames(words, old, new)
-    if kind is Kind.RELATIVE:
+    if kind in (Kind.OBJECTS, Kind.LINES):
+        which = in_bytecode(words)[kind is Kind.LINES]
+        return References(which, words[which], lambda by: words[which] + by)
+    if kind in (Kind.RELATIVE, Kind.HANDLERS):
         # Within 64 MiB, and not a small number.
-        which = ((words + (1 << 26) < 1 << 27) & (words + 16 > 4096)).nonzero()[0]
+        is_offset = (words + (1 << 26) < 1 << 27) & (words + 16 > 4096)
+        which = (is_offset & follows_augmentation(words) if kind is Kind.HANDLERS else is_offset).nonzero()[0]
         targets = words[which] + old[which]
         return References(which, targets, lambda by: targets + by - new[which])
+    if kind is Kind.BASED:
+        return References(slice(None), words + old, lambda by: words + old + by - new)
     keys: Keys = words
     if kind is Kind.PLACE:
         keys = new >> np.uint32(2)
     elif kind is Kind.QUALIFIED:
         keys = before.astype(np.uint64) << np.uint64(32) | words
     return References(slice(None), keys, lambda by: words + by)
+
+
+def follows_augmentation(words: Words) -> NDArray[np.bool_]:
+    """In .eh_frame, read a byte off: after the high bytes of a function's size, and a length of 4 or 8."""
+    before = np.concatenate([np.zeros(1, np.uint32), words[:-1]]) >> 16
+    return np.asarray((before == 0x0400) | (before == 0x0800))
+
+
+def in_bytecode(words: Words) -> tuple[Indices, Indices]:
+    """The numbers of objects, and those of lines. `words` has one that starts at each byte."""
+    small = (words[5:-9] < 1 << 16).nonzero()[0] + 5
+
+    def byte(offset: int) -> NDArray[np.uint8]:
+        return words[small + offset].astype(np.uint8)
+
+    # A line follows a name or its number, and comes before the table of further lines.
+    is_line = ((byte(-1) != 0) | (byte(-5) == ord("r"))) & (byte(4) & 127 == ord("s")) & (byte(9) >= 128)
+    is_line &= (words[small + 5] < 1 << 16) & (words[small] > 0)
+    return small[(byte(-1) == ord("r")) & ~is_line], small[is_line]
 
 
 def _in_frames(words: Words, old: Words, new: Words) -> References:

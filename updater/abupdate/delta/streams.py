@@ -30,7 +30,10 @@ class Stream(IntEnum):
 
 
 _SIZES = struct.Struct(f"<{len(Stream)}I")
-_TUNING = {Stream.CORRECTIONS: {"lc": 0, "lp": 2, "pb": 2}, Stream.LITERALS: {"lc": 2, "lp": 2, "pb": 2}}
+_TUNINGS = {
+    Stream.CORRECTIONS: [{"lc": 0, "lp": 2, "pb": 2}],
+    Stream.LITERALS: [{"lc": 2, "lp": 2, "pb": 2}, {"lc": 3, "pb": 0}],  # for code, and for text
+}
 
 
 def _to_bytes(numbers: Numbers) -> bytes:
@@ -61,6 +64,7 @@ def _to_numbers(data: bytes) -> Numbers:
 class Writer:
     def __init__(self) -> None:
         self.streams = [bytearray() for _ in Stream]
+        self.codec = 1  # the earliest that has all which was written
 
     @property
     def size(self) -> int:
@@ -83,6 +87,7 @@ class Writer:
 
     def patch(self, patch: Patch) -> None:
         copies, regions = patch.copies, patch.regions
+        self.codec = max([self.codec, *(region.kind.codec for region in regions)])
         literal = copies.shifts == LITERAL
         self.numbers(Stream.COUNTS, [len(literal), len(regions), len(patch.wrong)])
         self.numbers(Stream.LENGTHS, np.diff(copies.bounds) << 1 | literal)
@@ -98,6 +103,7 @@ class Writer:
         self.streams[Stream.CORRECTIONS] += patch.corrections.tobytes()
 
     def extend(self, other: "Writer") -> None:
+        self.codec = max(self.codec, other.codec)
         for stream, more in zip(self.streams, other.streams, strict=True):
             stream += more
 
@@ -106,8 +112,9 @@ class Writer:
         for stream, data in zip(Stream, self.streams, strict=True):
             options = {"id": lzma.FILTER_LZMA2, "dict_size": min(max(len(data), 4096), MAX_DECODED)}
             options |= {"preset": 6 | lzma.PRESET_EXTREME * (len(data) < 1 << 20)}
-            options |= _TUNING.get(stream, {"lc": 1, "pb": 0})
-            parts.append(lzma.compress(data, lzma.FORMAT_RAW, filters=[options]) if data else b"")
+            tunings = _TUNINGS.get(stream, [{"lc": 1, "pb": 0}])[: 2 if len(data) < 1 << 21 else 1]
+            tries = (lzma.compress(data, lzma.FORMAT_RAW, filters=[options | tuning]) for tuning in tunings)
+            parts.append(min(tries, key=len) if data else b"")
         return _SIZES.pack(*map(len, parts)) + b"".join(parts)
 
 
@@ -135,6 +142,9 @@ class Reader:
             raise ValueError("a stream ends early")
         self._streams[stream] = left[count:]
         return left[:count]
+
+    def has_more(self, stream: Stream) -> bool:
+        return bool(len(self._streams[stream]))
 
     def steps(self, stream: Stream, count: int) -> Numbers:
         steps = self.take(stream, count)

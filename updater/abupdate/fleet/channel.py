@@ -168,7 +168,8 @@ def _keep_staged(device: Device, staged: Deployment, request: Request) -> Step:
 
 def _apply(device: Device, release: Release, request: Request) -> Outcome:
     # A delta is published only if it is smaller than the blocks that it stands for.
-    delta = next((delta for delta in release.deltas if delta.base == device.running.id), None)
+    fitting = (delta for delta in release.deltas if delta.base == device.running.id)
+    delta = min(fitting, key=lambda delta: delta.size, default=None)
     if delta and request.look:
         message = f"Release {release.version} is available, as a delta of {format_size(delta.size)}."
         return Outcome(Result.UPDATE_AVAILABLE, release.version, message, {"bytes_to_fetch": delta.size})

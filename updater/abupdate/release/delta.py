@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import zlib
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,21 +11,24 @@ from functools import cached_property, partial
 from itertools import accumulate, chain
 
 from abupdate import progress
-from abupdate.delta import streams
+from abupdate.delta import archives, streams
+from abupdate.delta.deflate import has_the_usual_zlib
 from abupdate.delta.index import PIECE_SIZE, Index, Row
-from abupdate.delta.patch import Patch
+from abupdate.delta.patch import Patch, Read
 from abupdate.delta.streams import Reader
 from abupdate.release.bundle import Bundle
 from abupdate.release.header import Piece
 from abupdate.release.reader import Base, BundleReader, Unfit
 from abupdate.tree import listing
 from abupdate.tree.chunk_index import open_regular, read_chunk
-from abupdate.tree.listing import CHUNK_SIZE, Entry
+from abupdate.tree.listing import CHUNK_SIZE, Chunk, Entry
+from abupdate.tree.parts import reader_of
 
 
 class Delta(BundleReader):
     def __init__(self, bundle: Bundle, base: Base | None) -> None:
         super().__init__(bundle, base)
+        self._packing: tuple[int, Iterator[tuple[int, bytes]]] = -1, iter(())  # a file, and its next chunks
         self._decoded: dict[int, list[Patch]] = {}
         assert bundle.header.base
         self._origin = bundle.header.base
@@ -45,7 +49,7 @@ class Delta(BundleReader):
     def _decoding(self) -> Iterator[None]:
         try:
             yield
-        except streams.MALFORMED as error:
+        except (*streams.MALFORMED, zlib.error) as error:
             raise self._malformed(error) from None
 
     def _text(self) -> Iterator[bytes]:
@@ -77,17 +81,35 @@ class Delta(BundleReader):
 
     @cached_property
     def _places(self) -> dict[bytes, int]:
-        """For each chunk, its patch's number times 65536 plus its own number in that patch."""
+        """For each chunk, its patch's number times 65536 plus its own number in that patch.
+
+        In an archive, they are those of the archive's first patch, and of the chunk in the archive.
+        """
         places: dict[bytes, int] = {}
         entries = self.manifest.entries
         with self._decoding():
             for number, row in enumerate(map(self._row, range(len(self._index.rows)))):
-                for within, chunk in enumerate(entries[row.file].chunks(row.first, row.length)):
+                stretch = (row.first, row.length) if row.file not in self._index.archives else ()
+                for within, chunk in enumerate(entries[row.file].chunks(*stretch)):
                     places.setdefault(chunk[0], number << 16 | within)
         return places
 
     def _row(self, number: int) -> Row:
         return Row(*self._index.rows[number].tolist())
+
+    def _with_its_archive(self, number: int) -> range:
+        """The patches that are needed together with this one."""
+        if (file := self._row(number).file) not in self._index.archives:
+            return range(number, number + 1)
+        return range(number, int(self._index.rows[:, 0].searchsorted(file, "right")))
+
+    def _source(self, number: int) -> tuple[Entry, list[Chunk]]:
+        row = self._row(number)
+        if archive := self._index.archives.get(row.file):
+            file = self._start.entries[archive.old_file]
+            return file, list(file.chunks())
+        file = self._start.entries[row.old_file]
+        return file, list(file.chunks(row.old_first, row.old_length))
 
     def _place(self, sha256: bytes) -> tuple[int, int]:
         if sha256 not in self._places:
@@ -102,6 +124,9 @@ class Delta(BundleReader):
     def pieces(self, chunks: Iterable[bytes]) -> Iterable[Piece]:
         patches = sorted({self._place(chunk)[0] for chunk in chunks})
         self._check_sources(patches)
+        if any(self._row(n).file in self._index.archives for n in patches) and not has_the_usual_zlib():
+            raise self._unfit("and needs zlib itself, where this machine has a replacement")
+        patches = [number for first in patches for number in self._with_its_archive(first)]
         firsts, pieces = self._blocks
         return [piece for block in {bisect_right(firsts, n) - 1 for n in patches} for piece in pieces[block]]
 
@@ -109,17 +134,13 @@ class Delta(BundleReader):
         """Reads all that the patches will read. Hashing is most of a Pi's work, so it takes several cores."""
 
         def check(number: int) -> None:
-            row = self._row(number)
-            file = self._start.entries[row.old_file]
-            for chunk in file.chunks(row.old_first, row.old_length):
+            file, chunks = self._source(number)
+            for chunk in chunks:
                 if read_chunk(self._path(file), chunk) is None:
                     raise self._damaged(file)
 
-        def size(row: Row) -> int:
-            return min(self._start.entries[row.old_file].size, row.old_length * CHUNK_SIZE)
-
         with self._decoding(), ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as threads:
-            sizes = [size(self._row(number)) for number in patches]
+            sizes = [sum(chunk[2] for chunk in self._source(number)[1]) for number in patches]
             with progress.step("Checking the base", sum(sizes)) as advance:
                 for at in range(0, len(patches), 64):
                     for _, done in zip(
@@ -140,17 +161,46 @@ class Delta(BundleReader):
             self._decoded[number] = [reader.patch() for _ in range(self._index.blocks[number][0])]
         return self._decoded[number]
 
+    def _chunk(self, number: int, within: int, old: Read) -> bytes:
+        firsts, start = self._blocks[0], self._row(number).old_first * CHUNK_SIZE
+        block = bisect_right(firsts, number) - 1
+        patch = self._block(block)[number - firsts[block]]
+        return patch.chunk(lambda offset, size: old(max(0, start + offset), size), self._index.shared, within)
+
+    @contextmanager
+    def _reading(self, file: Entry) -> Iterator[Read]:
+        with open(open_regular(self._path(file)), "rb", buffering=0) as old:
+            yield partial(_read, old.fileno(), 0)
+
+    def _archive(self, first: int) -> Iterator[bytes]:
+        """Its chunks, which can be made only in order."""
+        archive = self._index.archives[self._row(first).file]
+        with self._reading(file := self._start.entries[archive.old_file]) as read:
+            old = archives.Unpacked(read, file.size, archive.openings)
+            unpacked = (
+                self._chunk(number, within, old.read)
+                for number in self._with_its_archive(first)
+                for within in range(self._row(number).length)
+            )
+            yield from iter(partial(reader_of(archives.pack(unpacked)).read, CHUNK_SIZE), b"")
+
+    def _from_archive(self, first: int, within: int) -> bytes:
+        if self._packing[0] == first:
+            for number, chunk in self._packing[1]:
+                if number == within:
+                    return chunk
+        self._packing = first, enumerate(self._archive(first))
+        return next((chunk for number, chunk in self._packing[1] if number == within), b"")
+
     def _decode(self, sha256: bytes) -> bytes:
         number, within = self._place(sha256)
-        row, firsts = self._row(number), self._blocks[0]
-        block = bisect_right(firsts, number) - 1
         with self._decoding():
-            patch = self._block(block)[number - firsts[block]]
+            if (row := self._row(number)).file in self._index.archives:
+                return self._from_archive(number, within)
             if not row.old_length:
-                return patch.chunk(lambda offset, size: b"", self._index.shared, within)
-            with open(open_regular(self._path(self._start.entries[row.old_file])), "rb", buffering=0) as old:
-                read = partial(_read, old.fileno(), row.old_first * CHUNK_SIZE)
-                return patch.chunk(read, self._index.shared, within)
+                return self._chunk(number, within, lambda offset, size: b"")
+            with self._reading(self._start.entries[row.old_file]) as old:
+                return self._chunk(number, within, old)
 
 
 def _read(fd: int, start: int, offset: int, size: int) -> bytes:

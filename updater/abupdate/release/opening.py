@@ -10,13 +10,13 @@ from abupdate.release import full
 from abupdate.release.bundle import Bundle, open_bundle
 from abupdate.release.reader import Base, BundleReader, Unfit
 
-PATCHES = "patches-1"
+PATCHES = ("patches-1", "patches-2")  # the codecs of deltas; each extends the one before
 
 _Result = TypeVar("_Result")
 
 
 def reader_of(bundle: Bundle, base: Base | None = None) -> BundleReader:
-    lacking = set(bundle.header.needs) - {full.CODEC, PATCHES}
+    lacking = set(bundle.header.needs) - {full.CODEC, *PATCHES}
     if not lacking and not bundle.header.base:
         return full.Full(bundle, base)
     if not lacking:

@@ -1,23 +1,19 @@
 """The release in a bundle, whether that holds it whole or as a delta."""
 
-import io
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
 
 from abupdate.errors import Code, Error
 from abupdate.release import manifest
 from abupdate.release.bundle import Bundle
 from abupdate.release.header import Piece
 from abupdate.release.manifest import Manifest
-from abupdate.tree import listing
+from abupdate.tree import listing, parts
 from abupdate.tree.listing import Entry, digest
-
-if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
 
 
 class Unfit(Error):
@@ -70,7 +66,7 @@ class BundleReader(ABC):
             # Most lines are the same. Sharing their entries halves the time and the memory.
             with self._base.open_listing() as lines:
                 known = dict(zip(map(digest, lines), self._base.entries, strict=True))
-        result = manifest.read(io.BufferedReader(_Joined(self._text())), self.id, known)
+        result = manifest.read(parts.reader_of(self._text()), self.id, known)
         if (result.version, result.compatible) != (self.bundle.header.version, self.bundle.header.compatible):
             raise Error(
                 "the bundle's header and manifest name different releases",
@@ -100,16 +96,3 @@ class BundleReader(ABC):
         return Error(
             f"{self.bundle.source.name} is malformed: {cause}", hint=listing.REMAKE, code=Code.BAD_BUNDLE
         )
-
-
-class _Joined(io.RawIOBase):
-    def __init__(self, parts: Iterator[bytes]) -> None:
-        self._parts, self._part = parts, io.BytesIO()
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: "WriteableBuffer") -> int:
-        while not (size := self._part.readinto(buffer)) and (part := next(self._parts, None)) is not None:
-            self._part = io.BytesIO(part)
-        return size

@@ -33,10 +33,10 @@ class Matched(NamedTuple):
     bounds: Numbers
     shifts: Numbers
 
-    def patcher(self, files: Files) -> Patcher:
+    def patcher(self, files: Files, codec: int) -> Patcher:
         row = self.row
         old, new = files.old(row.old_first, row.old_length), files.new(row.first, row.length)
-        return Patcher(old, new, self.bounds, self.shifts)
+        return Patcher(old, new, self.bounds, self.shifts, codec)
 
 
 def stretches(whole: Row, lacking: Collection[int]) -> Iterator[Row]:
@@ -56,13 +56,13 @@ def _cut(row: Row, longest: int) -> Iterator[Row]:
     return (row._replace(first=at, length=min(longest, end - at)) for at in range(row.first, end, longest))
 
 
-def match(row: Row, files: Files) -> Matched:
+def match(row: Row, files: Files, codec: int) -> Matched:
     """Looks near the stretch's own place in the old file, and narrows the row to what the copies touch."""
     reach = min(_LONGEST // 4, 4 + row.length + abs(files.length - files.old_length))
     length = min(files.old_length, row.length + 2 * reach)
     first = min(max(0, row.first - reach), files.old_length - length)
     old, new = files.old(first, length), files.new(row.first, row.length)
-    bounds, shifts = matching.match(old, new, (row.first - first) * CHUNK_SIZE)
+    bounds, shifts = matching.match(old, new, codec, (row.first - first) * CHUNK_SIZE)
     copied = shifts != LITERAL
     if not copied.any():
         return Matched(row._replace(old_first=0, old_length=0), bounds, shifts)
@@ -72,12 +72,14 @@ def match(row: Row, files: Files) -> Matched:
     return Matched(row, bounds, np.where(copied, shifts - skipped * CHUNK_SIZE, LITERAL))
 
 
-def patches(matched: Matched, files: Files, shared: Sequence[Table]) -> Iterator[tuple[Row, Writer]]:
+def patches(
+    matched: Matched, files: Files, shared: Sequence[Table], codec: int
+) -> Iterator[tuple[Row, Writer]]:
     """One patch, or several if that would be too large."""
     writer = Writer()
-    writer.patch(matched.patcher(files).patch(shared))
+    writer.patch(matched.patcher(files, codec).patch(shared))
     if writer.size <= MAX_PATCH:
         yield matched.row, writer
         return
     for row in _cut(matched.row, max(1, matched.row.length * MAX_PATCH // (2 * writer.size))):
-        yield from patches(match(row, files), files, shared)
+        yield from patches(match(row, files, codec), files, shared, codec)

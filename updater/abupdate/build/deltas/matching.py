@@ -156,7 +156,7 @@ def _namesakes(old: elf.Elf, new: elf.Elf) -> Iterator[Offer]:
                 yield was.end - section.end, max(section.start, section.end - 256), section.end
 
 
-def match(old: bytes, new: bytes, start: int = 0) -> tuple[Numbers, Numbers]:
+def match(old: bytes, new: bytes, codec: int, start: int = 0) -> tuple[Numbers, Numbers]:
     """The bounds and shifts of the copies that come closest to `new`, which is not empty.
 
     `start` is where it would lie in `old` if nothing had moved.
@@ -164,7 +164,7 @@ def match(old: bytes, new: bytes, start: int = 0) -> tuple[Numbers, Numbers]:
     if not old:
         return np.array([0, len(new)]), np.array([LITERAL])
     old_files, new_files = list(elf.find(old)), list(elf.find(new))
-    matcher = _Matcher(normalize.view(old, old_files), normalize.view(new, new_files))
+    matcher = _Matcher(normalize.view(old, old_files, codec), normalize.view(new, new_files, codec))
     rounds = [iter([(start, 0, 64), (len(old) - len(new), len(new) - 64, len(new))])]
     if len(old_files) == len(new_files) == 1:
         rounds.append(_namesakes(old_files[0], new_files[0]))

@@ -1,6 +1,8 @@
 """A file as matching sees it: without what changes when things merely move, since tables mend that."""
 
+import re
 import zlib
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +16,14 @@ Bytes = NDArray[np.uint8]
 _PAGE = 4096
 # The top bytes of arm64's commonest instructions. They start half of the words in code, and few elsewhere.
 _COMMON = np.isin(np.arange(256), [0x91, 0x94, 0x97, 0xA9, 0xAA, 0xB9, 0xD5, 0xF9])
+_BYTECODE = re.compile(rb"\r\n[\0-\3]\0\0\0.{8}[\xe3c]", re.S)  # PEP 552, and a code object
+_LONGEST_BYTECODE = 2 * 1024**2
+
+
+def bytecode_in(data: bytes) -> list[tuple[int, int]]:
+    """The stretches that start as a .pyc file does. Each reaches to the next."""
+    starts = [found.start() for found in _BYTECODE.finditer(data)]
+    return [(start, min(end, start + _LONGEST_BYTECODE)) for start, end in pairwise([*starts, len(data)])]
 
 
 def is_opaque(files: list[elf.Elf]) -> bool:
@@ -30,7 +40,7 @@ def code_in(data: bytes) -> list[tuple[int, int]]:
     return list(zip(edges[::2], edges[1::2], strict=True))
 
 
-def view(data: bytes, files: list[elf.Elf]) -> Bytes:
+def view(data: bytes, files: list[elf.Elf], codec: int) -> Bytes:
     result = np.frombuffer(data, np.uint8).copy()
 
     def rows(start: int, end: int, size: int) -> Words:
@@ -38,6 +48,9 @@ def view(data: bytes, files: list[elf.Elf]) -> Bytes:
 
     for start, end in code_in(data) if is_opaque(files) else []:
         _blank_code(rows(start, end, 4)[:, 0])
+    for start, end in bytecode_in(data) if codec > 1 else []:
+        words: Words = np.ndarray(end - start - 3, "<u4", result, start, (1,))
+        words[np.concatenate(references.in_bytecode(words))] = 0
     for file in files:
         # Numbers of symbols and offsets of names shift, so a hash of the name stands for them.
         names = {}
@@ -57,7 +70,49 @@ def view(data: bytes, files: list[elf.Elf]) -> Bytes:
                 if not file.linked and section.link in names:
                     relocations[:, 3] = names[section.link].take(relocations[:, 3], mode="clip")
                 relocations[:, 4] = 0
+        if file.linked:
+            _blank_frames(result, file, codec)
+            _name_targets(data, result, file)
     return result
+
+
+def _words(data: bytes | Bytes, section: elf.Section, offset: int = 0, stride: int = 4) -> Words:
+    count = max(0, (section.end - section.start - offset - 4) // stride + 1)
+    return np.ndarray(count, "<u4", data, section.start + offset * bool(count), (stride,))
+
+
+def _blank_frames(result: Bytes, file: elf.Elf, codec: int) -> None:
+    for section in file.named(b".eh_frame"):
+        words, shifted = _words(result, section), _words(result, section, 1)
+        offsets = references.find(references.Kind.FRAMES, words, words, words, words).which
+        if codec > 1:
+            shifted[references.follows_augmentation(shifted)] = 0
+        words[offsets] = 0
+    for section in file.named(b".eh_frame_hdr"):
+        for column in (_words(result, section, offset, 8) for offset in (12, 16)):
+            column[1:] = np.diff(column)
+
+
+def _name_targets(data: bytes, result: Bytes, file: elf.Elf) -> None:
+    """Has a hash of what each pointer leads to stand for it, so that tables of pointers keep in step."""
+    loaded = sorted((s for s in file.sections if s.address and s.start < s.end), key=lambda s: s.address)
+    if not loaded or loaded[-1].address >> 31:
+        return
+    addresses, starts, ends = np.array([(s.address, s.start, s.end) for s in loaded]).T
+    columns = [(section, 0, 8) for section in file.named(*elf.POINTERS)]
+    columns += [(section, 16, elf.RECORD) for section in file.sections if section.type == elf.RELOCATIONS]
+    found = []
+    for column in columns:
+        values = _words(data, *column).astype(np.int64)
+        homes = addresses.searchsorted(values, "right") - 1
+        places = values - addresses[homes] + starts[homes]
+        which = np.flatnonzero((homes >= 0) & (values >= 1 << 14) & (places + 16 <= ends[homes]))
+        _words(result, *column)[which] = 0
+        found.append((which, places[which]))
+    eights: NDArray[np.uint64] = np.ndarray(len(result) - 7, "<u8", result, 0, (1,))
+    names = [(eights[at] * 31 + eights[at + 8]) * np.uint64(0x9E3779B97F4A7C15) >> 40 for _, at in found]
+    for column, (which, _), name in zip(columns, found, names, strict=True):
+        _words(result, *column)[which] = name
 
 
 def _name_hashes(data: bytes, strings: elf.Section, offsets: Words) -> Words:

@@ -40,9 +40,8 @@ class _Candidate:
 
     def _targets_in(self, new: bytes) -> Words:
         words = self.column.words(new)
-        places = np.arange(len(words), dtype=np.uint32) * 4 + (
-            self.column.offset - self.column.region.new_origin
-        )
+        places = np.arange(len(words), dtype=np.uint32) * 4
+        places += (self.column.offset - self.column.region.new_origin) % 2**32
         found = references.find(Kind.ARM64, words, words, places, places)
         targets = np.zeros_like(words)
         targets[found.which] = found.keys
@@ -57,7 +56,8 @@ class _Candidate:
 
 
 class Patcher:
-    def __init__(self, old: bytes, new: bytes, bounds: Numbers, shifts: Numbers) -> None:
+    def __init__(self, old: bytes, new: bytes, bounds: Numbers, shifts: Numbers, codec: int) -> None:
+        self._codec = codec
         self._old, self._new, self._files = old, new, list(elf.find(new))
         literals = (new[bounds[step] : bounds[step + 1]] for step in np.flatnonzero(shifts == LITERAL))
         self._copies = Copies(bounds, shifts, b"".join(literals))
@@ -97,7 +97,9 @@ class Patcher:
             if candidate.gain(shared[number]) + _REGION > 1:  # such regions are alike, and compress well
                 self._adopt(candidate, shared[number], number)
         own: list[Table] = []
-        for group in regions.own(self._new, self._files, self._copies):
+        for group in regions.own(
+            self._new, self._files, list(elf.find(self._old)), self._copies, self._codec
+        ):
             if chosen := _choose(list(self._candidates(group))):
                 for candidate in chosen[0]:
                     self._adopt(candidate, chosen[1], len(shared) + len(own))

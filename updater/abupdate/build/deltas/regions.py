@@ -13,7 +13,6 @@ Group = list[Region]  # regions that one table may serve
 SHARED_TABLES = _TYPES, _CHECKSUMS = range(2)
 _BTF = struct.Struct("<8xII8x")
 _BTF_MAGIC = b"\x9f\xeb\1\0\x18\0\0\0"
-_POINTERS = (b".data", b".data.rel.ro", b".got", b".got.plt", b".init_array", b".PyRuntime")
 _WINDOW = 32 * 1024
 
 
@@ -44,9 +43,8 @@ def _column(kind: Kind, sections: list[elf.Section], offset: int = 0, stride: in
     return group
 
 
-def _in_elf(data: bytes, file: elf.Elf, old_origin: int) -> Iterator[Group]:
-    def named(*names: bytes) -> list[elf.Section]:
-        return [section for section in file.sections if section.name in names]
+def _in_elf(data: bytes, file: elf.Elf, old: elf.Elf | None, old_origin: int, codec: int) -> Iterator[Group]:
+    named = file.named
 
     def field(kind: Kind, types: tuple[int, ...], offset: int) -> Group:
         return _column(kind, [s for s in file.sections if s.type in types], offset, elf.RECORD)
@@ -54,12 +52,23 @@ def _in_elf(data: bytes, file: elf.Elf, old_origin: int) -> Iterator[Group]:
     relocations = (elf.RELOCATIONS,)
     relative = _column(Kind.ARM64, [s for s in file.sections if s.is_code and file.arm64])
     relative += _column(Kind.FRAMES, named(b".eh_frame"))
-    relative = [region._replace(old_origin=old_origin, new_origin=file.start) for region in relative]
+    relative += _column(Kind.HANDLERS, named(b".eh_frame"), 1) if codec > 1 and file.linked else []
+    relative = [r._replace(old_origin=old_origin % 2**32, new_origin=file.origin % 2**32) for r in relative]
     if file.linked:
+        indexes = zip(
+            old.named(b".eh_frame_hdr") if old and codec > 1 else [], named(b".eh_frame_hdr"), strict=False
+        )
+        relative += (
+            Region(
+                Kind.BASED, index.start + 12, index.end, 4, 0, -was.address % 2**32, -index.address % 2**32
+            )
+            for was, index in indexes
+            if index.start + 12 < index.end
+        )
         # All of these hold addresses, so they share a table.
         yield [
             *relative,
-            *_column(Kind.VALUE, named(*_POINTERS), stride=8),
+            *_column(Kind.VALUE, named(*elf.POINTERS), stride=8),
             *field(Kind.VALUE, relocations, 0),
             *field(Kind.VALUE, relocations, 16),
             *field(Kind.VALUE, elf.SYMBOLS, 8),
@@ -84,9 +93,16 @@ def _in_opaque(data: bytes) -> Iterator[Group]:
         yield [Region(kind, at, min(len(data), at + _WINDOW), stride) for at in range(0, len(data), _WINDOW)]
 
 
-def own(data: bytes, files: list[elf.Elf], copies: Copies) -> Iterator[Group]:
-    if normalize.is_opaque(files):
+def own(
+    data: bytes, files: list[elf.Elf], old_files: list[elf.Elf], copies: Copies, codec: int
+) -> Iterator[Group]:
+    bytecode = normalize.bytecode_in(data) if codec > 1 else []
+    yield from ([Region(kind, *span, 1)] for span in bytecode for kind in (Kind.OBJECTS, Kind.LINES))
+    if normalize.is_opaque(files) and not (bytecode and bytecode[0][0] == 2):
         yield from _in_opaque(data)
+    olds = {file.start: file for file in old_files}
     for file in files:
         shift = int(copies.shifts_at(file.start, 1, 1)[0])
-        yield from _in_elf(data, file, file.start + shift if file.start and shift != LITERAL else file.start)
+        shift *= bool(file.start and shift != LITERAL)
+        old = olds.get(file.start + shift)
+        yield from _in_elf(data, file, old, old.origin if old else file.origin + shift, codec)

@@ -11,7 +11,7 @@ from abupdate.delta.references import Indices, Keys, Words
 
 
 class Votes(NamedTuple):
-    """How many references say that a key has moved by an format_size."""
+    """How many references say that a key has moved by an amount."""
 
     keys: NDArray[np.uint64]
     amounts: Words

@@ -9,23 +9,25 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Protocol, TypeVar
 
-from abupdate.build.deltas import jobs, regions, tables
+from abupdate.build.deltas import jobs, regions, tables, unpacking
 from abupdate.build.deltas.jobs import Files, Matched
 from abupdate.build.deltas.tables import Votes
-from abupdate.delta.index import Row
+from abupdate.delta.index import Archive, Row
 from abupdate.delta.patch import Table
 from abupdate.delta.streams import Writer
 from abupdate.errors import Code, Error
 from abupdate.release.reader import BundleReader
-from abupdate.tree.listing import Entry
+from abupdate.tree.listing import CHUNK_SIZE, Entry
 
 _Task = TypeVar("_Task")
 _Result = TypeVar("_Result")
 
 # Workers inherit these by forking, which saves each from reading both manifests.
 _releases: list[BundleReader] = []
+_scratch: list[Path] = []  # the folder for unpacked archives
 
 
 class Map(Protocol):
@@ -33,8 +35,8 @@ class Map(Protocol):
 
 
 @contextmanager
-def pool(old: BundleReader, new: BundleReader) -> Iterator[Map]:
-    _releases[:] = old, new
+def pool(old: BundleReader, new: BundleReader, scratch: Path) -> Iterator[Map]:
+    _releases[:], _scratch[:] = (old, new), [scratch]
     cores = len(os.sched_getaffinity(0))
     executor = ProcessPoolExecutor(cores, multiprocessing.get_context("fork"), _follow_parent)
     try:
@@ -60,11 +62,43 @@ def _follow_parent() -> None:
     threading.Thread(target=wait, daemon=True).start()
 
 
-def read(release: BundleReader, file: Entry, first: int, length: int) -> bytes:
-    return b"".join(release.chunk(chunk[0]) for chunk in file.chunks(first, length))
+def read(release: BundleReader, file: Entry, first: int, count: int) -> bytes:
+    return b"".join(release.chunk(chunk[0]) for chunk in file.chunks(first, count))
+
+
+def length(size: int) -> int:
+    """In chunks."""
+    return -(-size // CHUNK_SIZE)
+
+
+def _unpacked(row: Row) -> list[Path]:
+    return [_scratch[0] / f"{row.file}.{age}" for age in ("old", "new")]
+
+
+def unpack(whole: Row) -> tuple[Row, Archive] | None:
+    """If a file is an archive that is better patched unpacked, its row for that."""
+    files = _files(whole)
+    if max(files.length, files.old_length) > length(unpacking.MAX_FILE) or not unpacking.is_archive(
+        files.new(0, 1)
+    ):
+        return None
+    if not (pair := unpacking.unpack(files.old(0, files.old_length), files.new(0, files.length))):
+        return None
+    for path, data in zip(_unpacked(whole), (pair.old, pair.new), strict=True):
+        path.write_bytes(data)
+    row = whole._replace(length=length(len(pair.new)), old_length=length(len(pair.old)))
+    return row, Archive(whole.old_file, pair.openings)
+
+
+def _read_unpacked(path: Path, first: int, count: int) -> bytes:
+    with path.open("rb") as file:
+        return os.pread(file.fileno(), count * CHUNK_SIZE, first * CHUNK_SIZE)
 
 
 def _files(row: Row) -> Files:
+    if (paths := _unpacked(row))[0].exists():
+        before, after = (partial(_read_unpacked, path) for path in paths)
+        return Files(before, after, *(length(path.stat().st_size) for path in paths))
     old, new = _releases
     was, file = old.manifest.entries[row.old_file], new.manifest.entries[row.file]
     return Files(
@@ -72,16 +106,16 @@ def _files(row: Row) -> Files:
     )
 
 
-def match(rows: list[Row]) -> tuple[list[Matched], list[Votes]]:
+def match(codec: int, rows: list[Row]) -> tuple[list[Matched], list[Votes]]:
     """With the votes for each shared table."""
     matches = []
     votes: list[list[Votes]] = [[] for _ in regions.SHARED_TABLES]
     for row in rows:
-        matches.append(jobs.match(row, _files(row)))
-        for number, more in matches[-1].patcher(_files(row)).votes():
+        matches.append(jobs.match(row, _files(row), codec))
+        for number, more in matches[-1].patcher(_files(row), codec).votes():
             votes[number].append(more)
     return matches, list(map(tables.tally, votes))
 
 
-def patch(shared: Sequence[Table], matches: list[Matched]) -> list[tuple[Row, Writer]]:
-    return [made for matched in matches for made in jobs.patches(matched, _files(matched.row), shared)]
+def patch(codec: int, shared: Sequence[Table], matches: list[Matched]) -> list[tuple[Row, Writer]]:
+    return [made for matched in matches for made in jobs.patches(matched, _files(matched.row), shared, codec)]

@@ -3,25 +3,30 @@
 import os
 import shutil
 import tempfile
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+import zstandard
 
 from abupdate import durable, progress
 from abupdate.build import pack
-from abupdate.build.deltas import jobs, pairing, regions, tables, workers
-from abupdate.delta.index import PIECE_SIZE, Index, Row
+from abupdate.build.deltas import costs, jobs, pairing, regions, tables, workers
+from abupdate.build.deltas.costs import Cost
+from abupdate.delta.deflate import has_the_usual_zlib
+from abupdate.delta.index import PIECE_SIZE, Archive, Index, Row
+from abupdate.delta.patch import Table
 from abupdate.delta.streams import MAX_PATCHES, Stream, Writer
 from abupdate.errors import Code, Error
 from abupdate.release import opening
 from abupdate.release.bundle import open_bundle
 from abupdate.release.header import Header, Origin
+from abupdate.release.manifest import Manifest
 from abupdate.release.reader import BundleReader
 from abupdate.signing import keys
 from abupdate.tree.listing import CHUNK_SIZE, Entry, digest
@@ -30,32 +35,59 @@ from abupdate.tree.listing import CHUNK_SIZE, Entry, digest
 _BLOCK = 4 * 1024**2
 _TASK = 8 * 1024**2  # of new content, for one worker at a time
 
+_UPDATER = b"usr/lib/python3/dist-packages/abupdate/"
+
 _Result = TypeVar("_Result")
+_Files = dict[int, tuple[Row, Collection[int]]]  # each whole file, and its chunks that the old release lacks
+_Weights = dict[Row, int]  # the patches of a block, each with a rough size
 
 
-def write_delta(old_path: Path, new_path: Path, path: Path, signers: Sequence[keys.Signer]) -> Header:
+class Made(NamedTuple):
+    header: Header
+    costs: list[Cost]
+    may_be_too_new: bool  # for an updater that is not the old release's own
+
+
+class _Patched(NamedTuple):
+    stored_index: bytes
+    codec: int  # the earliest that will do
+    costs: list[Cost]
+
+
+def _codec_of(release: Manifest) -> int | None:
+    """The best that its updater decodes; None for a tree without one."""
+    if not release.file(_UPDATER + b"release/delta.py"):
+        return None
+    return 2 if release.file(_UPDATER + b"delta/archives.py") else 1
+
+
+def write_delta(
+    old_path: Path, new_path: Path, path: Path, signers: Sequence[keys.Signer], *, codec: int | None = None
+) -> Made:
+    """`codec` is the latest to use. By default, that is what the old release's updater decodes."""
     with (
         open_bundle(str(old_path.absolute()), None) as old_bundle,
         open_bundle(str(new_path.absolute()), None) as new_bundle,
     ):
         _check(old_path, old_bundle.header, new_path, new_bundle.header)
         old, new = opening.reader_of(old_bundle), opening.reader_of(new_bundle)
+        known = codec or _codec_of(old.manifest)
         with durable.replacing(path) as file, tempfile.TemporaryFile(dir=path.parent) as body:
             old_listing = old.text().partition(b"\n")[2]
             stored_manifest = _patch_manifest(old_listing, new.text())
-            index = _patch_files(old, new, body.write).encode()
+            index, needed, highest = _patch_files(old, new, body.write, known or len(opening.PATCHES))
             header = Header(
                 new.manifest.version,
                 new.manifest.compatible,
                 new.id,
-                [opening.PATCHES],
+                [opening.PATCHES[needed - 1]],
                 *pack.sections(stored_manifest, index, body.tell()),
                 Origin(old.manifest.version, digest(old_listing).hex(), new_path.name),
             )
             file.write(pack.envelope_of(header, signers) + stored_manifest + index)
             body.seek(0)
             shutil.copyfileobj(body, file)
-    return header
+    return Made(header, highest, needed > 1 and not known)
 
 
 def _check(old_path: Path, old: Header, new_path: Path, new: Header) -> None:
@@ -78,18 +110,16 @@ def _check(old_path: Path, old: Header, new_path: Path, new: Header) -> None:
         )
 
 
-def _length(size: int) -> int:
-    return -(-size // CHUNK_SIZE)
-
-
 def _patch_manifest(old: bytes, new: bytes) -> bytes:
     def read(text: bytes, first: int, length: int) -> bytes:
         return text[first * CHUNK_SIZE : (first + length) * CHUNK_SIZE]
 
-    files = jobs.Files(partial(read, old), partial(read, new), _length(len(old)), _length(len(new)))
+    files = jobs.Files(
+        partial(read, old), partial(read, new), workers.length(len(old)), workers.length(len(new))
+    )
     blocks = []
     for stretch in jobs.stretches(Row(0, 0, files.length, 0, 0, files.old_length), range(files.length)):
-        for row, patch in jobs.patches(jobs.match(stretch, files), files, []):
+        for row, patch in jobs.patches(jobs.match(stretch, files, 1), files, [], 1):
             block = Writer()
             block.numbers(Stream.COUNTS, [row.old_first])
             block.extend(patch)
@@ -97,8 +127,7 @@ def _patch_manifest(old: bytes, new: bytes) -> bytes:
     return b"".join(blocks)
 
 
-def _rows(old: BundleReader, new: BundleReader) -> Iterator[Row]:
-    """Stretches that cover each chunk that the old release lacks."""
+def _files(old: BundleReader, new: BundleReader) -> _Files:
     before, after = old.manifest.entries, new.manifest.entries
     known = {chunk[0] for entry in before for chunk in entry.chunks()}
     lacking: dict[int, list[int]] = {}
@@ -112,17 +141,19 @@ def _rows(old: BundleReader, new: BundleReader) -> Iterator[Row]:
         return workers.read(release, file, 0, 4)
 
     pairs = pairing.pair(before, after, list(lacking), partial(peek, old), partial(peek, new))
+    files: _Files = {}
     for number, chunks in lacking.items():
         source = pairs.get(number, 0)  # the root folder, which has no content
-        whole = Row(number, 0, _length(after[number].size), source, 0, _length(before[source].size))
-        yield from jobs.stretches(whole, chunks)
+        length, old_length = workers.length(after[number].size), workers.length(before[source].size)
+        files[number] = Row(number, 0, length, source, 0, old_length), chunks
+    return files
 
 
-def _tasks(rows: Iterable[Row], entries: list[Entry]) -> Iterator[tuple[list[Row], int]]:
+def _tasks(rows: Iterable[Row], size_of: Callable[[Row], int]) -> Iterator[tuple[list[Row], int]]:
     task, size = [], 0
     for row in rows:
         task.append(row)
-        size += sum(chunk[2] for chunk in entries[row.file].chunks(row.first, row.length))
+        size += size_of(row)
         if size >= _TASK or len(task) == MAX_PATCHES:
             yield task, size
             task, size = [], 0
@@ -130,58 +161,105 @@ def _tasks(rows: Iterable[Row], entries: list[Entry]) -> Iterator[tuple[list[Row
         yield task, size
 
 
-def _patch_files(old: BundleReader, new: BundleReader, write: Callable[[bytes], object]) -> Index:
+def _unpack(files: _Files, on_all_cores: workers.Map) -> dict[int, Archive]:
+    """Has the archives among these files stand for their unpacked forms."""
+    if not has_the_usual_zlib():
+        progress.warn("this Python has a replacement for zlib, so zip and gzip files are patched as they are")
+        return {}
+    archives = {}
+    paired = [whole for whole, _ in files.values() if whole.old_length]
+    for whole, archive in filter(None, on_all_cores(workers.unpack, paired)):
+        archives[whole.file], files[whole.file] = archive, (whole, range(whole.length))
+    return archives
+
+
+def _patches(
+    rows: Iterable[Row], size_of: Callable[[Row], int], on_all_cores: workers.Map, codec: int
+) -> tuple[list[Table], Iterator[tuple[Row, Writer]]]:
+    """After the tables that they share."""
+    tasks = list(_tasks(rows, size_of))
+    sizes = [size for _, size in tasks]
+    matched = list(
+        _counted("Matching", on_all_cores(partial(workers.match, codec), [task for task, _ in tasks]), sizes)
+    )
+    shared = [tables.learn(votes[number] for _, votes in matched) for number in regions.SHARED_TABLES]
+    made = on_all_cores(partial(workers.patch, codec, shared), [matches for matches, _ in matched])
+    return shared, chain.from_iterable(_counted("Patching", made, sizes))
+
+
+def _patch_files(
+    old: BundleReader, new: BundleReader, write: Callable[[bytes], object], codec: int
+) -> _Patched:
+    def size_of(row: Row) -> int:
+        if row.file in archives:
+            return row.length * CHUNK_SIZE
+        return sum(chunk[2] for chunk in new.manifest.entries[row.file].chunks(row.first, row.length))
+
     # Before the workers fork, so that they need not each read the indexes.
     old.all_pieces(), new.all_pieces()
-    tasks = list(_tasks(_rows(old, new), new.manifest.entries))
-    sizes = [size for _, size in tasks]
+    files, shares = _files(old, new), Counter[int]()
     rows: list[Row] = []
     blocks, hashes = [], bytearray()
-    with workers.pool(old, new) as on_all_cores:
-        with progress.step("Matching", sum(sizes)) as advance:
-            matched = list(_counted(on_all_cores(workers.match, [task for task, _ in tasks]), sizes, advance))
-        shared = [tables.learn(votes[number] for _, votes in matched) for number in regions.SHARED_TABLES]
-        with progress.step("Patching", sum(sizes)) as advance:
-            made = _counted(
-                on_all_cores(partial(workers.patch, shared), [m for m, _ in matched]), sizes, advance
+    # Unpacked archives are too large for a /tmp in memory.
+    with (
+        tempfile.TemporaryDirectory(dir="/var/tmp") as scratch,
+        workers.pool(old, new, Path(scratch)) as on_all_cores,
+    ):
+        archives = _unpack(files, on_all_cores) if codec > 1 else {}
+        stretches = (row for file in files.values() for row in jobs.stretches(*file))
+        shared, made = _patches(stretches, size_of, on_all_cores, codec)
+        needed = 2 if archives else 1
+        for weights, block_codec, stored in _compressed(_blocks(made)):
+            needed = max(needed, block_codec)
+            blocks.append([len(weights), len(stored)])
+            hashes += b"".join(
+                digest(stored[at : at + PIECE_SIZE]) for at in range(0, len(stored), PIECE_SIZE)
             )
-            for block_rows, stored in _compressed(_blocks(chain.from_iterable(made))):
-                rows += block_rows
-                blocks.append([len(block_rows), len(stored)])
-                hashes += b"".join(
-                    digest(stored[at : at + PIECE_SIZE]) for at in range(0, len(stored), PIECE_SIZE)
-                )
-                write(stored)
-    return Index(blocks, np.array(rows, np.int64).reshape(-1, len(Row._fields)), shared, bytes(hashes))
+            write(stored)
+            rows += weights
+            scale = len(stored) / sum(weights.values())
+            for row, weight in weights.items():
+                shares[row.file] += round(weight * scale)
+    table = np.array(rows, np.int64).reshape(-1, len(Row._fields))
+    highest = costs.highest(
+        shares,
+        new.manifest.entries,
+        lambda file: workers.read(new, file, 0, 1),
+        patched={file for file, (whole, _) in files.items() if whole.old_length},
+        unpacked=archives,
+        codec=codec,
+    )
+    return _Patched(Index(blocks, table, shared, bytes(hashes), archives).encode(), needed, highest)
 
 
-def _counted(results: Iterator[_Result], sizes: list[int], advance: progress.Advance) -> Iterator[_Result]:
-    for result, size in zip(results, sizes, strict=True):
-        advance(size)
-        yield result
+def _counted(label: str, results: Iterator[_Result], sizes: list[int]) -> Iterator[_Result]:
+    with progress.step(label, sum(sizes)) as advance:
+        for result, size in zip(results, sizes, strict=True):
+            advance(size)
+            yield result
 
 
-def _blocks(patches: Iterable[tuple[Row, Writer]]) -> Iterator[tuple[list[Row], Writer]]:
-    rows: list[Row] = []
+def _blocks(patches: Iterable[tuple[Row, Writer]]) -> Iterator[tuple[_Weights, Writer]]:
+    rows: _Weights = {}
     block = Writer()
     for row, patch in patches:
         if rows and (block.size + patch.size > _BLOCK or len(rows) == MAX_PATCHES):
             yield rows, block
-            rows, block = [], Writer()
-        rows.append(row)
+            rows, block = {}, Writer()
+        rows[row] = len(zstandard.compress(b"".join(patch.streams)))
         block.extend(patch)
     if rows:
         yield rows, block
 
 
-def _compressed(blocks: Iterable[tuple[list[Row], Writer]]) -> Iterator[tuple[list[Row], bytes]]:
-    """In order, with one block under way on each core."""
+def _compressed(blocks: Iterable[tuple[_Weights, Writer]]) -> Iterator[tuple[_Weights, int, bytes]]:
+    """In order and with their codecs, while one block is under way on each core."""
     cores = len(os.sched_getaffinity(0))
-    waiting: deque[tuple[list[Row], Future[bytes]]] = deque()
+    waiting: deque[tuple[_Weights, int, Future[bytes]]] = deque()
     with ThreadPoolExecutor(cores) as threads:
         for rows, block in blocks:
-            waiting.append((rows, threads.submit(block.encode)))
+            waiting.append((rows, block.codec, threads.submit(block.encode)))
             if len(waiting) > cores:
-                rows, stored = waiting.popleft()
-                yield rows, stored.result()
-        yield from ((rows, stored.result()) for rows, stored in waiting)
+                rows, codec, stored = waiting.popleft()
+                yield rows, codec, stored.result()
+        yield from ((rows, codec, stored.result()) for rows, codec, stored in waiting)

@@ -154,32 +154,33 @@ class Channel:
         stayed += [r for r in older if r.required][-1:]
         wanted = [r for r in older if count and (r in older[-count:] or r in stayed)]
         for base in wanted:
-            if any(
-                delta.base == base.id and self._folder.holds(delta.file, delta.size)
-                for delta in release.deltas
-            ):
+            known = [delta for delta in release.deltas if delta.base == base.id]
+            if known and all(self._folder.holds(delta.file, delta.size) for delta in known):
                 continue
-            release.deltas = [delta for delta in release.deltas if delta.base != base.id]
+            release.deltas = [delta for delta in release.deltas if delta not in known]
             if lost := next((r.file for r in (base, release) if not self._folder.fetch(r.file)), None):
                 progress.warn(f"no delta from {base.version}: {lost} is missing or damaged")
-            elif delta := self._delta(base, release):
-                release.deltas.append(delta)
+            else:
+                release.deltas += self._deltas(base, release)
 
-    def _delta(self, base: Release, release: Release) -> Delta | None:
-        from abupdate.build.deltas.writer import write_delta
+    def _deltas(self, base: Release, release: Release, codec: int | None = None) -> list[Delta]:
+        """The first is one that every device on `base` can decode: abupdate 0.1.0 looks at no other."""
+        from abupdate.build.deltas import costs, writer
 
         progress.say(f"Making the delta from {base.version} to {release.version}")
         old, new, draft = (self._folder.path / name for name in (base.file, release.file, ".delta"))
+        deltas = []
         try:
-            write_delta(old, new, draft, self._signers)
+            made = writer.write_delta(old, new, draft, self._signers, codec=codec)
             # So that a device can take any delta that it is offered for its cheapest route.
-            if (size := draft.stat().st_size) >= _cost_by_blocks(old, new):
-                return None
-            stem = f"{self.index.compatible}_{release.version}_from_{base.version}"
-            name = self._adopt(draft, _portable(stem))
+            if (size := draft.stat().st_size) < _cost_by_blocks(old, new):
+                stem = f"{self.index.compatible}_{release.version}_from_{base.version}"
+                deltas.append(Delta(base.id, self._adopt(draft, _portable(stem)), size))
         finally:
             draft.unlink(missing_ok=True)
-        return Delta(base.id, name, size)
+        for line in costs.table(made.costs):
+            progress.say(line)
+        return [*(self._deltas(base, release, codec=1) if made.may_be_too_new else []), *deltas]
 
     def sign_deltas(self, *, thorough: bool) -> None:
         """A device that trusts the index has to trust its deltas: an older updater tries nothing else."""
