@@ -24,8 +24,9 @@ def arm64(tools: Tools, slot: str) -> Iterator[None]:
             if not os.path.ismount(registry):
                 run("mount", "-t", "binfmt_misc", "binfmt_misc", registry)
             stack.callback(run, "umount", registry, check=False)
-        # Builds in other slots or caches must not remove this one's entry.
-        entry = registry / f"abupdate-{cache.key(str(cache.folder()), slot)}"
+        # Builds in other slots or caches must not remove this one's entry. In containers, paths are alike.
+        own = cache.folder().stat()
+        entry = registry / f"abupdate-{own.st_dev}-{own.st_ino}-{slot}"
         if entry.exists():
             entry.write_text("-1")  # left by a build that was killed
         fields = (tools.tree / "usr/share/qemu/binfmt.d/qemu-aarch64.conf").read_text().strip().split(":")
