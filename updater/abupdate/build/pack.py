@@ -27,6 +27,7 @@ _RECIPE = "-".join(map(str, (*_SEARCH.values(), zstandard.__version__)))
 # Larger blocks compress better; with smaller ones a device fetches less that it already has.
 MEAN_BLOCK = 256 * 1024
 LARGEST_BLOCK = 1024**2
+_SHORT_MANIFEST = 1000  # lines
 
 Block = list[tuple[Entry, Chunk]]
 
@@ -37,7 +38,7 @@ def describe(tree: Path, *, version: str, compatible: str) -> Manifest:
     return Manifest(version, compatible, scan.packages(tree), scan.scan(tree), scan.subvolumes(tree))
 
 
-def _blocks(entries: list[Entry]) -> Iterator[Block]:
+def _blocks(entries: Sequence[Entry]) -> Iterator[Block]:
     """Content decides where a block ends, so a change to one file leaves the other blocks as they were."""
     block: Block = []
     total = 0
@@ -81,13 +82,24 @@ def _encode(tree: Path, block: Block, cache: Path | None) -> bytes:
     return result
 
 
-def sections(stored_manifest: bytes, index: bytes, body: int) -> tuple[Piece, Piece, int, int]:
+def sections(
+    stored_manifest: bytes, index: bytes, body: int, start: int = 0
+) -> tuple[Piece, Piece, int, int]:
     """The fields of a header that say where these lie."""
     if max(len(stored_manifest), len(index)) > MAX_SECTION:
         raise Error("the tree's manifest is too large for a bundle", code=Code.BAD_RELEASE)
-    first = Piece(0, len(stored_manifest), digest(stored_manifest))
-    blocks = first.size + len(index)
-    return first, Piece(first.size, len(index), digest(index)), blocks, blocks + body
+    first = Piece(start, len(stored_manifest), digest(stored_manifest))
+    second = Piece(start + first.size, len(index), digest(index))
+    return first, second, second.offset + second.size, second.offset + second.size + body
+
+
+def _store_manifest(lines: list[bytes]) -> tuple[bytes, bytes]:
+    """After the table of its parts, which a short one does without."""
+    if len(lines) < _SHORT_MANIFEST:
+        return b"", _compress(b"".join(lines))
+    parts = [(digest(part)[:8], _compress(part)) for part in (lines[0], *full.parts_of(lines[1:]))]
+    table = (full.PART_RECORD.pack(len(stored), digest(stored), name) for name, stored in parts)
+    return b"".join(table), b"".join(stored for _, stored in parts)
 
 
 def envelope_of(header: Header, signers: Sequence[keys.Signer]) -> bytes:
@@ -105,7 +117,7 @@ def write_bundle(
     """Returns the release's ID. `cache` is a folder in which compressed blocks are kept."""
     lines = list(release.lines())
     text = b"".join(lines)
-    stored_manifest = _compress(text)
+    table, stored_manifest = _store_manifest(lines)
     if len(text) > manifest.MAX_SIZE or max(map(len, lines)) > manifest.MAX_LINE:
         raise Error("the tree's manifest is too large for a release", code=Code.BAD_RELEASE)
 
@@ -128,9 +140,10 @@ def write_bundle(
             release.compatible,
             digest(text).hex(),
             [full.CODEC],
-            *sections(stored_manifest, index, body.tell()),
+            *sections(stored_manifest, index, body.tell(), len(table)),
+            parts=Piece(0, len(table), digest(table)) if table else None,
         )
-        file.write(envelope_of(header, signers) + stored_manifest + index)
+        file.write(envelope_of(header, signers) + table + stored_manifest + index)
         body.seek(0)
         shutil.copyfileobj(body, file)
     return header.id

@@ -1,5 +1,6 @@
 """Checking an installed release and its boot files against its manifest."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from abupdate import log
@@ -22,7 +23,7 @@ class Finding(NamedTuple):
     what: list[str]
 
 
-def damage_of(device: Device, deployment: Deployment, entries: list[listing.Entry]) -> list[Damage]:
+def damage_of(device: Device, deployment: Deployment, entries: Sequence[listing.Entry]) -> list[Damage]:
     return inspection.inspect(device.tree(deployment), entries, error_counters.probe)
 
 

@@ -65,6 +65,10 @@ class Bundle:
         self._keep(piece, data)
         return data
 
+    def read_all(self, pieces: list[Piece]) -> Iterator[bytes]:
+        """They are in order, and neighbours share a request."""
+        return (self.read(piece, _end(run)) for run in self._runs(pieces) for piece in run)
+
     def unspooled(self, pieces: Iterable[Piece]) -> list[Piece]:
         return sorted(piece for piece in set(pieces) if self._spooled(piece) is None)
 

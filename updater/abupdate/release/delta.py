@@ -3,12 +3,13 @@
 import hashlib
 import os
 import zlib
+from array import array
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property, partial
-from itertools import accumulate, chain
+from itertools import accumulate, chain, compress, count
 
 from abupdate import progress
 from abupdate.delta import archives, streams
@@ -22,6 +23,7 @@ from abupdate.release.reader import Base, BundleReader, Unfit
 from abupdate.tree import listing
 from abupdate.tree.chunk_index import open_regular, read_chunk
 from abupdate.tree.listing import CHUNK_SIZE, Chunk, Entry
+from abupdate.tree.number_map import NumberMap
 from abupdate.tree.parts import reader_of
 
 
@@ -77,21 +79,21 @@ class Delta(BundleReader):
             starts = range(0, size, PIECE_SIZE)
             pieces.append([Piece(offset + at, min(PIECE_SIZE, size - at), next(hashes)) for at in starts])
             offset += size
-        return list(accumulate((count for count, _ in index.blocks), initial=0)), pieces
+        return list(accumulate((patches for patches, _ in index.blocks), initial=0)), pieces
 
     @cached_property
-    def _places(self) -> dict[bytes, int]:
+    def _places(self) -> NumberMap:
         """For each chunk, its patch's number times 65536 plus its own number in that patch.
 
         In an archive, they are those of the archive's first patch, and of the chunk in the archive.
         """
-        places: dict[bytes, int] = {}
+        places = NumberMap()
         entries = self.manifest.entries
         with self._decoding():
             for number, row in enumerate(map(self._row, range(len(self._index.rows)))):
                 stretch = (row.first, row.length) if row.file not in self._index.archives else ()
                 for within, chunk in enumerate(entries[row.file].chunks(*stretch)):
-                    places.setdefault(chunk[0], number << 16 | within)
+                    places.add(chunk[0], number << 16 | within)
         return places
 
     def _row(self, number: int) -> Row:
@@ -112,41 +114,44 @@ class Delta(BundleReader):
         return file, list(file.chunks(row.old_first, row.old_length))
 
     def _place(self, sha256: bytes) -> tuple[int, int]:
-        if sha256 not in self._places:
+        if (place := self._places.get(sha256)) is None:
             # So the base should have had it.
             files = chain(self._start.entries, self.manifest.entries)
             raise self._damaged(next(file for file in files if sha256 in file.hashes))
-        return divmod(self._places[sha256], 1 << 16)
+        return divmod(place, 1 << 16)
 
     def _damaged(self, file: Entry) -> Unfit:
         return self._unfit(f"and /{listing.text(file.path)} is damaged in {self._start.name}")
 
     def pieces(self, chunks: Iterable[bytes]) -> Iterable[Piece]:
-        patches = sorted({self._place(chunk)[0] for chunk in chunks})
+        is_needed = bytearray(len(self._index.rows))
+        for chunk in chunks:
+            is_needed[self._place(chunk)[0]] = True
+        patches = array("I", compress(count(), is_needed))
         self._check_sources(patches)
-        if any(self._row(n).file in self._index.archives for n in patches) and not has_the_usual_zlib():
+        if self._index.archives and not has_the_usual_zlib():
             raise self._unfit("and needs zlib itself, where this machine has a replacement")
-        patches = [number for first in patches for number in self._with_its_archive(first)]
+        all_patches = (number for first in patches for number in self._with_its_archive(first))
         firsts, pieces = self._blocks
-        return [piece for block in {bisect_right(firsts, n) - 1 for n in patches} for piece in pieces[block]]
+        blocks = {bisect_right(firsts, number) - 1 for number in all_patches}
+        return [piece for block in blocks for piece in pieces[block]]
 
-    def _check_sources(self, patches: list[int]) -> None:
+    def _check_sources(self, patches: Sequence[int]) -> None:
         """Reads all that the patches will read. Hashing is most of a Pi's work, so it takes several cores."""
 
-        def check(number: int) -> None:
-            file, chunks = self._source(number)
-            for chunk in chunks:
-                if read_chunk(self._path(file), chunk) is None:
+        def check(sources: list[tuple[Entry, list[Chunk]]]) -> int:
+            for file, chunks in sources:
+                if any(read_chunk(self._path(file), chunk) is None for chunk in chunks):
                     raise self._damaged(file)
+            return sum(chunk[2] for _, chunks in sources for chunk in chunks)
 
         with self._decoding(), ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as threads:
-            sizes = [sum(chunk[2] for chunk in self._source(number)[1]) for number in patches]
-            with progress.step("Checking the base", sum(sizes)) as advance:
-                for at in range(0, len(patches), 64):
-                    for _, done in zip(
-                        threads.map(check, patches[at : at + 64]), sizes[at : at + 64], strict=True
-                    ):
-                        advance(done)
+            total = sum(chunk[2] for number in patches for chunk in self._source(number)[1])
+            with progress.step("Checking the base", total) as advance:
+                for at in range(0, len(patches), 256):
+                    sources = list(map(self._source, patches[at : at + 256]))
+                    for size in threads.map(check, (sources[start::16] for start in range(16))):
+                        advance(size)
 
     def all_pieces(self) -> list[Piece]:
         return [self.bundle.header.manifest, *(piece for block in self._blocks[1] for piece in block)]

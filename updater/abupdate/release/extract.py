@@ -3,7 +3,7 @@
 import fcntl
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -59,7 +59,7 @@ def _workshop(target: Path) -> Iterator[Path]:
         os.close(fd)
 
 
-def _as_base(tree: Path, entries: list[listing.Entry], manifest: Path) -> Base:
+def _as_base(tree: Path, entries: Sequence[listing.Entry], manifest: Path) -> Base:
     with manifest.open("wb") as file:
         file.write(b"\n")  # only the listing is known
         file.writelines(map(listing.encode, entries))

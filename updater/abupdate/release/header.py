@@ -38,10 +38,13 @@ class Header:
     blocks: int  # where they start
     size: int  # of all that follows the envelope
     base: Origin | None = None
+    parts: Piece | None = None  # a table, by which a device fetches only those of the manifest that it lacks
 
     def encode(self) -> bytes:
         fields = dict(vars(self))
-        for name in ("manifest", "index"):
+        if not self.parts:
+            del fields["parts"]
+        for name in fields.keys() & {"manifest", "index", "parts"}:
             fields[name] = {**fields[name]._asdict(), "sha256": fields[name].sha256.hex()}
         if base := fields.pop("base"):
             fields["base"] = base._asdict()
@@ -76,4 +79,5 @@ def decode(data: bytes) -> Header:
             listing.number(fields["blocks"], 2**48),
             listing.number(fields["size"], 2**48),
             origin(fields["base"]) if "base" in fields else None,
+            piece("parts") if "parts" in fields else None,
         )

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cmp_to_key
@@ -12,6 +12,7 @@ from typing import BinaryIO
 from abupdate.errors import Code, Error
 from abupdate.release.version import check_name, compare
 from abupdate.tree import listing
+from abupdate.tree.entries import Entries
 from abupdate.tree.listing import Entry
 
 FORMAT = 1
@@ -25,7 +26,7 @@ class Manifest:
     version: str
     compatible: str
     packages: dict[str, str]
-    entries: list[Entry]
+    entries: Sequence[Entry]
     subvolumes: tuple[bytes, ...] = ()  # folders that are to be subvolumes of their own
     local: bool = False  # made on a device, and not signed
 
@@ -46,16 +47,18 @@ class Manifest:
 
     def file(self, path: bytes) -> Entry | None:
         """The regular file at `path`, under whichever of its names it is listed."""
-        entry = next((entry for entry in self.entries if entry.path == path), None)
+        at = listing.find(self.entries, path)
+        entry = next((entry for entry in self.entries[at : at + 1] if entry.path == path), None)
         if entry and entry.type == "hardlink":
             return self.file(entry.target)
         return entry if entry and entry.type == "file" else None
 
     def _beside_the_kernel(self, name: str) -> bytes:
         """A path in the folder of the newest kernel."""
+        start, end = (listing.find(self.entries, path) for path in (_MODULES, _MODULES + b"\0"))
         versions = [
             listing.text(entry.path.split(b"/")[3])
-            for entry in self.entries
+            for entry in map(self.entries.__getitem__, range(start, end))
             if entry.path.endswith(b"/vmlinuz") and listing.sort_key(entry.path)[:-2] == _MODULES.split(b"/")
         ]
         newest = max(versions, key=cmp_to_key(compare), default="VERSION")
@@ -82,7 +85,7 @@ class Manifest:
 _MODULES = b"usr/lib/modules"
 
 
-def _check_subvolumes(subvolumes: tuple[bytes, ...], entries: list[Entry]) -> None:
+def _check_subvolumes(subvolumes: tuple[bytes, ...], entries: Sequence[Entry]) -> None:
     if not subvolumes:
         return
     hint = f"Correct /{listing.SUBVOLUMES_FILE}, or the tree."
@@ -90,7 +93,8 @@ def _check_subvolumes(subvolumes: tuple[bytes, ...], entries: list[Entry]) -> No
         raise Error(
             f"a release may declare at most {MAX_SUBVOLUMES} subvolumes", hint=hint, code=Code.BAD_RELEASE
         )
-    if others := set(subvolumes) - {entry.path for entry in entries[1:] if entry.type == "dir"}:
+    folders = (entry.path for entry in entries if entry.type == "dir" and entry.path != listing.ROOT)
+    if others := set(subvolumes).difference(folders):
         raise Error(
             f"the subvolume /{listing.text(min(others))} is not a folder of the release",
             hint=hint,
@@ -151,7 +155,7 @@ def read(
             check_name("version", head["version"]),
             check_name("compatible name", head["compatible"]),
             {name: str(version) for name, version in head.get("packages", {}).items()},
-            list(map(decode, rest) if installed else listing.validated(map(decode, rest))),
+            Entries(map(decode, rest) if installed else listing.validated(map(decode, rest))),
             tuple(path.encode(errors="surrogateescape") for path in head.get("subvolumes", [])),
             head.get("local") is True,
         )

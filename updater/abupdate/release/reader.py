@@ -1,7 +1,7 @@
 """The release in a bundle, whether that holds it whole or as a delta."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +13,7 @@ from abupdate.release.bundle import Bundle
 from abupdate.release.header import Piece
 from abupdate.release.manifest import Manifest
 from abupdate.tree import listing, parts
+from abupdate.tree.entries import Entries
 from abupdate.tree.listing import Entry, digest
 
 
@@ -28,7 +29,7 @@ class Base:
 
     name: str  # for messages
     tree: Path
-    entries: list[Entry]
+    entries: Sequence[Entry]
     manifest: Path
 
     def open_listing(self) -> BinaryIO:
@@ -65,7 +66,9 @@ class BundleReader(ABC):
         if self._base:
             # Most lines are the same. Sharing their entries halves the time and the memory.
             with self._base.open_listing() as lines:
-                known = dict(zip(map(digest, lines), self._base.entries, strict=True))
+                entries = self._base.entries
+                shared = entries.plain if isinstance(entries, Entries) else entries
+                known = dict(zip(map(digest, lines), shared, strict=False))
         result = manifest.read(parts.reader_of(self._text()), self.id, known)
         if (result.version, result.compatible) != (self.bundle.header.version, self.bundle.header.compatible):
             raise Error(

@@ -1,46 +1,57 @@
 """Content that is on this machine already, and so need not be fetched."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from abupdate import log
 from abupdate.tree.listing import CHUNK_SIZE, Chunk, Entry, digest
+from abupdate.tree.number_map import NumberMap
 
 
 class ChunkIndex:
     def __init__(self) -> None:
-        self._trees: dict[bytes, dict[bytes, Entry]] = {}  # in each, a file that has the chunk
+        # For each tree its entries, and for each chunk the number of a file that has it.
+        self._trees: dict[bytes, tuple[Sequence[Entry], NumberMap]] = {}
 
-    def add(self, tree: Path | bytes, entries: Iterable[Entry]) -> None:
-        files = self._trees.setdefault(bytes(tree), {})
-        for entry in entries:
+    def add(self, tree: Path | bytes, entries: Sequence[Entry]) -> None:
+        note = self.growing(tree, entries)
+        for number, entry in enumerate(entries):
+            note(number, entry)
+
+    def growing(self, tree: Path | bytes, entries: Sequence[Entry]) -> Callable[[int, Entry], None]:
+        """For a tree that is being written. Returns a function to call with each entry that it then has."""
+        self._trees[bytes(tree)] = entries, (files := NumberMap())
+
+        def note(number: int, entry: Entry) -> None:
             for at in range(0, len(entry.hashes), 32):
-                files.setdefault(entry.hashes[at : at + 32], entry)
+                files.add(entry.hashes[at : at + 32], number)
+
+        return note
+
+    def _holders(self, sha256: bytes) -> Iterator[tuple[bytes, Entry]]:
+        for root, (entries, files) in self._trees.items():
+            if (number := files.get(sha256)) is not None:
+                yield os.path.join(root, entries[number].path), entries[number]
 
     def chunk(self, sha256: bytes) -> bytes | None:
         """None if there is none, or if what the disk holds has changed or rotted."""
-        for root, files in self._trees.items():
-            if entry := files.get(sha256):
-                [chunk] = entry.chunks(entry.hashes.find(sha256) // 32, 1)
-                if (data := read_chunk(os.path.join(root, entry.path), (sha256, *chunk[1:]))) is not None:
-                    return data
+        for path, entry in self._holders(sha256):
+            [chunk] = entry.chunks(entry.hashes.find(sha256) // 32, 1)
+            if (data := read_chunk(path, (sha256, *chunk[1:]))) is not None:
+                return data
         return None
 
     def twin_of(self, entry: Entry) -> bytes | None:
-        for root, files in self._trees.items():
-            if (other := files.get(entry.hashes[:32])) and other.sha256 == entry.sha256:
-                return os.path.join(root, other.path)
-        return None
+        holders = self._holders(entry.hashes[:32])
+        return next((path for path, other in holders if other.sha256 == entry.sha256), None)
 
     def relative_of(self, entry: Entry) -> bytes | None:
         """A file that shares a chunk with `entry` in the same place."""
-        for root, files in self._trees.items():
-            for sha256, offset, _ in entry.chunks():
-                if (other := files.get(sha256)) and other.hashes.startswith(
-                    sha256, offset // CHUNK_SIZE * 32
-                ):
-                    return os.path.join(root, other.path)
+        for sha256, offset, _ in entry.chunks():
+            for path, other in self._holders(sha256):
+                if other.hashes.startswith(sha256, offset // CHUNK_SIZE * 32):
+                    return path
         return None
 
 

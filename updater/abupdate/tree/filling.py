@@ -4,6 +4,7 @@ import fcntl
 import os
 from collections.abc import Callable, Iterable, Iterator
 
+from abupdate.tree import listing
 from abupdate.tree.chunk_index import ChunkIndex
 from abupdate.tree.listing import Chunk, Entry
 
@@ -16,10 +17,9 @@ _LARGE = 8 * 1024**2
 
 def changed_files(old: Iterable[Entry], new: Iterable[Entry]) -> Iterator[tuple[Entry | None, Entry]]:
     """The files of `new` whose content `old` does not have at the same path, each after what it has there."""
-    known = {entry.path: entry for entry in old if entry.type == "file"}
-    for entry in new:
-        if entry.type == "file" and (not (was := known.get(entry.path)) or was.sha256 != entry.sha256):
-            yield was, entry
+    for was, entry in listing.beside(old, new):
+        if entry.type == "file" and (not was or was.sha256 != entry.sha256):
+            yield was if was and was.type == "file" else None, entry
 
 
 def chunks_to_write(was: Entry | None, entry: Entry) -> Iterable[Chunk]:
@@ -45,16 +45,19 @@ def fill(
     fd: int, size: int, chunks: Iterable[Chunk], get: Callable[[Chunk], bytes], *, like: int | None
 ) -> None:
     """Writes where the chunks differ from `like`, which has what `fd` has. Without one, `fd` is empty."""
-    if os.fstat(fd).st_size > size:
-        os.ftruncate(fd, size)
+    if (length := os.fstat(fd).st_size) > size:
+        os.ftruncate(fd, length := size)
     for chunk in chunks:
         data = get(chunk)
         for start in range(0, len(data), _EXTENT):
             part, offset = data[start : start + _EXTENT], chunk[1] + start
             present = b"" if like is None else os.pread(like, len(part), offset)
             if part != present.ljust(len(part), b"\0"):
+                if offset > length:  # for each write beyond the end, Btrfs would wait for those before
+                    os.ftruncate(fd, length := size)
                 while part:
                     written = os.pwrite(fd, part, offset)
                     part, offset = part[written:], offset + written
-    if os.fstat(fd).st_size < size:
+                length = max(length, offset)
+    if length < size:
         os.ftruncate(fd, size)

@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from abupdate import progress
 from abupdate.tree import compare, listing, scan
 from abupdate.tree.chunk_index import read_chunk
 from abupdate.tree.listing import Entry
+from abupdate.tree.number_map import NumberMap
 
 # What a damaged filesystem answers.
 _UNREADABLE = (errno.EIO, errno.EUCLEAN, errno.EBADMSG)
@@ -20,9 +21,11 @@ class Damage(NamedTuple):
     what: list[str]  # missing, extra, unreadable, or the aspects that differ
 
 
-def inspect(tree: Path, entries: list[Entry], probe: Callable[[bytes], None]) -> list[Damage]:
+def inspect(tree: Path, entries: Sequence[Entry], probe: Callable[[bytes], None]) -> list[Damage]:
     """`probe` raises if the disk no longer has a file that the page cache may still have."""
-    root, listed = bytes(tree), {entry.path for entry in entries}
+    root, listed = bytes(tree), NumberMap()
+    for entry in entries:
+        listed.add(entry.path)
     found: list[Damage] = []
     lost: set[bytes] = set()  # folders that are not there, or are something else
     with progress.step("Checking", sum(entry.size for entry in entries)) as advance:

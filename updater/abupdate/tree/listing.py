@@ -4,11 +4,13 @@ import base64
 import hashlib
 import json
 import stat
-from collections.abc import Iterable, Iterator
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from abupdate.errors import Code, Error
+from abupdate.tree.number_map import NumberMap
 
 CHUNK_SIZE = 256 * 1024
 MAX_ENTRIES = 1_000_000
@@ -75,6 +77,24 @@ def shown(path: bytes) -> str:
 def sort_key(path: bytes) -> list[bytes]:
     """Each folder comes just before its contents."""
     return [] if path == ROOT else path.split(b"/")
+
+
+def find(entries: Sequence[Entry], path: bytes) -> int:
+    """Where in a listing that path is, or would be."""
+    return bisect_left(entries, sort_key(path), key=lambda entry: sort_key(entry.path))
+
+
+def beside(old: Iterable[Entry], new: Iterable[Entry]) -> Iterator[tuple[Entry | None, Entry]]:
+    """Each entry of one listing, after what an older one has at its path."""
+    was = next(rest := iter(old), None)
+    for entry in new:
+        while was and was.path != entry.path and sort_key(was.path) < sort_key(entry.path):
+            was = next(rest, None)
+        if was and was.path == entry.path:
+            yield was, entry
+            was = next(rest, None)
+        else:
+            yield None, entry
 
 
 def encode(entry: Entry) -> bytes:
@@ -169,23 +189,23 @@ def validated(entries: Iterable[Entry]) -> Iterator[Entry]:
     Every entry lies directly in a folder that was listed before it, and no path comes twice.
     So no path can pass through a symlink, or leave the tree.
     """
-    types: dict[bytes, str] = {}
+    folders, files = NumberMap(), NumberMap()
     previous: list[bytes] = []
-    total = 0
-    for entry in entries:
+    count = total = 0
+    for count, entry in enumerate(entries, 1):
         check_limits(entry.path, entry.size)
         parts = sort_key(entry.path)
         problem = ""
-        if not types:
+        if count == 1:
             if entry.path != ROOT or entry.type != "dir":
                 problem = "comes first, where the root folder belongs"
         elif not _NO_NAMES.isdisjoint(parts) or (len(entry.path) > 255 and max(map(len, parts)) > 255):
             problem = "is not a plain relative path"
         elif parts <= previous:
             problem = "is out of order, or listed twice"
-        elif types.get(entry.path.rpartition(b"/")[0] or ROOT) != "dir":
+        elif (entry.path.rpartition(b"/")[0] or ROOT) not in folders:
             problem = "does not lie in a folder of the release"
-        elif entry.type == "hardlink" and types.get(entry.target, "dir") in ("dir", "hardlink"):
+        elif entry.type == "hardlink" and entry.target not in files:
             problem = "is a hard link to something other than an earlier file of the release"
         if problem:
             raise Error(
@@ -193,15 +213,16 @@ def validated(entries: Iterable[Entry]) -> Iterator[Entry]:
                 hint=REMAKE,
                 code=Code.BAD_RELEASE,
             )
-        types[entry.path], previous = entry.type, parts
-        total += entry.size
-        if len(types) > MAX_ENTRIES or total > MAX_TREE_SIZE:
+        if entry.type != "hardlink":
+            (folders if entry.type == "dir" else files).add(entry.path)
+        previous, total = parts, total + entry.size
+        if count > MAX_ENTRIES or total > MAX_TREE_SIZE:
             raise Error(
                 f"a release may hold at most {MAX_ENTRIES:,} paths and {MAX_TREE_SIZE >> 30} GiB",
                 code=Code.BAD_RELEASE,
             )
         yield entry
-    if not types:
+    if not count:
         raise Error("the listing is empty", hint=REMAKE, code=Code.BAD_RELEASE)
 
 

@@ -4,7 +4,8 @@ import errno
 import os
 import shutil
 import stat
-from collections.abc import Callable, Iterator, Mapping
+from array import array
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -12,13 +13,14 @@ from abupdate import progress
 from abupdate.tree import filling, listing, scan
 from abupdate.tree.chunk_index import ChunkIndex, open_regular
 from abupdate.tree.listing import Chunk, Entry
+from abupdate.tree.number_map import NumberMap
 
 
 def write_tree(
     tree: Path,
-    entries: list[Entry],
+    entries: Sequence[Entry],
     *,
-    old: list[Entry],
+    old: Sequence[Entry],
     chunk_index: ChunkIndex,
     fetch: Callable[[bytes], bytes],
     special: Mapping[bytes, Callable[[bytes], None]] | None = None,
@@ -32,35 +34,38 @@ def write_tree(
     changed = filling.changed_files(old, entries)
     total = sum(chunk[2] for files in changed for chunk in filling.chunks_to_write(*files))
     with progress.step("Writing", total) as advance:
-        writer = _Writer(bytes(tree), entries, old, chunk_index, fetch, advance)
-        for entry in entries:
+        writer = _Writer(bytes(tree), entries, chunk_index, fetch, advance)
+        note, folders = chunk_index.growing(tree, entries), array("I")
+        for number, (was, entry) in enumerate(listing.beside(old, entries)):
             if special and entry.path in special:
                 with suppress(FileNotFoundError):
                     _remove(os.path.join(bytes(tree), entry.path))
                 special[entry.path](entry.path)
-            writer.place(entry)
-        # Folders come last: making a child changes their time, and their mode may forbid it.
-        for entry in reversed(entries):
+            if not writer.place(entry, was):
+                note(number, entry)  # for its twins
             if entry.type == "dir":
-                set_attributes(os.path.join(bytes(tree), entry.path), entry)
+                folders.append(number)
+        # Folders come last: making a child changes their time, and their mode may forbid it.
+        for entry in map(entries.__getitem__, reversed(folders)):
+            set_attributes(os.path.join(bytes(tree), entry.path), entry)
 
 
 class _Writer:
     def __init__(
         self,
         root: bytes,
-        entries: list[Entry],
-        old: list[Entry],
+        entries: Sequence[Entry],
         chunk_index: ChunkIndex,
         fetch: Callable[[bytes], bytes],
         advance: progress.Advance,
     ) -> None:
         self._root, self._stock, self._fetch, self._advance = root, chunk_index, fetch, advance
-        self._old = {entry.path: entry for entry in old}
-        self._wanted = {entry.path for entry in entries}
-        self._kept_inodes: set[tuple[int, int]] = set()
+        self._wanted, self._kept_inodes = NumberMap(), NumberMap()
+        for entry in entries:
+            self._wanted.add(entry.path)
 
-    def place(self, entry: Entry) -> None:
+    def place(self, entry: Entry, was: Entry | None) -> bool:
+        """Returns whether what was there could stay."""
         full = self._root + b"/" + entry.path
         kept = None
         try:
@@ -68,22 +73,24 @@ class _Writer:
         except FileNotFoundError:
             self._create(full, entry)
         else:
-            if self._can_keep(full, entry, status):
+            if was and (was.type, was.size, was.mtime) != ("file", status.st_size, status.st_mtime_ns):
+                was = None
+            if self._can_keep(full, entry, was, status):
                 kept = status
-            elif not self._edit(full, entry, status):
+            elif not self._edit(full, entry, was, status):
                 _remove(full)
                 self._create(full, entry)
-        if not kept:
-            self._stock.add(self._root, [entry])  # for its twins
         if entry.type == "dir":
             prefix = b"" if entry.path == listing.ROOT else entry.path + b"/"
-            for name in os.listdir(full):
-                if prefix + name not in self._wanted:
-                    _remove(os.path.join(full, name))
+            with os.scandir(full) as children:
+                for child in children:
+                    if prefix + child.name not in self._wanted:
+                        _remove(child.path)
         elif entry.type != "hardlink":
             set_attributes(full, entry, kept)
+        return bool(kept)
 
-    def _can_keep(self, full: bytes, entry: Entry, status: os.stat_result) -> bool:
+    def _can_keep(self, full: bytes, entry: Entry, was: Entry | None, status: os.stat_result) -> bool:
         if entry.type == "hardlink":
             return os.path.samestat(status, os.lstat(os.path.join(self._root, entry.target)))
         if stat.S_IFMT(status.st_mode) != listing.FORMATS[entry.type]:
@@ -91,16 +98,13 @@ class _Writer:
         if entry.type == "dir":
             # A snapshot has a stand-in for each nested subvolume, in which nothing can be made.
             return entry.path == listing.ROOT or status.st_ino != 2
-        if status.st_nlink > 1:
-            # Two entries must not end up as one inode, whatever shared it before.
-            if (status.st_dev, status.st_ino) in self._kept_inodes:
-                return False
-            self._kept_inodes.add((status.st_dev, status.st_ino))
+        # Two entries must not end up as one inode, whatever shared it before.
+        if status.st_nlink > 1 and not self._kept_inodes.add(b"%d %d" % (status.st_dev, status.st_ino)):
+            return False
         if entry.type == "symlink":
             return os.readlink(full) == entry.target
         if entry.type == "file":
-            old = self._is_as_listed(entry.path, status)
-            return old is not None and old.sha256 == entry.sha256
+            return was is not None and was.sha256 == entry.sha256
         return status.st_rdev == os.makedev(*entry.device)
 
     def _create(self, full: bytes, entry: Entry) -> None:
@@ -120,19 +124,11 @@ class _Writer:
         self._advance(len(data))
         return data
 
-    def _is_as_listed(self, path: bytes, status: os.stat_result) -> Entry | None:
-        old = self._old.get(path)
-        return (
-            old
-            if old and (old.type, old.size, old.mtime) == ("file", status.st_size, status.st_mtime_ns)
-            else None
-        )
-
-    def _edit(self, full: bytes, entry: Entry, status: os.stat_result) -> bool:
+    def _edit(self, full: bytes, entry: Entry, was: Entry | None, status: os.stat_result) -> bool:
         """Changes a file in place, unless it shares its inode or can be cloned. Returns whether it did."""
         is_plain = entry.type == "file" and stat.S_ISREG(status.st_mode) and status.st_nlink == 1
         if is_plain and not self._stock.twin_of(entry):
-            chunks = filling.chunks_to_write(self._is_as_listed(entry.path, status), entry)
+            chunks = filling.chunks_to_write(was, entry)
             with _unless_unreadable(), _opened(open_regular(full, os.O_RDWR)) as fd:
                 filling.fill(fd, entry.size, chunks, self._get, like=fd)
                 return True

@@ -1,7 +1,7 @@
 """The files that make a delta large, and what their maker can do about them."""
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from abupdate.build.deltas import unpacking
@@ -53,7 +53,7 @@ def _hint(start: bytes, *, is_patched: bool, is_unpacked: bool, codec: int) -> s
 
 def highest(
     shares: Counter[int],
-    entries: list[Entry],
+    entries: Sequence[Entry],
     start_of: Callable[[Entry], bytes],
     *,
     patched: Collection[int],

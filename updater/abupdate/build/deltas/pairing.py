@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -16,7 +16,7 @@ _VERSION = re.compile(rb"\d+(?:[.+~-]\d+)+")
 
 
 def pair(
-    old: list[Entry], new: list[Entry], wanted: list[int], peek_old: Peek, peek_new: Peek
+    old: Sequence[Entry], new: Sequence[Entry], wanted: list[int], peek_old: Peek, peek_new: Peek
 ) -> dict[int, int]:
     """For those of the wanted files that have one, a relative. Files go by their numbers in the listings."""
     numbers = {entry.path: number for number, entry in enumerate(old) if entry.size}

@@ -8,6 +8,7 @@ import os
 import re
 import zlib
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -79,7 +80,7 @@ def of_checkout(tools: Tools, project: Path) -> int:
     return int(time) + bool(run(*git, "status", "--porcelain", "--untracked-files=normal", "--", ".").stdout)
 
 
-def _parts(entries: list[Entry]) -> dict[bytes, dict[str, list[Entry]]]:
+def _parts(entries: Sequence[Entry]) -> dict[bytes, dict[str, list[Entry]]]:
     """What lies directly in each folder, by the name that it has in the record."""
     children: dict[bytes, list[Entry]] = {entry.path: [] for entry in entries if entry.type == "dir"}
     for entry in entries[1:]:

@@ -1,6 +1,6 @@
 """Whether a bundle may be installed, and what that takes. Nothing in here changes a release."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -18,6 +18,7 @@ from abupdate.release.manifest import Manifest
 from abupdate.release.reader import Base
 from abupdate.tree import filling
 from abupdate.tree.chunk_index import ChunkIndex
+from abupdate.tree.entries import Entries
 from abupdate.tree.inspection import Damage
 from abupdate.tree.listing import Entry
 
@@ -83,7 +84,7 @@ def admit(device: Device, header: Header, *, retry: bool, allow_downgrade: bool)
 @dataclass(frozen=True)
 class Plan:
     sharing: bool  # the tree starts as a snapshot of the running release, and otherwise empty
-    old: list[Entry]  # what it starts with
+    old: Sequence[Entry]  # what it starts with
     chunk_index: ChunkIndex
     release: Manifest
     space: int  # on the system partition, at most
@@ -112,14 +113,14 @@ def make(device: Device, source: ChunkSource, base: Base | None) -> Plan:
     return from_files(device, source, running)
 
 
-def without(listed: list[Entry], damage: list[Damage]) -> list[Entry]:
+def without(listed: Sequence[Entry], damage: list[Damage]) -> Sequence[Entry]:
     """The entries whose content can be relied on. All else about a tree, its writer looks up."""
     wrong = {"missing", "unreadable", "type", "content"}
     paths = {found.path for found in damage if wrong.intersection(found.what)}
-    return [entry for entry in listed if entry.path not in paths]
+    return Entries(entry for entry in listed if entry.path not in paths)
 
 
-def from_files(device: Device, source: ChunkSource, running: list[Entry]) -> Plan:
+def from_files(device: Device, source: ChunkSource, running: Sequence[Entry]) -> Plan:
     release = source.manifest
     chunk_index = ChunkIndex()
     chunk_index.add(device.tree(device.running), running)
@@ -135,7 +136,7 @@ def from_files(device: Device, source: ChunkSource, running: list[Entry]) -> Pla
     return next(fitting, shared)
 
 
-def _space(old: list[Entry], new: list[Entry]) -> int:
+def _space(old: Sequence[Entry], new: Sequence[Entry]) -> int:
     """Compression is not counted on. Content that keeps its place in a file is shared, not written."""
     written = 0
     for was, entry in filling.changed_files(old, new):
