@@ -1,4 +1,4 @@
-"""Measures abupdate beside ostree, casync, xdelta3 and btrfs send, and prints Markdown."""
+"""Measures abupdate beside other updaters and differs, and prints Markdown."""
 
 import argparse
 import json
@@ -7,24 +7,38 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 from abupdate.errors import Error, explain
 from abupdate.host import cache, tools
 from abupdate.progress import format_size
 from abupdate.signing import keys
-from benchmark import cases, hashes, peers, report, trees
+from benchmark import apps, cases, hashes, peers, report, trees
 from benchmark.ours import Updater
 
 PARTS = {
-    "debian": "today's security update of plain Debian, without and with the kernel",
-    "appliance": "the same update of the reference appliance, and a change to one line of its app",
+    "held": "today's security update of plain Debian, with the kernel held back",
+    "debian": "the same with the kernel",
+    "appliance": "the same update of the reference appliance",
+    "line": "a change to one line of its app",
+    **{kind: f"two real updates of {what}" for kind, what in apps.KINDS.items()},
     "limits": "abupdate alone, with ten times the files and with a file of 2 GB",
+    "paths": "abupdate alone, with 450,000 paths that all change",
+    "holes": "abupdate alone, with a new file that has holes, and one that has none",
     "hashes": "the speed of the candidate hashes",
 }
+_ALONE: dict[str, dict[str, Callable[..., Path]]] = {
+    "limits": {"Ten times the files": trees.many_files, "A file of 2 GB": trees.large_file},
+    "paths": {"450,000 paths, all changed": partial(trees.many_files, count=428_000, every=1)},
+    "holes": {
+        "A new file with holes": partial(trees.new_file, holes=True),
+        "A new file without holes": partial(trees.new_file, holes=False),
+    },
+}
 
-Pair = tuple[str, Path, Path, bool]  # a title, two trees, and whether the peers run too
+Pair = tuple[str, Path, Path, list[str]]  # a title, two trees, and the peers to run
 
 
 def _arguments() -> argparse.Namespace:
@@ -36,10 +50,13 @@ def _arguments() -> argparse.Namespace:
         "what", nargs="*", metavar="PART | OLD NEW", help="parts, or any two trees; default: all parts"
     )
     parser.add_argument(
-        "--suite", default=tools.SUITE, choices=[tools.SUITE, "bookworm"], help="of the part 'debian'"
+        "--suite", default=tools.SUITE, choices=[tools.SUITE, "bookworm"], help="of 'held' and 'debian'"
     )
     parser.add_argument(
         "--runs", type=int, default=3, metavar="N", help="take the median of so many; default: 3"
+    )
+    parser.add_argument(
+        "--peer", action="append", choices=peers.ALL, help="run only this one; may be repeated"
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures to this file")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw them, in SVG")
@@ -58,38 +75,37 @@ def _pairs(args: argparse.Namespace, work: Path, key: Path) -> Iterator[Pair]:
         old, new = (Path(name).resolve() for name in args.what)
         if old.is_relative_to("/usr") or new.is_relative_to("/usr"):
             raise Error("the tool tree hides /usr", hint="Copy the trees elsewhere.")
-        yield f"{old.name} to {new.name}", old, new, True
+        yield f"{old.name} to {new.name}", old, new, list(peers.ALL)
         return
-    if "debian" in args.what:
-        old, new = (trees.debian(args.suite, security=security) for security in (False, True))
-        yield (
-            f"Debian {args.suite}, without the kernel",
-            old,
-            trees.with_kernel_of(old, new, work / "held"),
-            True,
-        )
-        yield f"Debian {args.suite}, with the kernel", old, new, True
-    if "appliance" in args.what:
-        old, new = (trees.appliance(key, security=security) for security in (False, True))
-        yield "The appliance, security update", old, new, True
-        yield "The appliance, one line", new, trees.appliance(key, security=True, extra="ci/releases/2"), True
-    if "limits" in args.what:
-        for title, make in (("Ten times the files", trees.many_files), ("A file of 2 GB", trees.large_file)):
-            old, new = (
-                make(work / f"{make.__name__}-{changed}", changed=changed) for changed in (False, True)
-            )
-            yield title, old, new, False
+    for part in args.what:
+        if part in ("held", "debian"):
+            old, new = (trees.debian(args.suite, security=security) for security in (False, True))
+            new = trees.with_kernel_of(old, new, work / "held") if part == "held" else new
+            title = f"Debian {args.suite}, {'without' if part == 'held' else 'with'} the kernel"
+            yield title, old, new, peers.FOR_SYSTEMS
+        elif part == "appliance":
+            old, new = (trees.appliance(key, security=security) for security in (False, True))
+            yield "The appliance, security update", old, new, peers.FOR_SYSTEMS
+        elif part == "line":
+            old, new = (trees.appliance(key, security=True, extra=extra) for extra in ("", "ci/releases/2"))
+            yield "The appliance, one line", old, new, peers.FOR_SYSTEMS
+        elif part in apps.KINDS:
+            yield from ((*pair, peers.FOR_APPS) for pair in apps.pairs(part))
+        for title, make in _ALONE.get(part, {}).items():
+            old, new = (make(work / f"{title} {changed}", changed=changed) for changed in (False, True))
+            yield title, old, new, []
 
 
 def _measure(args: argparse.Namespace, work: Path, key: Path) -> None:
     updater, results, charted = Updater(work, key), {}, {}
-    for title, old, new, with_peers in json.loads(args.pairs):
+    for title, old, new, others in json.loads(args.pairs):
+        names = [name for name in others if not args.peer or name in args.peer]
         with tempfile.TemporaryDirectory(dir=work) as folder:
             results[title] = cases.measure(
-                updater, Path(old), Path(new), Path(folder), runs=args.runs, with_peers=with_peers
+                updater, Path(old), Path(new), Path(folder), runs=args.runs, others=names
             )
         print(f"## {title}", "", *report.table(results[title]), "", sep="\n", flush=True)
-        if with_peers:
+        if others == peers.FOR_SYSTEMS:
             charted[title] = results[title]
         _save(args, results, charted)  # a later part may fail, after an hour
     if "hashes" in args.what:
@@ -122,6 +138,7 @@ def main() -> None:
         work.mkdir()
         try:
             pairs = json.dumps(list(_pairs(args, work, key)), default=str)
+            peers.install_hdiffpatch()
             command = tools.ensure(more=peers.PACKAGES).command(
                 "python3", "-m", "benchmark", "--pairs", pairs, *sys.argv[1:]
             )

@@ -82,7 +82,14 @@ _PAIRS: dict[str, list[tuple[str, _Install, str, str]]] = {
         ("tar.gz: pandas and five more", _packed, *_LIBRARIES[1]),
     ],
 }
-KINDS = list(_PAIRS)
+KINDS = {
+    "python": "six Python libraries, with bytecode and compiled modules",
+    "rust": "a Rust program",
+    "go": "a Go program",
+    "web": "a web app",
+    "jar": "a jar",
+    "tar": "those Python libraries as one .tar.gz",
+}
 
 
 def _make(install: _Install, what: str, tree: Path) -> None:

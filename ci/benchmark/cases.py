@@ -13,7 +13,7 @@ Results = dict[str, Figures]  # by tool
 DELTA, RANGE = "abupdate, delta", "abupdate, by Range"
 
 
-def measure(updater: Updater, old: Path, new: Path, work: Path, *, runs: int, with_peers: bool) -> Results:
+def measure(updater: Updater, old: Path, new: Path, work: Path, *, runs: int, others: list[str]) -> Results:
     old, new = (
         trees.as_release(tree, work / name, updater.key) for name, tree in (("old", old), ("new", new))
     )
@@ -33,8 +33,8 @@ def measure(updater: Updater, old: Path, new: Path, work: Path, *, runs: int, wi
         "written": sum(e.size for e in release.entries),
     }
 
-    for name, peer in peers.ALL.items() if with_peers else ():
+    for name in others:
         progress.say(f"Measuring {name}")
         with tempfile.TemporaryDirectory(dir=work) as folder:
-            results[name] = peer(old, new, Path(folder), runs)
+            results[name] = peers.ALL[name](old, new, Path(folder), runs)
     return results

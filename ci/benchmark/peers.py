@@ -6,11 +6,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from abupdate.disk.initrd import SYSTEM_OPTIONS
+from abupdate.host import cache
 from abupdate.process import Argument, output, run
-from benchmark import meter
+from benchmark import meter, trees
 from benchmark.meter import Figures
 
 PACKAGES = ("casync", "ostree", "rsync", "time", "xdelta3")
+_HDIFFPATCH = "hdiffpatch==2.6.0"
 _DISK_SIZE = 4 * 1024**3  # as the system partition
 
 
@@ -105,7 +107,7 @@ def casync(old: Path, new: Path, work: Path, runs: int) -> Figures:
     return {"download": sum(file.stat().st_size for file in files), "requests": len(files)}
 
 
-def xdelta3(old: Path, new: Path, work: Path, runs: int) -> Figures:
+def _tar(old: Path, new: Path, work: Path) -> None:
     for name, tree in (("old", old), ("new", new)):
         run(
             "tar",
@@ -119,9 +121,43 @@ def xdelta3(old: Path, new: Path, work: Path, runs: int) -> Figures:
             tree,
             ".",
         )
+
+
+def xdelta3(old: Path, new: Path, work: Path, runs: int) -> Figures:
+    _tar(old, new, work)
     window = min(max((work / "old").stat().st_size, 1 << 20), 1 << 30)
     run("xdelta3", "-e", "-9", "-B", str(window), "-s", work / "old", work / "new", work / "delta")
     return {"download": (work / "delta").stat().st_size}
 
 
-ALL = {"OSTree": ostree, "btrfs send": btrfs, "casync": casync, "xdelta3": xdelta3}
+def zstd(old: Path, new: Path, work: Path, runs: int) -> Figures:
+    _tar(old, new, work)
+    run("zstd", "-19", "--long=31", "--patch-from", work / "old", work / "new", "-o", work / "delta")
+    return {"download": (work / "delta").stat().st_size}
+
+
+def install_hdiffpatch() -> None:
+    """Debian does not have it."""
+    if not (folder := cache.folder("bench") / _HDIFFPATCH).exists():
+        options = ["--quiet", "--only-binary=:all:", "--python-version=3.13", "--target", str(folder)]
+        trees.fetch("python3", "-m", "pip", "install", *options, _HDIFFPATCH)
+
+
+def hdiffpatch(old: Path, new: Path, work: Path, runs: int) -> Figures:
+    _tar(old, new, work)
+    script = "import hdiffpatch, sys; tars = (open(name, 'rb').read() for name in sys.argv[1:]); "
+    script += "print(len(hdiffpatch.diff(*tars, compression='lzma2')))"
+    python = ["env", f"PYTHONPATH={cache.folder('bench') / _HDIFFPATCH}", "python3", "-c", script]
+    return {"download": int(output(*python, work / "old", work / "new"))}
+
+
+ALL = {
+    "OSTree": ostree,
+    "HDiffPatch": hdiffpatch,
+    "zstd": zstd,
+    "btrfs send": btrfs,
+    "casync": casync,
+    "xdelta3": xdelta3,
+}
+FOR_APPS = ["OSTree", "HDiffPatch", "zstd"]
+FOR_SYSTEMS = [name for name in ALL if name != "zstd"]  # which takes too long on such trees

@@ -25,6 +25,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
 }
 _RATIOS = [
     ("download", DELTA, "OSTree"),
+    ("download", DELTA, "HDiffPatch"),
     ("download", RANGE, "casync"),
     ("written", DELTA, "btrfs send"),
     ("seconds", DELTA, "OSTree"),

@@ -134,12 +134,12 @@ def as_release(source: Path, tree: Path, key: Path) -> Path:
     return tree
 
 
-def many_files(tree: Path, *, changed: bool) -> Path:
-    """Ten times the paths of the appliance. A third of the files change, as with a new kernel."""
-    for number in range(130_000):
+def many_files(tree: Path, *, changed: bool, count: int = 130_000, every: int = 3) -> Path:
+    """By default ten times the appliance's files, of which a third change, as with a new kernel."""
+    for number in range(count):
         path = tree / f"usr/share/package-{number // 2000}/folder-{number // 20}/some-file-{number}.txt"
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(f"file {number}\n" * 20 + "changed" * (changed and number % 3 == 0))
+        path.write_text(f"file {number}\n" * 20 + "changed" * (changed and number % every == 0))
         os.utime(path, (0, 0))
     return tree
 
@@ -151,4 +151,13 @@ def large_file(tree: Path, *, changed: bool) -> Path:
         for number in range(2000):
             file.write(b"inserted" * (changed and number == 200))
             file.write(random.Random(number).randbytes(50_000).hex().encode() * 10)
+    return tree
+
+
+def new_file(tree: Path, *, changed: bool, holes: bool) -> Path:
+    """64 MiB of data. With holes, as many zeros follow each 128 KiB."""
+    tree.mkdir()
+    for number in range(512 * changed):
+        with (tree / "new").open("ab") as file:
+            file.write(random.Random(number).randbytes(64 * 1024).hex().encode() + bytes(128 * 1024 * holes))
     return tree
