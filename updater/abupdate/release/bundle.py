@@ -1,5 +1,6 @@
 """A bundle's stored bytes. Each piece is checked against a signed hash before anyone sees it."""
 
+import os
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -27,7 +28,7 @@ class Bundle:
         if source.size not in (None, self.size):
             raise envelope.damaged(source, f"it has {source.size} bytes, and should have {self.size}")
         self._spool: Path | None = None
-        self._adding = False
+        self._adding, self._process = False, os.getpid()
         # Why the spool takes no more. Each further piece is then fetched when it is needed.
         self.overflow: Error | None = None
         self._taken = self._start
@@ -55,6 +56,8 @@ class Bundle:
     def read(self, piece: Piece, until: int = 0) -> bytes:
         if (data := self._spooled(piece)) is not None:
             return data
+        if self.source.remote and os.getpid() != self._process:
+            raise OSError("a forked process must not use its parent's connection")
         offset = self._start + piece.offset
         data = self.source.read(offset, piece.size, until=self._start + until)
         self._taken += len(data)

@@ -7,9 +7,11 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
-from itertools import accumulate, chain, compress, count
+from itertools import accumulate, chain
+
+import numpy as np
 
 from abupdate import progress
 from abupdate.delta import archives, streams
@@ -19,6 +21,7 @@ from abupdate.delta.patch import Patch, Read
 from abupdate.delta.streams import Reader
 from abupdate.release.bundle import Bundle
 from abupdate.release.header import Piece
+from abupdate.release.helpers import Helpers
 from abupdate.release.reader import Base, BundleReader, Unfit
 from abupdate.tree import listing
 from abupdate.tree.chunk_index import open_regular, read_chunk
@@ -26,11 +29,14 @@ from abupdate.tree.listing import CHUNK_SIZE, Chunk, Entry
 from abupdate.tree.number_map import NumberMap
 from abupdate.tree.parts import reader_of
 
+_WORTH_HELP = 32  # chunks
+
 
 class Delta(BundleReader):
     def __init__(self, bundle: Bundle, base: Base | None) -> None:
         super().__init__(bundle, base)
         self._packing: tuple[int, Iterator[tuple[int, bytes]]] = -1, iter(())  # a file, and its next chunks
+        self._helpers: Helpers | None = None
         self._decoded: dict[int, list[Patch]] = {}
         assert bundle.header.base
         self._origin = bundle.header.base
@@ -113,21 +119,22 @@ class Delta(BundleReader):
         file = self._start.entries[row.old_file]
         return file, list(file.chunks(row.old_first, row.old_length))
 
-    def _place(self, sha256: bytes) -> tuple[int, int]:
+    def _place(self, sha256: bytes) -> int:
         if (place := self._places.get(sha256)) is None:
             # So the base should have had it.
             files = chain(self._start.entries, self.manifest.entries)
             raise self._damaged(next(file for file in files if sha256 in file.hashes))
-        return divmod(place, 1 << 16)
+        return place
 
     def _damaged(self, file: Entry) -> Unfit:
         return self._unfit(f"and /{listing.text(file.path)} is damaged in {self._start.name}")
 
     def pieces(self, chunks: Iterable[bytes]) -> Iterable[Piece]:
-        is_needed = bytearray(len(self._index.rows))
-        for chunk in chunks:
-            is_needed[self._place(chunk)[0]] = True
-        patches = array("I", compress(count(), is_needed))
+        places = np.unique(np.fromiter(map(self._place, chunks), np.int64))
+        patches = array("q", np.unique(places >> 16).tobytes())
+        in_archive = np.isin(self._index.rows[places >> 16, 0], list(self._index.archives))
+        if np.count_nonzero(~in_archive) >= _WORTH_HELP:
+            self._helpers = Helpers(array("q", places[~in_archive].tobytes()))
         self._check_sources(patches)
         if self._index.archives and not has_the_usual_zlib():
             raise self._unfit("and needs zlib itself, where this machine has a replacement")
@@ -197,8 +204,15 @@ class Delta(BundleReader):
         self._packing = first, enumerate(self._archive(first))
         return next((chunk for number, chunk in self._packing[1] if number == within), b"")
 
+    def decoding_ahead(self) -> AbstractContextManager[None]:
+        return self._helpers.running(self._at) if self._helpers else nullcontext()
+
     def _decode(self, sha256: bytes) -> bytes:
-        number, within = self._place(sha256)
+        place = self._place(sha256)
+        return (self._helpers and self._helpers.take(place)) or self._at(place)
+
+    def _at(self, place: int) -> bytes:
+        number, within = divmod(place, 1 << 16)
         with self._decoding():
             if (row := self._row(number)).file in self._index.archives:
                 return self._from_archive(number, within)

@@ -104,5 +104,6 @@ def _write(bundle: Bundle, base: Base | None, work: Path) -> listing.Entry:
     if bundle.source.remote:
         bundle.fetch(pieces)
     (work / "tree").mkdir()
-    write_tree(work / "tree", entries, old=[], chunk_index=chunk_index, fetch=reader.chunk)
+    with reader.decoding_ahead():
+        write_tree(work / "tree", entries, old=[], chunk_index=chunk_index, fetch=reader.chunk)
     return entries[0]

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -55,6 +56,10 @@ class BundleReader(ABC):
 
     @abstractmethod
     def all_pieces(self) -> list[Piece]: ...
+
+    def decoding_ahead(self) -> AbstractContextManager[None]:
+        """Within the block, further cores may decode the chunks whose `pieces` were last asked for."""
+        return nullcontext()
 
     @cached_property
     def _stored_manifest(self) -> bytes:

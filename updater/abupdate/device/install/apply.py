@@ -72,7 +72,7 @@ def install(device: Device, reader: BundleReader, plan: planning.Plan) -> Deploy
     download.fetch(device, reader.bundle, pieces)
     if reader.bundle.overflow:
         progress.warn(f"{reader.bundle.overflow}; the release is fetched as it is written")
-    return staging.stage(device, reader, plan)
+    return staging.stage(device, reader, plan, reader.decoding_ahead())
 
 
 def arm(device: Device, deployment: Deployment, reaches_server: ServerProbe, *, name: str = "") -> Outcome:

@@ -1,5 +1,7 @@
 """Writing a release to the device: the tree, then the boot files, and the entry last."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 from abupdate import log, progress
 from abupdate.boot.deployment import Deployment
 from abupdate.device import state
@@ -36,7 +38,9 @@ def make_room(device: Device, plan: Plan) -> None:
         collect_garbage(device, give_up=spare.__eq__)
 
 
-def stage(device: Device, source: ChunkSource, plan: Plan) -> Deployment:
+def stage(
+    device: Device, source: ChunkSource, plan: Plan, helpers: AbstractContextManager[None] | None = None
+) -> Deployment:
     def start_of(file: Entry) -> bytes:
         return plan.chunk_index.chunk(file.hashes[:32]) or source.chunk(file.hashes[:32])
 
@@ -48,6 +52,7 @@ def stage(device: Device, source: ChunkSource, plan: Plan) -> Deployment:
         with (
             device.loader.adding(entry, release, lambda: device.tree(deployment)),
             strategy.stage(deployment.number, device.running.number if plan.sharing else None) as draft,
+            helpers or nullcontext(),
         ):
             write_tree(
                 draft.tree,
