@@ -17,7 +17,7 @@ from abupdate.device.setup import form as forms
 from abupdate.errors import Code, Error
 from abupdate.host import caller
 
-_COLUMNS = "A title is a setting of setup.txt, file:PATH:OWNER, text:PATH:OWNER, or # and a note."
+_COLUMNS = "The first row holds titles: a setting of setup.txt, file:PATH:OWNER, text:PATH:OWNER or #NOTE."
 
 
 class Row(NamedTuple):
@@ -103,6 +103,8 @@ def read(path: Path) -> dict[str, Row]:
     named = [column for column in columns if column[0] != "note" and column[1] != "SSHKey"]
     if twice := next((column for column in named if named.count(column) > 1), None):
         raise _refusal(str(path), f"two columns have {twice[1]}", "Remove one.")
+    if columns and ("setting", "DeviceID") not in columns:
+        raise _refusal(str(path), "no column has the title DeviceID", _COLUMNS)
     rows: dict[str, Row] = {}
     for row in (_row(path, number, columns, line) for number, line in cells):
         if (earlier := rows.setdefault(row.device_id, row)) is not row:
