@@ -29,7 +29,7 @@ def s3(work, *, login=True):
     port = free_port()
     options = [
         f"--addr=127.0.0.1:{port}",
-        "--dir-cache-time=0",
+        "--dir-cache-time=50ms",  # with 0, it spins
         "-vv",
         f"--log-file={work}/log",
         f"--config={os.devnull}",
