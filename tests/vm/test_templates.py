@@ -58,6 +58,16 @@ def test_container(scratch):
     assert "Howdy" in get(device, "/")
     assert int(device.run("du", "-skx", "/var/lib/containers").output.split()[0]) < 1000
 
+    # The image has no client for a Unix socket, so the container borrows the device's Python.
+    ask = "import socket; s = socket.socket(socket.AF_UNIX); s.connect('/run/abupdate-api/read.sock'); "
+    ask += "s.sendall(b'GET /status HTTP/1.0' + bytes([13, 10] * 2)); print(s.makefile().read())"
+    container = ["podman", "run", "--rm", "--network=none", "--user=4321", "--group-add=736"]
+    container += ["--volume=/usr:/usr:ro", "--volume=/usr/lib:/lib:ro"]
+    container += ["--volume=/run/abupdate-api:/run/abupdate-api"]
+    image = device.run("podman", "images", "--quiet").output.split()[0]
+    answer = device.run(*container, "--entrypoint=/usr/bin/python3", image, "-c", ask).output
+    assert '"running":"1.1"' in answer.replace(" ", "")
+
     crashing = new_bundle.parent.with_name("crashing") / "app_1.2.abu"
     device.trust_signer_of(crashing)
     device.apply(crashing)
