@@ -42,7 +42,7 @@ def check_out(project, machine, *tags):
     run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", machine.disk / "home", cwd=CHECKOUT)
     [wheel] = machine.disk.glob("home/*.whl")
     put(project, "requirements.txt", f"/mnt/home/{wheel.name}\npytest\n")
-    edit(project / "mkosi.extra/usr/share/hello/index.html", "Hello", "Howdy")
+    edit(project / "mkosi.extra/usr/share/hello/index.html", "Hello", "Hello again")
     commit(project)
     for tag in tags:
         run("git", "tag", tag, cwd=project)
