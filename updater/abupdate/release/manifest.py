@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cmp_to_key
+from functools import cached_property, cmp_to_key
 from pathlib import Path
 from typing import BinaryIO
 
@@ -53,16 +53,18 @@ class Manifest:
             return self.file(entry.target)
         return entry if entry and entry.type == "file" else None
 
-    def _beside_the_kernel(self, name: str) -> bytes:
-        """A path in the folder of the newest kernel."""
+    @cached_property
+    def _newest_kernel(self) -> str:
         start, end = (listing.find(self.entries, path) for path in (_MODULES, _MODULES + b"\0"))
         versions = [
             listing.text(entry.path.split(b"/")[3])
             for entry in map(self.entries.__getitem__, range(start, end))
             if entry.path.endswith(b"/vmlinuz") and listing.sort_key(entry.path)[:-2] == _MODULES.split(b"/")
         ]
-        newest = max(versions, key=cmp_to_key(compare), default="VERSION")
-        return _MODULES + f"/{newest}/{name}".encode(errors="surrogateescape")
+        return max(versions, key=cmp_to_key(compare), default="VERSION")
+
+    def _beside_the_kernel(self, name: str) -> bytes:
+        return _MODULES + f"/{self._newest_kernel}/{name}".encode(errors="surrogateescape")
 
     def boot_files(self) -> tuple[Entry, Entry]:
         """The newest kernel and its initrd."""
