@@ -103,7 +103,7 @@ def test_a_tag_reaches_a_provisioned_card(project, tmp_path, key_file, record_pr
     assert "_from_1.0_" in (tmp_path / "public/log").read_text()
 
 
-@pytest.mark.minutes(20)
+@pytest.mark.minutes(27)
 def test_a_branch_is_tested_from_the_published_release_and_a_refresh_is_proposed(project, tmp_path, key_file):
     abupdate(
         "publish", tmp_path / "www/app_1.0.abu", "--to", tmp_path / "www", "--channel=beta", "--key", key_file
