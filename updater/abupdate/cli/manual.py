@@ -17,7 +17,11 @@ def _roff(text: str) -> str:
 def _options(parser: argparse.ArgumentParser) -> Iterator[str]:
     for action in parser._actions:
         if action.help and action.dest != "help":
-            value = "|".join(action.choices) if action.choices else action.metavar or action.dest.upper()
+            value = (
+                "|".join(map(str, action.choices))
+                if action.choices
+                else action.metavar or action.dest.upper()
+            )
             term = f"{', '.join(action.option_strings)} {value if action.nargs != 0 else ''}"
             yield from (".TP", f"\\fB{_roff(term.strip())}\\fR", _roff(action.help % vars(action)))
 
@@ -43,7 +47,7 @@ def _cases(verb: str, parser: argparse.ArgumentParser, others: str = "") -> Iter
     for action in parser._actions:
         if action.option_strings and action.nargs != 0:
             pattern = " | ".join(f"{verb}:{option}:*" for option in action.option_strings)
-            yield offer(pattern, list(action.choices or ()))
+            yield offer(pattern, list(map(str, action.choices or ())))
     yield offer(f"{verb}:*:-*", [name for action in parser._actions for name in action.option_strings])
     if others:
         yield offer(f"{verb}:*", others.split())
