@@ -1,5 +1,6 @@
 """A program that was written against a release keeps working."""
 
+import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -53,13 +54,16 @@ def test_the_workstations_verbs_give_its_json_and_exit_statuses(released, tmp_pa
         old = released.answer(*command.split(), cwd=tmp_path / "old")
         new = TODAY.answer(*command.split(), cwd=tmp_path / "new")
         assert old["exit status"] == ("missing" in command), old
-        assert lost(comparable(old), comparable(new)) == [], command
+        assert lost(comparable(old, tmp_path / "old"), comparable(new, tmp_path / "new")) == [], command
 
 
-def comparable(value, name=""):
+def comparable(value, folder, name=""):
     """Sizes may shrink, a serial is a time, and a project may gain files: of those, only the type counts."""
     if name in ("size", "serial", "files", "error", "hint"):
         return type(value).__name__
+    if name == "file" and (published := folder / "www" / value).exists():
+        # A smaller file has another hash, by which it must still be named.
+        return value.replace(hashlib.sha256(published.read_bytes()).hexdigest()[:24], "ITS HASH")
     if isinstance(value, dict):
-        return {key: comparable(item, key) for key, item in value.items()}
-    return [comparable(item) for item in value] if isinstance(value, list) else value
+        return {key: comparable(item, folder, key) for key, item in value.items()}
+    return [comparable(item, folder) for item in value] if isinstance(value, list) else value
