@@ -107,3 +107,17 @@ def test_a_system_partition_that_cannot_be_made_writable_leads_to_a_reboot(card)
         with pytest.raises(Error, match="the system partition cannot be made writable"):
             card.apply(2)
         assert watch.has_rebooted()
+
+
+@pytest.mark.parametrize("partition", ["state", "data"])
+def test_status_answers_when_nothing_on_a_partition_can_be_looked_up(card, partition):
+    """As after an aborted transaction. A FUSE mount without its server fails every call, too."""
+    card.update(2)
+    with open("/dev/fuse", "r+b", buffering=0) as fuse:
+        options = f"fd={fuse.fileno()},rootmode=40000,user_id=0,group_id=0"
+        sh("mount", "-i", "-t", "fuse", "-o", options, "dead", card.run / partition, pass_fds=[fuse.fileno()])
+    try:
+        status = card.status()
+    finally:
+        sh("umount", card.run / partition)
+    assert (status["running"], status["default"], status["rollback_to"]) == ("2", "2", "1")

@@ -5,7 +5,7 @@ import os
 
 
 def main(argv: list[str] | None = None) -> int:
-    gc.set_threshold(20_000)  # a listing is many small objects, and none of them is garbage
+    gc.set_threshold(100_000)  # a listing is many small objects, and none of them is garbage
     # Nothing is imported before this point, since loading takes long enough for someone to press Ctrl-C.
     try:
         from abupdate.cli.dispatch import dispatch

@@ -70,7 +70,6 @@ def _check_output(output: streams.Output) -> None:
 
 def dispatch(argv: Sequence[str] | None) -> int:
     output, as_json = streams.guard(), False
-    gc.set_threshold(100_000)  # a manifest is many objects, and no cycles
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's threads would only cost time and memory
     try:
         try:

@@ -41,7 +41,20 @@ def _boot_set(device: Device) -> dict[str, Any] | None:
     return None
 
 
+def _set_aside(device: Device) -> list[dict[str, Any]]:
+    with log.ignoring("listing what is set aside", OSError):
+        return [item.describe(device.data.records) for item in saved.set_aside(device.data.records)]
+    return []
+
+
+def _resets(device: Device) -> bool:
+    with log.ignoring("looking for a request to reset", OSError):
+        return reset.is_pending(device)
+    return False
+
+
 def status(device: Device) -> dict[str, Any]:
+    """It is needed most when the card fails, so it does without the state and data partitions."""
     state, running, armed = device.state, device.running, device.armed
     upcoming = armed or device.default
     # A trial is followed by the default too, but a reboot would end it, not finish it.
@@ -77,9 +90,9 @@ def status(device: Device) -> dict[str, Any]:
         ],
         "rejected": [_failure(failure) for failure in state.rejected],
         "fallback": state.fallback and {**_failure(state.fallback), "log": state.fallback.log},
-        "set_aside": [item.describe(device.data.records) for item in saved.set_aside(device.data.records)],
+        "set_aside": _set_aside(device),
         "restores_data": device.restores_data,
-        "factory_reset": reset.is_pending(device),
+        "factory_reset": _resets(device),
         "scrub": scrub.last(device),
         "disk_errors": scrub.counters(device),
         "last_check": device.boot and device.boot.last_check,

@@ -60,8 +60,8 @@ def _write(state: Path, values: dict[str, Any]) -> None:
 
 def damaged(device: Device) -> list[int]:
     """The numbers of the deployments that the last scrub has left to be mended."""
-    if (path := device.state_folder / _FILE).exists():
-        with log.ignoring(f"reading {_FILE}", OSError, ValueError, AttributeError, TypeError):
+    with log.ignoring(f"reading {_FILE}", OSError, ValueError, AttributeError, TypeError):
+        if (path := device.state_folder / _FILE).exists():
             return [int(number) for number in json.loads(path.read_bytes()).get("damaged", [])]
     return []
 
@@ -72,9 +72,9 @@ def note_mended(device: Device, number: int) -> None:
 
 
 def last(device: Device) -> dict[str, Any] | None:
-    if not (path := device.state_folder / _FILE).exists():
-        return None
     with log.ignoring(f"reading {_FILE}", OSError, ValueError, KeyError, TypeError):
+        if not (path := device.state_folder / _FILE).exists():
+            return None
         values = json.loads(path.read_bytes())
         if values["format"] == FORMAT:
             return {"time": values["time"], "partitions": dict(values["partitions"])}
