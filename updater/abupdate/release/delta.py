@@ -30,6 +30,8 @@ from abupdate.tree.number_map import NumberMap
 from abupdate.tree.parts import reader_of
 
 _WORTH_HELP = 32  # chunks
+# A helper keeps each page that the writer changes after the fork. With more paths, that is too much memory.
+_MOST_PATHS_HELPED = 50_000
 
 
 class Delta(BundleReader):
@@ -133,7 +135,7 @@ class Delta(BundleReader):
         places = np.unique(np.fromiter(map(self._place, chunks), np.int64))
         patches = array("q", np.unique(places >> 16).tobytes())
         in_archive = np.isin(self._index.rows[places >> 16, 0], list(self._index.archives))
-        if np.count_nonzero(~in_archive) >= _WORTH_HELP:
+        if np.count_nonzero(~in_archive) >= _WORTH_HELP and len(self.manifest.entries) <= _MOST_PATHS_HELPED:
             self._helpers = Helpers(array("q", places[~in_archive].tobytes()))
         self._check_sources(patches)
         if self._index.archives and not has_the_usual_zlib():
