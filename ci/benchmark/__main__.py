@@ -15,7 +15,7 @@ from abupdate.errors import Error, explain
 from abupdate.host import cache, tools
 from abupdate.progress import format_size
 from abupdate.signing import keys
-from benchmark import apps, cases, hashes, peers, report, trees
+from benchmark import apps, cases, first_release, hashes, peers, report, trees
 from benchmark.ours import Updater
 
 PARTS = {
@@ -28,7 +28,11 @@ PARTS = {
     "paths": "abupdate alone, with 450,000 paths that all change",
     "holes": "abupdate alone, with a new file that has holes, and one that has none",
     "hashes": "the speed of the candidate hashes",
+    "build": "the first build and a rebuild, beside the first release's",
+    "boot": "the time from a reset to a commit in QEMU, beside the first release's",
 }
+# These make tool trees, so they cannot run in one.
+_BESIDE_THE_FIRST = {"build": first_release.build, "boot": first_release.boot}
 _ALONE: dict[str, dict[str, Callable[..., Path]]] = {
     "limits": {"Ten times the files": trees.many_files, "A file of 2 GB": trees.large_file},
     "paths": {"450,000 paths, all changed": partial(trees.many_files, count=428_000, every=1)},
@@ -60,7 +64,8 @@ def _arguments() -> argparse.Namespace:
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures to this file")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw them, in SVG")
-    parser.add_argument("--pairs", help=argparse.SUPPRESS)  # for the second half, in the tool tree
+    for option in ("--pairs", "--results"):  # for the second half, in the tool tree
+        parser.add_argument(option, help=argparse.SUPPRESS)
     args = parser.parse_args()
     args.what = args.what or list(PARTS)
     if not set(args.what) <= set(PARTS) and (len(args.what) != 2 or not all(map(os.path.isdir, args.what))):
@@ -97,14 +102,14 @@ def _pairs(args: argparse.Namespace, work: Path, key: Path) -> Iterator[Pair]:
 
 
 def _measure(args: argparse.Namespace, work: Path, key: Path) -> None:
-    updater, results, charted = Updater(work, key), {}, {}
+    updater, results, charted = Updater(work, key), json.loads(args.results), {}
     for title, old, new, others in json.loads(args.pairs):
         names = [name for name in others if not args.peer or name in args.peer]
         with tempfile.TemporaryDirectory(dir=work) as folder:
             results[title] = cases.measure(
                 updater, Path(old), Path(new), Path(folder), runs=args.runs, others=names
             )
-        print(f"## {title}", "", *report.table(results[title]), "", sep="\n", flush=True)
+        _show(title, results[title])
         if others == peers.FOR_SYSTEMS:
             charted[title] = results[title]
         _save(args, results, charted)  # a later part may fail, after an hour
@@ -117,6 +122,10 @@ def _measure(args: argparse.Namespace, work: Path, key: Path) -> None:
             sep="\n",
         )
         _save(args, results, charted)
+
+
+def _show(title: str, results: cases.Results) -> None:
+    print(f"## {title}", "", *report.table(results), "", sep="\n", flush=True)
 
 
 def _save(args: argparse.Namespace, results: object, charted: dict[str, cases.Results]) -> None:
@@ -137,10 +146,22 @@ def main() -> None:
         shutil.rmtree(work)
         work.mkdir()
         try:
+            results = {}
+            for part in filter(args.what.__contains__, _BESIDE_THE_FIRST):
+                results[part] = first_release.compare(_BESIDE_THE_FIRST[part], work, key, args.runs)
+                _show(part.title(), results[part])
+                _save(args, results, {})
             pairs = json.dumps(list(_pairs(args, work, key)), default=str)
             peers.install_hdiffpatch()
             command = tools.ensure(more=peers.PACKAGES).command(
-                "python3", "-m", "benchmark", "--pairs", pairs, *sys.argv[1:]
+                "python3",
+                "-m",
+                "benchmark",
+                "--pairs",
+                pairs,
+                "--results",
+                json.dumps(results),
+                *sys.argv[1:],
             )
             sys.exit(subprocess.run(command).returncode)
         finally:

@@ -5,6 +5,7 @@ from html import escape
 
 from abupdate.progress import format_size
 from benchmark.cases import DELTA, RANGE, Results
+from benchmark.first_release import FIRST, TODAY
 
 
 def _amount(value: float) -> str:
@@ -22,6 +23,10 @@ _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "memory": ("Memory", _amount),
     "extract_memory": ("Memory of extract", _amount),
     "making": ("Making the delta", "{:.0f} s".format),
+    "first_build": ("First build", "{:.0f} s".format),
+    "bundle": ("Bundle", _amount),
+    "rebuild": ("Rebuild without an image", "{:.1f} s".format),
+    "commit": ("From reset to commit", "{:.1f} s".format),
 }
 _RATIOS = [
     ("download", DELTA, "OSTree"),
@@ -29,6 +34,7 @@ _RATIOS = [
     ("download", RANGE, "casync"),
     ("written", DELTA, "btrfs send"),
     ("seconds", DELTA, "OSTree"),
+    *((figure, TODAY, FIRST) for figure in ("first_build", "bundle", "commit")),
 ]
 
 
@@ -46,11 +52,12 @@ def table(results: Results) -> Iterator[str]:
         )
     yield ""
     for figure, ours, peer in _RATIOS:
-        if peer in results:
+        if figure in results.get(peer, {}):
             ratio = results[ours][figure] / results[peer][figure]
             yield f"- {_COLUMNS[figure][0]} ({ours}): {ratio:.2f} of {peer}'s"
-    status, python = results[DELTA]["status"], results[DELTA]["python"]
-    yield f"- status: {status * 1000:.0f} ms, {status / python:.1f} times the start of a bare Python"
+    if DELTA in results:
+        status, python = results[DELTA]["status"], results[DELTA]["python"]
+        yield f"- status: {status * 1000:.0f} ms, {status / python:.1f} times the start of a bare Python"
 
 
 def chart(cases: dict[str, Results]) -> str:
