@@ -25,7 +25,7 @@ PARTS = {
     "line": "a change to one line of its app",
     **{kind: f"two real updates of {what}" for kind, what in apps.KINDS.items()},
     "limits": "abupdate alone, with ten times the files and with a file of 2 GB",
-    "paths": "abupdate alone, with 450,000 paths that all change",
+    "paths": "abupdate alone, with 450,000 paths that all change; one run",
     "holes": "abupdate alone, with a new file that has holes, and one that has none",
     "hashes": "the speed of the candidate hashes",
     "build": "the first build and a rebuild, beside the first release's",
@@ -105,9 +105,10 @@ def _measure(args: argparse.Namespace, work: Path, key: Path) -> None:
     updater, results, charted = Updater(work, key), json.loads(args.results), {}
     for title, old, new, others in json.loads(args.pairs):
         names = [name for name in others if not args.peer or name in args.peer]
+        runs = 1 if title in _ALONE["paths"] else args.runs  # a run takes minutes, and memory hardly varies
         with tempfile.TemporaryDirectory(dir=work) as folder:
             results[title] = cases.measure(
-                updater, Path(old), Path(new), Path(folder), runs=args.runs, others=names
+                updater, Path(old), Path(new), Path(folder), runs=runs, others=names
             )
         _show(title, results[title])
         if others == peers.FOR_SYSTEMS:
