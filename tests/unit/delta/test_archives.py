@@ -142,13 +142,17 @@ def test_an_archive_too_large_for_a_device_s_memory_stays_packed(monkeypatch):
     assert not unpacking.unpack(old, new)
 
 
-def test_with_another_zlib_the_full_bundle_serves(share, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    ("probe", "answer", "why"),
+    [("has_the_usual_zlib", False, "needs zlib itself"), ("machine_memory", 799, "too little memory")],
+)
+def test_on_an_unfit_machine_the_full_bundle_serves(share, tmp_path, monkeypatch, capsys, probe, answer, why):
     share(by_zlib()(text(1, 9000)), by_zlib()(edited(text(1, 9000))))
     (tmp_path / "away.abu").rename(tmp_path / "new.abu")
-    monkeypatch.setattr(delta_reader, "has_the_usual_zlib", lambda: False)
+    monkeypatch.setattr(delta_reader, probe, lambda: answer)
     with open_bundle(str(tmp_path / "delta.abu"), None) as bundle:
         extract(bundle, tmp_path / "again", base=tmp_path / "old")
-    assert "needs zlib itself" in capsys.readouterr().err
+    assert why in capsys.readouterr().err
     assert picture(tmp_path / "again") == picture(tmp_path / "new")
 
 

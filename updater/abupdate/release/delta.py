@@ -21,7 +21,7 @@ from abupdate.delta.patch import Patch, Read
 from abupdate.delta.streams import Reader
 from abupdate.release.bundle import Bundle
 from abupdate.release.header import Piece
-from abupdate.release.helpers import Helpers
+from abupdate.release.helpers import Helpers, machine_memory
 from abupdate.release.reader import Base, BundleReader, Unfit
 from abupdate.tree import listing
 from abupdate.tree.chunk_index import open_regular, read_chunk
@@ -32,6 +32,8 @@ from abupdate.tree.parts import reader_of
 _WORTH_HELP = 32  # chunks
 # A helper keeps each page that the writer changes after the fork. With more paths, that is too much memory.
 _MOST_PATHS_HELPED = 50_000
+# Of the machine's, in bytes. A patch and its path take about half of this; the rest is left to the system.
+_MEMORY_EACH_PATCH = 800
 
 
 class Delta(BundleReader):
@@ -132,6 +134,8 @@ class Delta(BundleReader):
         return self._unfit(f"and /{listing.text(file.path)} is damaged in {self._start.name}")
 
     def pieces(self, chunks: Iterable[bytes]) -> Iterable[Piece]:
+        if (count := len(self._index.rows)) * _MEMORY_EACH_PATCH > machine_memory():
+            raise self._unfit(f"and this machine has too little memory for its {count:,} patches")
         places = np.unique(np.fromiter(map(self._place, chunks), np.int64))
         patches = array("q", np.unique(places >> 16).tobytes())
         in_archive = np.isin(self._index.rows[places >> 16, 0], list(self._index.archives))

@@ -16,9 +16,13 @@ _MEMORY_EACH = 400 * 1024**2  # of the machine's, so that a small Pi has just on
 _SKIP = 16  # a request further ahead than this is out of turn
 
 
+def machine_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def _count() -> int:
-    cores, memory = len(os.sched_getaffinity(0)), os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min(cores, 4, memory // _MEMORY_EACH) if cores > 1 else 0
+    cores = len(os.sched_getaffinity(0))
+    return min(cores, 4, machine_memory() // _MEMORY_EACH) if cores > 1 else 0
 
 
 class Helpers:
