@@ -142,9 +142,10 @@ def test_a_device_left_alone_updates_and_falls_back_and_is_then_rolled_back(conn
 def test_the_reboot_waits_for_the_window_and_the_application(connected, site, release):
     (posts := site.work / "posts").mkdir()
     receiver = f"""
-        location = /ok {{ return 204; }}
+        location /event/ {{ return 204; }}
         location = /status {{
-            client_body_in_file_only on; client_body_temp_path {posts}; proxy_pass {site.url}/ok;
+            client_body_in_file_only on; client_body_temp_path {posts};
+            proxy_pass {site.url}/event/$http_event;
         }}"""
     site.publish(release("2"))
     with site.serve(receiver):
@@ -173,8 +174,15 @@ def test_the_reboot_waits_for_the_window_and_the_application(connected, site, re
         after_its_reboot(device)
         device.expect_release("2")
         device.wait_until('[ -z "$(systemctl list-jobs --no-legend abupdate-hooks.service)" ]')
-    told = [json.loads(path.read_text()) for path in sorted(posts.iterdir())]
-    assert [(status["default"], status["next_boot"]) for status in told] == [("1", "2"), ("2", "2")]
+        events = [hit.name.removeprefix("event/") for hit in site.hits() if hit.name.startswith("event/")]
+    bodies = [json.loads(path.read_text()) for path in sorted(posts.iterdir())]
+    told = [(event, body["default"], body["next_boot"]) for event, body in zip(events, bodies, strict=False)]
+    # Release 2 makes its first check at a random time, which may have come by now.
+    assert [post for post in told if post != ("after-check", "2", "2")] == [
+        ("after-stage", "1", "2"),
+        *[("after-check", "1", "2")] * 3,
+        ("after-commit", "2", "2"),
+    ]
 
 
 @pytest.mark.full
