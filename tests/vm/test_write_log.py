@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from abupdate.vm import Boot, writelog
-from cards import enter_private_mounts, sh
+from cards import Card, enter_private_mounts, sh
 from crash.replay import Replay, finish_update, powered
 from crash.states import Log, State
 from stories import KEPT, NEW_INITRD
@@ -24,7 +24,8 @@ def replay(machines, used_card, built, release, scratch):
     device.cut_power()
 
     enter_private_mounts()
-    releases = SimpleNamespace(tree={1: built / "tree", 2: two.with_suffix("")}.get, bundle={2: two}.get)
+    trees = {1: built / "tree", 2: two.with_suffix("")}
+    releases = SimpleNamespace(tree=trees.get, bundle={2: two}.get, card=Card)
     log = Log(used_card, writelog.read(scratch / "writes"))
     return Replay(log, releases, scratch, finish_update(2), 2, KEPT)
 
