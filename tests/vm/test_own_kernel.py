@@ -27,9 +27,6 @@ FIRMWARE_SCRIPT = "#!/bin/sh\nmkdir -p /boot/firmware\necho stale >/boot/firmwar
 PROJECT = """[Config]
 Profiles=own-kernel
 
-[Build]
-Environment=ABUPDATE_STRICT=yes
-
 [Content]
 Packages=linux-image-rpi-v8
 """

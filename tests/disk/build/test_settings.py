@@ -11,8 +11,6 @@ from abupdate.errors import Error
 from abupdate.host.archive import Archive
 from trees import put
 
-STRICT = "[Build]\nEnvironment=ABUPDATE_STRICT=yes\n"
-
 
 @pytest.fixture
 def read(tmp_path, monkeypatch):
@@ -36,27 +34,22 @@ def read(tmp_path, monkeypatch):
 )
 def test_a_setting_without_effect_is_named_with_its_line(read, section, line, way_out):
     with pytest.raises(
-        Error, match=rf"mkosi.conf, line 4: {line.partition('=')[0]}= has no effect"
+        Error, match=rf"mkosi.conf, line 2: {line.partition('=')[0]}= has no effect"
     ) as refusal:
-        read(f"{STRICT}[{section}]\n{line}\n")
+        read(f"[{section}]\n{line}\n")
     assert way_out in refusal.value.hint
 
 
 def test_a_file_that_mkosi_takes_as_a_setting_is_named(read, tmp_path):
     put(tmp_path, "project/mkosi.repart/10-root.conf", "")
     with pytest.raises(Error, match=r"mkosi\.repart: RepartDirectories= has no effect"):
-        read(STRICT)
-
-
-def test_a_project_of_the_first_release_is_only_warned(read, capsys):
-    read("[Content]\nSsh=yes\n")
-    assert "line 2: Ssh= has no effect" in capsys.readouterr().err
+        read("")
 
 
 def test_the_working_settings_are_mkosis_and_are_those_in_the_docs(read, tmp_path, monkeypatch):
     monkeypatch.setenv("INDEX", "mine")
     (tmp_path / "project/mkosi.output").mkdir(parents=True)
-    found = read(f"{STRICT}Environment=INDEX\n[Content]\nPackages=tree\n")
+    found = read("[Build]\nEnvironment=INDEX\n[Content]\nPackages=tree\n")
     assert found["Environment"]["INDEX"] == "mine"
     assert found.keys() > settings.WORKING
     page = (Path(__file__).parents[3] / "docs/projects.md").read_text()

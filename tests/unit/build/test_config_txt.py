@@ -112,26 +112,9 @@ def test_the_first_stage_finds_its_settings_in_the_main_file():
         config_txt.main_file(settings * 30)
 
 
-def test_a_new_project_fails_on_such_lines(capsys):
+def test_the_build_fails_on_such_lines(capsys):
     _, found = read("camera_auto_detect=1\nkernel=mine")
     with pytest.raises(Error, match="line 1: 'camera_auto_detect=1' has no effect") as failure:
-        findings.report(found, strict=True)
+        findings.report(found)
     assert "own-kernel" in failure.value.hint
     assert "line 2: 'kernel=mine' has no effect" in capsys.readouterr().err
-
-
-def test_a_project_of_the_first_release_is_warned_loudly(capsys):
-    findings.report(read("camera_auto_detect=1")[1], strict=False)
-    named, loud = capsys.readouterr().err.splitlines()
-    assert named.startswith(
-        "warning: /boot/firmware/config.txt, line 1: 'camera_auto_detect=1' has no effect"
-    )
-    assert "DOES NOT DO ALL THAT THE PROJECT ASKS" in loud
-    assert "Environment=ABUPDATE_STRICT=yes" in loud
-
-
-def test_only_a_new_project_is_strict(released, cli, tmp_path):
-    cli("init", tmp_path / "new")
-    released.run("init", tmp_path / "old")
-    assert f"\nEnvironment={findings.STRICT}=yes\n" in (tmp_path / "new/mkosi.conf").read_text()
-    assert findings.STRICT not in (tmp_path / "old/mkosi.conf").read_text()

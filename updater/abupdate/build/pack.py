@@ -113,6 +113,7 @@ def write_bundle(
     signers: Sequence[keys.Signer],
     *,
     cache: Path | None = None,
+    imaged: bool = False,
 ) -> str:
     """Returns the release's ID. `cache` is a folder in which compressed blocks are kept."""
     lines = list(release.lines())
@@ -142,6 +143,7 @@ def write_bundle(
             [full.CODEC],
             *sections(stored_manifest, index, body.tell(), len(table)),
             parts=Piece(0, len(table), digest(table)) if table else None,
+            imaged=imaged,
         )
         file.write(envelope_of(header, signers) + table + stored_manifest + index)
         body.seek(0)

@@ -39,11 +39,13 @@ class Header:
     size: int  # of all that follows the envelope
     base: Origin | None = None
     parts: Piece | None = None  # a table, by which a device fetches only those of the manifest that it lacks
+    imaged: bool = False  # its build made an image too, so cards may have been flashed with it
 
     def encode(self) -> bytes:
         fields = dict(vars(self))
-        if not self.parts:
-            del fields["parts"]
+        for optional in ("parts", "imaged"):
+            if not fields[optional]:
+                del fields[optional]
         for name in fields.keys() & {"manifest", "index", "parts"}:
             fields[name] = {**fields[name]._asdict(), "sha256": fields[name].sha256.hex()}
         if base := fields.pop("base"):
@@ -80,4 +82,5 @@ def decode(data: bytes) -> Header:
             listing.number(fields["size"], 2**48),
             origin(fields["base"]) if "base" in fields else None,
             piece("parts") if "parts" in fields else None,
+            fields.get("imaged") is True,
         )

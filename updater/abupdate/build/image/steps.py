@@ -60,7 +60,7 @@ def finalize() -> None:
     pi5 = bool({"pi5", "own-kernel"} & set(_setting("Profiles")))
     found = boot_set.assemble(tree, _KIT / "loaders", Path(os.environ["OUTPUTDIR"], _FIRMWARE), pi5=pi5)
     found = [*found, *watchdog.check(tree), *_missing_locales(), *_idle_quadlets(tree)]
-    findings.report(found, strict=findings.is_strict(os.environ))
+    findings.report(found)
     _add_kernel_arguments(tree)
     _note_u_boot(tree)
     if os.environ.get("ABUPDATE_DEVELOPMENT") == "1":
@@ -167,7 +167,7 @@ def package() -> None:
     progress.say("‣  Making the bundle")
     with _wherever_it_moves(tree) as source, ThreadPoolExecutor() as pool:
         bundle = output / f"{name}_{version}.abu"
-        release_id = pool.submit(pack.write_bundle, source, release, bundle, signers, cache=blocks)
+        release_id = pool.submit(pack.write_bundle, source, release, bundle, signers, cache=blocks, imaged=with_image)
         if with_image:
             progress.say("‣  Making the image")
             _image(output / f"{name}_{version}.img", tree, release, firmware)

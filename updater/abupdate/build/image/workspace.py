@@ -95,7 +95,7 @@ class Workspace:
         settings.check_decided(found)
         own = self._summary([f"--directory={self.folder / 'scratch'}", f"--include={self.folder}"])
         useless = list(settings.without_effect(found, own, self.project))
-        findings.report(useless, strict=findings.is_strict(found["Environment"]))
+        findings.report(useless)
         return found
 
     def _summary(self, options: list[str]) -> Settings:
