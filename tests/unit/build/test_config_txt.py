@@ -2,7 +2,8 @@
 
 import pytest
 
-from abupdate.build.image import config_txt, findings
+from abupdate.build.image import config_txt
+from abupdate.build.project import findings
 from abupdate.errors import Error
 from abupdate.pi.boards import BOARDS
 
