@@ -21,7 +21,7 @@ EXPECTED = Config(keep=3, auto_commit=False, health_deadline=90, download_reserv
         TEXT.encode(),
         TEXT.encode("utf-8-sig"),
         TEXT.encode("utf-16"),
-        TEXT.replace("a comment", "f\u00fcr das B\u00fcro").encode("cp1252"),
+        TEXT.replace("a comment", "f\u00fcr das B\u00fcro").encode(),
         TEXT.replace("\n", "\r\n").encode(),
         TEXT.replace("\n", "\r").encode(),
         TEXT.upper().encode(),
@@ -32,6 +32,38 @@ EXPECTED = Config(keep=3, auto_commit=False, health_deadline=90, download_reserv
 )
 def test_the_ways_in_which_people_save_a_file(data):
     assert config.parse("f", data, Config()) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("data", "number"),
+    [
+        ("Keep=3\r\nDeviceID=Склад\r\n".encode("cp1251"), 2),
+        ("Keep=3\r\r# für das Büro".encode("cp1252"), 3),
+        ("Keep=3\n倉庫".encode("shift_jis"), 2),
+        ("Keep=3\nDeviceID=Caf\N{REPLACEMENT CHARACTER}".encode(), 2),
+        (TEXT.encode("utf-16-le"), 1),
+        (TEXT.encode("utf-16-be"), 1),
+        (TEXT.encode("utf-32"), 1),
+        ("Keep=3".encode("utf-16")[:-1], 1),
+    ],
+)
+def test_no_encoding_is_guessed(data, number):
+    with pytest.raises(Error, match=f"^/etc/f, line {number}: this is not UTF-8") as refusal:
+        config.parse("/etc/f", data, Config())
+    assert "Save the file as UTF-8" in refusal.value.hint
+
+
+def test_on_a_device_a_bad_byte_costs_only_its_line():
+    text = "# für das Büro\nKeep=3 # größer\nDeviceID=Büro\nChannel=https://example.com/stable\n"
+    found = config.parse("/etc/f", text.encode("cp1252"), Config(), ignored := [])
+    assert found == Config(keep=3, channel="https://example.com/stable")
+    assert [note[:33] for note in ignored] == ["/etc/f, line 3: this is not UTF-8"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_a_device_keeps_the_settings_that_an_earlier_release_read(encoding):
+    data = TEXT.replace("\n", "\r\n").encode(encoding)
+    assert (config.parse("f", data, Config(), ignored := []), ignored) == (EXPECTED, [])
 
 
 @pytest.mark.parametrize(

@@ -1,30 +1,69 @@
 """Files and values as people type them. Each parser's ValueError says what it takes."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import webencodings
+
+from abupdate.errors import Code, Error
+
+HOW_TO_SAVE = 'Save the file as UTF-8; a spreadsheet calls that "CSV UTF-8".'
 
 
-def _text(data: bytes) -> str:
-    """Windows editors add a byte order mark, or save as UTF-16 or in their own code page."""
-    if data.startswith((b"\xff\xfe", b"\xfe\xff")):
-        return data.decode("utf-16", errors="replace")
-    if b"\0" in data[:2]:
-        return data.decode("utf-16-le" if data[0] else "utf-16-be", errors="replace")
+def _decoded(data: bytes, errors: str) -> list[str]:
+    """UTF-8, or UTF-16 with its mark. Nothing in a file tells one code page from another."""
+    text, _ = webencodings.decode(data, "utf-8", errors=errors)
+    return re.split(r"\r*\n|\r", text.rstrip("\0\x1a"))
+
+
+def _not_text(name: str | Path, number: int) -> Error:
+    return Error(f"{name}, line {number}: this is not UTF-8", hint=HOW_TO_SAVE, code=Code.INVALID_ARGUMENT)
+
+
+def is_garbled(line: str) -> bool:
+    """Whether it has lost a character in decoding, or has the zeros of UTF-16 without its mark."""
+    return "\N{REPLACEMENT CHARACTER}" in line or "\0" in line
+
+
+def check_line(line: str, name: str | Path, number: int) -> None:
+    if is_garbled(line):
+        raise _not_text(name, number)
+
+
+def all_lines(data: bytes, name: str | Path) -> list[str]:
+    """Refuses the whole file for one bad byte. `name` is for the message."""
     try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+        found = _decoded(data, "strict")
+    except UnicodeDecodeError as error:
+        raise _not_text(name, len(error.object[: error.start + 1].splitlines())) from None
+    for number, line in enumerate(found, 1):
+        check_line(line, name, number)
+    return found
 
 
-def all_lines(data: bytes) -> list[str]:
-    return re.split(r"\r*\n|\r", _text(data).strip("\0\x1a"))
+def all_lines_on_device(data: bytes) -> list[str]:
+    """For a file that nobody is there to save again: a bad byte garbles its own line, and no other."""
+    return _decoded(data, "replace")
 
 
-def lines(data: bytes) -> Iterator[tuple[int, str]]:
-    """The lines that hold more than a comment, with their numbers."""
-    for number, raw in enumerate(all_lines(data), 1):
+def without_comments(found: Iterable[str]) -> Iterator[tuple[int, str]]:
+    for number, raw in enumerate(found, 1):
         if line := re.sub(r"(^|\s)[#;].*", "", raw).strip():
             yield number, line
+
+
+def lines(data: bytes, name: str | Path) -> Iterator[tuple[int, str]]:
+    """The lines that hold more than a comment, with their numbers."""
+    return without_comments(all_lines(data, name))
+
+
+def stored_lines(data: bytes) -> Iterator[tuple[int, str]]:
+    """Like `lines`, for a file that an earlier release may have accepted. A line may be garbled.
+
+    Those releases read UTF-16 without its mark. Dropping its zeros keeps a channel that is named in it.
+    """
+    return without_comments(line.replace("\0", "") for line in all_lines_on_device(data))
 
 
 def unquoted(text: str) -> str:

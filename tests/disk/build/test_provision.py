@@ -54,7 +54,7 @@ def provision(cli):
 def sheet(tmp_path):
     for number in (1, 2):
         put(tmp_path, f"keys/{number}.pem", f"key {number}")
-    return put(tmp_path, "devices.csv", SHEET.replace("\n", "\r\n").encode("cp1252"))
+    return put(tmp_path, "devices.csv", SHEET.replace("\n", "\r\n").encode("utf-8-sig"))
 
 
 def test_each_card_gets_one_row_and_keeps_it_through_a_factory_reset(flash, provision, sheet):

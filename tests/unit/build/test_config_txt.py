@@ -30,7 +30,7 @@ def written(settings):
         PLAIN.replace("\n", "\r\n").encode("utf-8-sig"),
         PLAIN.replace("\n", "\r"),
         PLAIN.encode("utf-16"),
-        f"# f\u00fcr den Kiosk\n\n{PLAIN}".encode("cp1252"),
+        f"# f\u00fcr den Kiosk\n\n{PLAIN}",
         PLAIN.replace("\n", "  # why\n\t"),
         PLAIN.replace("=", " = ").replace(",", ", ").replace("[", "[ "),
         PLAIN.replace("=", "\u00a0=\u00a0"),
@@ -43,6 +43,11 @@ def written(settings):
 def test_it_reads_the_same_however_it_was_saved(content):
     settings, found = read(content)
     assert (written(settings), found) == (f"{PLAIN}[pi4]\ndtoverlay=\n[all]\n", [])
+
+
+def test_a_code_page_is_refused():
+    with pytest.raises(Error, match=r"config\.txt, line 1: this is not UTF-8"):
+        read(f"# f\u00fcr den Kiosk\n\n{PLAIN}".encode("cp1252"))
 
 
 def test_an_include_is_written_out_in_place():

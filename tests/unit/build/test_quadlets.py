@@ -35,10 +35,16 @@ def test_the_image_is_the_one_that_podman_would_take(tmp_path):
     }
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_quadlet_from_windows(tmp_path, encoding):
     put(tmp_path, f"{ETC}/a.container", "[Container]\r\n# Caf\xe9\r\nImage=one \r\n".encode(encoding))
     assert images(tmp_path) == {"a.container": "one"}
+
+
+def test_a_quadlet_in_a_code_page_is_refused(tmp_path):
+    put(tmp_path, f"{ETC}/a.container", "[Container]\r\n# Caf\xe9\r\nImage=one \r\n".encode("cp1252"))
+    with pytest.raises(Error, match=r"a\.container, line 2: this is not UTF-8"):
+        images(tmp_path)
 
 
 @pytest.mark.parametrize(

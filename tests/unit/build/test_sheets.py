@@ -14,7 +14,7 @@ TEXT = 'DeviceID,WifiName,WifiPassword,text:token\n007,Café,"a, b; ""c""","two\
     [
         TEXT.encode(),
         TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
-        TEXT.replace("\n", "\r").encode("cp1252"),
+        TEXT.replace("\n", "\r").encode(),
         TEXT.replace(",", "\t").replace("a\t", "a,").encode("utf-16"),
         f"sep=;\n{TEXT.replace(',', ';').replace('a;', 'a,')};;;\n".encode(),
         f"\n{TEXT.replace('ID,', 'ID, ').replace('token', 'token,,')}\n\n".encode(),

@@ -189,7 +189,8 @@ def _devicetree(release: "Manifest", read: Callable[["Entry"], bytes], board: by
 
 def kernel_arguments(own: bytes) -> str:
     """A release's own arguments as one line, after those that fallback depends on."""
-    words = [word for _, line in parsing.lines(own) for word in line.split()]
+    lines = parsing.without_comments(parsing.all_lines_on_device(own))
+    words = [word for _, line in lines for word in line.split()]
     text = " ".join(words)
     reserved = any(word.lstrip('"').startswith("abupdate.") for word in words)
     if reserved or len(text) > MAX_ARGUMENTS or not (text.isascii() and text.isprintable()):

@@ -139,6 +139,7 @@ def _apply(config: Config, name: str, number: int, line: str) -> Config:
     def mistake(text: str, hint: str) -> Error:
         return Error(f"{name}, line {number}: {text}", hint=hint, code=Code.BAD_SETTING)
 
+    parsing.check_line(line, name, number)
     key, equals, value = (part.strip() for part in line.partition("="))
     if not equals:
         raise mistake(f"cannot read {_start_of(line)}", "Write Setting=value, under [Update].")
@@ -156,7 +157,7 @@ def _apply(config: Config, name: str, number: int, line: str) -> Config:
 
 def parse(name: str, data: bytes, config: Config, ignored: list[str] | None = None) -> Config:
     """`config`, with what the file `name` sets. With `ignored`, a bad line is noted there and left out."""
-    for number, line in parsing.lines(data):
+    for number, line in parsing.lines(data, name) if ignored is None else parsing.stored_lines(data):
         if line.lower().replace(" ", "") == "[update]":
             continue
         try:

@@ -42,7 +42,8 @@ def _authorization(device: Device) -> str:
     if not config.token_file:
         return ""
     try:
-        words = " ".join(parsing.all_lines(device.path(config.token_file).read_bytes())).split()
+        lines = parsing.all_lines_on_device(device.path(config.token_file).read_bytes())
+        words = " ".join(lines).replace("\0", "").split()  # zeros: see parsing.stored_lines
     except OSError as error:
         raise Error(
             f"cannot read the token: {error.strerror}",

@@ -77,7 +77,7 @@ class Tools:
 
 
 def read_sources(path: Path) -> list[str]:
-    lines = [(number, line.split()) for number, line in parsing.lines(path.read_bytes())]
+    lines = [(number, line.split()) for number, line in parsing.lines(path.read_bytes(), path)]
     hint = f"Write one archive on each line: deb URL {SUITE} {' '.join(COMPONENTS)}"
     for number, words in lines:
         if words[0] not in ("deb", "deb-src") or len(words) < 4:

@@ -114,7 +114,7 @@ def _read_inside(tree: Path, name: str) -> bytes | None:
 
 def subvolumes(tree: Path) -> tuple[bytes, ...]:
     """The further subvolumes that a tree declares."""
-    lines = parsing.lines(_read_inside(tree, SUBVOLUMES_FILE) or b"")
+    lines = parsing.lines(_read_inside(tree, SUBVOLUMES_FILE) or b"", f"/{SUBVOLUMES_FILE}")
     return tuple(sorted({line.strip("/").encode() for _, line in lines}))
 
 

@@ -27,7 +27,7 @@ def read(tmp_path):
 @pytest.mark.parametrize(
     "data",
     [
-        *(TEXT.encode(name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252")),
+        *(TEXT.encode(name) for name in ("utf-8", "utf-8-sig", "utf-16")),
         TEXT.replace("\n", "\r\n"),
         TEXT.replace("\n", " \r"),
         TEXT.replace("Hostname=kiosk-7", ' HOST NAME : "Kiosk-7"  # short'),
@@ -42,7 +42,7 @@ def test_the_ways_in_which_people_write_it(read, data):
     assert (found.network, found.mistakes) == (Network("Caf\u00e9 #2", "a=b; c:d", "US", False), [])
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(
     "name", ["Home", "B\u00fcro", "J\u00fcrgen\u2019s iPhone", "\u00c6r\u00f8", "\u20acuro"]
 )

@@ -60,7 +60,7 @@ def _inside(tree: Path, path: Path) -> Path:
 
 def _values(tree: Path, file: Path) -> Iterator[tuple[str, Value]]:
     section, pending = "", ""
-    for number, raw in enumerate(parsing.all_lines(file.read_bytes()), 1):
+    for number, raw in enumerate(parsing.all_lines(file.read_bytes(), f"/{file.relative_to(tree)}"), 1):
         if raw.strip().startswith(("#", ";")):
             continue
         line, pending = pending + raw.strip(), ""

@@ -126,7 +126,7 @@ def _redirect(tree: Path, quadlet: Quadlet, image: str | None) -> None:
     (folder := tree / quadlets.FOLDERS[1] / f"{quadlet.path.name}.d").mkdir(parents=True, exist_ok=True)
     (folder / _DROP_IN).write_text("".join(f"{line}\n" for line in lines))
     for file in quadlet.files:  # the generator takes only plain UTF-8
-        if (clean := "\n".join(parsing.all_lines(file.read_bytes())).encode()) != file.read_bytes():
+        if (clean := "\n".join(parsing.all_lines(file.read_bytes(), file)).encode()) != file.read_bytes():
             file.write_bytes(clean)
 
 

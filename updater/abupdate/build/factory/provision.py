@@ -27,7 +27,7 @@ class Request:
 def _common(request: Request) -> tuple[list[tuple[str, str]], list[Secret]]:
     settings = []
     for number, name, value in forms.entries(
-        parsing.all_lines(request.setup.read_bytes()) if request.setup else []
+        parsing.all_lines(request.setup.read_bytes(), request.setup) if request.setup else []
     ):
         if not name:
             raise Error(f"{request.setup}, line {number}: {forms.SYNTAX}", code=Code.INVALID_ARGUMENT)

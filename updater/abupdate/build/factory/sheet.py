@@ -44,7 +44,7 @@ def _cells(path: Path) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not empty, with a spreadsheet's numbers for them."""
     if (data := path.read_bytes()).startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
         raise _refusal(str(path), "this is a workbook", "Save it as CSV.")
-    lines = parsing.all_lines(data)
+    lines = parsing.all_lines(data, path)
     # Excel separates by what the locale has, and may say so in a first line.
     named = lines.pop(0)[4] if re.fullmatch(r"sep=.", lines[0]) else ""
     delimiter = named or max(",;\t", key=next((line for line in lines if line.strip()), "").count)
@@ -123,7 +123,7 @@ class Ledger:
         self.path, self._file = path, file
         try:
             self.records: list[dict[str, str]] = [
-                json.loads(line) for line in parsing.all_lines(file.read()) if line.strip()
+                json.loads(line) for line in parsing.all_lines(file.read(), path) if line.strip()
             ]
             self.cards = {record["device_id"]: record["card"] for record in self.records}
         except (ValueError, KeyError, TypeError):

@@ -90,7 +90,7 @@ class Reader:
         return None
 
     def _follow(self, name: str, above: tuple[str, ...]) -> Iterator[Setting]:
-        for number, text in parsing.lines(self._files.get(name, b"")):
+        for number, text in parsing.lines(self._files.get(name, b""), f"{FOLDER}/{name}"):
             line = Line(f"{FOLDER}/{name}", number, _normalized(text))
             if line.filter is not None:
                 self._enter(line, line.filter)

@@ -13,7 +13,7 @@ FILE = "usr/lib/abupdate/devicetree"
 
 def _lines(tree: Path) -> list[tuple[int, str]]:
     data = file.read_bytes() if (file := tree / FILE).is_file() else b""
-    return [(number, parsing.unquoted(line)) for number, line in parsing.lines(data)]
+    return [(number, parsing.unquoted(line)) for number, line in parsing.lines(data, f"/{FILE}")]
 
 
 def is_asked_for(tree: Path) -> bool:

@@ -54,7 +54,7 @@ def _is_foreign(path: str, aliases: list[str]) -> bool:
 
 def _wanted(tree: Path, known: set[str]) -> set[str]:
     file, names = tree / KEEP_FILE, set()
-    for number, line in parsing.lines(file.read_bytes() if file.is_file() else b""):
+    for number, line in parsing.lines(file.read_bytes() if file.is_file() else b"", f"/{KEEP_FILE}"):
         for word in line.replace(",", " ").split():
             if (name := _name(word.strip("\"'").lower())) not in known:
                 raise Error(

@@ -85,7 +85,7 @@ def _note_u_boot(tree: Path) -> None:
 
 def _allow_pushes(settings: Path) -> None:
     """In the first line, so that a project's own file can still say no."""
-    lines = parsing.all_lines(data := settings.read_bytes())
+    lines = parsing.all_lines(data := settings.read_bytes(), f"/{config.RELEASE_FILE}")
     if data == (_KIT / "mkosi.extra" / config.RELEASE_FILE).read_bytes():
         lines.remove("AllowPush=no")
     settings.write_text("\n".join(["AllowPush=yes", *lines]))
@@ -167,7 +167,9 @@ def package() -> None:
     progress.say("‣  Making the bundle")
     with _wherever_it_moves(tree) as source, ThreadPoolExecutor() as pool:
         bundle = output / f"{name}_{version}.abu"
-        release_id = pool.submit(pack.write_bundle, source, release, bundle, signers, cache=blocks, imaged=with_image)
+        release_id = pool.submit(
+            pack.write_bundle, source, release, bundle, signers, cache=blocks, imaged=with_image
+        )
         if with_image:
             progress.say("‣  Making the image")
             _image(output / f"{name}_{version}.img", tree, release, firmware)

@@ -19,10 +19,11 @@ def check(tree: Path) -> list[Finding]:
     drop_ins = {file.name: file for folder in folders for file in folder.glob("system.conf.d/*.conf")}
     last = {}
     for file in [tree / "etc/systemd/system.conf", *(drop_ins[name] for name in sorted(drop_ins))]:
-        for number, line in parsing.lines(file.read_bytes() if file.is_file() else b""):
+        shown = f"/{file.relative_to(tree)}"
+        for number, line in parsing.lines(file.read_bytes() if file.is_file() else b"", shown):
             name, _, value = (part.strip() for part in line.partition("="))
             if name in _SETTINGS:
-                last[name] = f"/{file.relative_to(tree)}, line {number}: {name}={value}", value
+                last[name] = f"{shown}, line {number}: {name}={value}", value
     findings = []
     for place, value in last.values():
         with suppress(ValueError):  # such as "off"

@@ -43,7 +43,7 @@ Record = dict[str, Stamp]  # by folder
 def _read(folder: Path) -> dict[str, Record]:
     records: dict[str, Record] = defaultdict(dict)
     path = folder / FILE
-    for number, line in parsing.lines(path.read_bytes() if path.exists() else b""):
+    for number, line in parsing.lines(path.read_bytes() if path.exists() else b"", path):
         if match := _LINE.fullmatch(line):
             record, stamp = records[match[1]], Stamp(int(match[3]), match[4])
             record[match[2]] = max(stamp, record.get(match[2], stamp))

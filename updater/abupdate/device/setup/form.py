@@ -93,7 +93,7 @@ def _split(line: str) -> tuple[str | None, str]:
         return "SSHKey", line  # pasted without a name
     key, value = [*re.split("[=:]", line, maxsplit=1), None][:2]
     if key is None or value is None:
-        return None, ""
+        return None, line
     return setting_named(key), value.strip()
 
 
@@ -105,7 +105,7 @@ def entries(lines: list[str]) -> Iterator[tuple[int, str | None, str]]:
 
 
 def read(data: bytes, zones: Path) -> Form:
-    lines = parsing.all_lines(data)
+    lines = parsing.all_lines_on_device(data)
     form, taken = _fill(entries(lines), zones)
     form.rest = [f"# {taken[n]} has been set." if n in taken else line for n, line in enumerate(lines, 1)]
     return form
@@ -138,6 +138,12 @@ def _fill(lines: Iterable[tuple[int, str | None, str]], zones: Path) -> tuple[Fo
     taken: dict[int, tuple[str, str]] = {}
     faulty: set[str] = set()
     for number, name, value in lines:
+        if parsing.is_garbled(value):
+            form.mistakes.append(
+                f"Line {number}: this is not UTF-8. Type it again, and save the file as UTF-8."
+            )
+            faulty.add(name or "")
+            continue
         if not name:
             form.mistakes.append(f"Line {number}: {SYNTAX}")
             continue

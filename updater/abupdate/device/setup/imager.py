@@ -104,6 +104,6 @@ FILES = tuple(_READERS)
 
 def read(name: str, data: bytes) -> list[Setting]:
     try:
-        return list(dict.fromkeys(_READERS[name.lower()]("\n".join(parsing.all_lines(data)))))
+        return list(dict.fromkeys(_READERS[name.lower()]("\n".join(parsing.all_lines_on_device(data)))))
     except (ValueError, LookupError, TypeError, AttributeError):
         return [(None, "the whole file, which is not as Imager writes it")]

@@ -24,7 +24,8 @@ def _is_allowed(folder: Path) -> bool:
 def read(tree: Path) -> list[Path]:
     """Relative to the data partition."""
     file, folders = tree / TRIAL_DATA, []
-    for number, line in parsing.lines(file.read_bytes() if file.exists() else b""):
+    for number, line in parsing.stored_lines(file.read_bytes() if file.exists() else b""):
+        parsing.check_line(line, f"/{TRIAL_DATA}", number)
         text = parsing.unquoted(line)
         folder = Path(posixpath.normpath(text).lstrip("/"))
         # A pattern or a list would name one folder that is not there, and so protect nothing.
