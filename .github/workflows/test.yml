@@ -17,8 +17,6 @@ jobs:
         with:
           fetch-depth: 0 # the compatibility tests take earlier releases from the history
           persist-credentials: false
-      - uses: mamba-org/setup-micromamba@v2
-      - run: sudo ln -s "$MAMBA_EXE" /usr/local/bin/micromamba
       - name: Make room for the images
         run: sudo rm -rf /usr/local/lib/android /usr/local/.ghcup /usr/share/dotnet
       - run: sudo ci/test
@@ -36,8 +34,6 @@ jobs:
         with:
           fetch-depth: 0
           persist-credentials: false
-      - uses: mamba-org/setup-micromamba@v2
-      - run: sudo ln -s "$MAMBA_EXE" /usr/local/bin/micromamba
       - name: Make room for the images
         run: sudo rm -rf /usr/local/lib/android /usr/local/.ghcup /usr/share/dotnet
       - run: sudo ci/test full --shard ${{ matrix.shard }}/${{ strategy.job-total }}
