@@ -7,6 +7,8 @@ from abupdate import progress
 from abupdate.errors import Code, Error, printable
 from abupdate.pi.config import Line
 
+_SHOWN = 30
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -21,7 +23,9 @@ class Finding:
 
 def report(findings: Sequence[Finding]) -> None:
     """Fails on the first, after naming the others."""
-    for finding in findings[1:]:
+    for finding in findings[1:_SHOWN]:
         progress.warn(f"{finding.message}. {finding.way_out}")
+    if findings[_SHOWN:]:
+        progress.warn(f"there are {len(findings) - _SHOWN} more such problems")
     if findings:
         raise Error(findings[0].message, hint=findings[0].way_out, code=Code.BAD_PROJECT)
