@@ -5,11 +5,12 @@ from pathlib import Path
 import pytest
 
 from abupdate.device import reset
-from abupdate.device.setup.apply import set_up
+from abupdate.device.setup.apply import set_up, set_up_if_allowed
 from abupdate.disk.fat import Fat
 from abupdate.errors import Error
 from abupdate.fleet import network
 from stories import wipe
+from trees import put
 
 pytestmark = pytest.mark.strategy("snapshot")
 # Longer than a cluster.
@@ -107,3 +108,32 @@ def test_imager_s_settings_apply_and_its_script_neither_runs_nor_stays(card, fat
     assert b"keyboard" in fat.read("imager-notes.txt")
     assert "imager-notes.txt" in card.status()["warnings"][0]
     assert (b"sesame" in Path(fat.device).read_bytes(), (tmp_path / "ran").exists()) == (False, False)
+
+
+def test_the_country_of_imager_1_arrives_from_cmdline_txt(card, fat):
+    fat.create(
+        "network-config", b'wifis:\n wlan0:\n  access-points:\n   "home":\n    password: "open sesame"'
+    )
+    fat.create("cmdline.txt", b" cfg80211.ieee80211_regdom=NO")
+    run(card)
+    assert "\ncountry=NO\n" in (card.run / "state/wifi.conf").read_text()
+
+
+def test_the_files_of_older_guides_are_applied_or_reported_and_cleared(card, fat):
+    fat.create("wpa_supplicant.conf", b'country=DE\nnetwork={\n ssid="home"\n psk="open sesame"\n}\n')
+    fat.create("userconf.txt", b"pi:$6$sesame")
+    run(card)
+    assert f"ssid={b'home'.hex()}\n" in (card.run / "state/wifi.conf").read_text()
+    assert sorted(fat.names("")) == ["config.txt", "imager-notes.txt"]
+    assert b"only root can log in" in fat.read("imager-notes.txt")
+    assert b"sesame" not in Path(fat.device).read_bytes()
+
+
+def test_a_file_that_the_settings_forbid_is_reported(card, fat):
+    put(card.root, "etc/abupdate/abupdate.conf", "SetupFile=no")
+    fat.create("setup.txt", TEXT)
+    with card.device(write=False) as device:
+        boot = device.boot
+    set_up_if_allowed(boot)
+    assert (fat.read("setup.txt"), (card.run / "state/wifi.conf").exists()) == (TEXT, False)
+    assert "still has setup.txt" in card.status()["warnings"][0]

@@ -39,7 +39,7 @@ def read(tmp_path):
 def test_the_ways_in_which_people_write_it(read, data):
     found = read(data)
     assert (found.hostname, found.timezone, found.ssh_keys) == ("kiosk-7", "America/New_York", [KEY])
-    assert (found.network, found.mistakes) == (Network("Caf\u00e9 #2", "a=b; c:d", "US", False), [])
+    assert (found.networks, found.mistakes) == ([Network("Caf\u00e9 #2", "a=b; c:d", "US", False)], [])
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -50,13 +50,38 @@ def test_the_ways_in_which_people_write_it(read, data):
 def test_two_short_lines_are_read_exactly(read, encoding, name, password):
     """They are too little for a statistical guess at the encoding, and one wrong letter means no network."""
     found = read(f"WifiName={name}\r\nWifiPassword={password}\r\n".encode(encoding))
-    assert found.network == Network(name, password, "", False)
+    assert found.networks == [Network(name, password, "", False)]
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"), [("Склад", "cp1251"), ("Büro", "cp1252"), ("倉庫", "shift_jis")]
+)
+def test_a_line_in_a_code_page_is_refused_and_the_others_count(read, name, encoding):
+    found = read(f"# {name}\nHostname=door\nWifiName={name}\nWifiPassword=open sesame".encode(encoding))
+    assert (found.hostname, found.networks) == ("door", [])
+    assert found.mistakes == ["Line 3: WifiName is not UTF-8. Type it again, and save the file as UTF-8."]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_without_its_mark_sets_nothing(read, encoding):
+    found = read(TEXT.encode(encoding))
+    assert not found.has_settings
+    assert all("save the file as UTF-8" in mistake for mistake in found.mistakes)
+    assert found.mistakes
+
+
+def test_an_older_name_of_a_time_zone_is_a_link(read, tmp_path):
+    (tmp_path / "US").mkdir()
+    (tmp_path / "US/Eastern").symlink_to("../America/New_York")
+    assert read("Timezone=us/eastern").timezone == "US/Eastern"
 
 
 @pytest.mark.parametrize(
     ("line", "mistake"),
     [
         ("Hostname=my secret", "Line 2: Hostname must be"),
+        ("Hostname=kiosk #1", "Line 2: Hostname must be"),
+        ("DeviceID=Kiosk #1", "Line 2: DeviceID must be"),
         ("Timezone=../secret", "Line 2: Timezone must be"),
         ("Timezone=America", "Line 2: Timezone must be"),
         ("Timezone=zone.tab", "Line 2: Timezone must be"),
@@ -77,7 +102,7 @@ def test_a_mistake_is_named_but_not_quoted_and_the_rest_counts(read, line, mista
     [said] = found.mistakes
     assert said.startswith(mistake)
     assert "secret" not in said
-    assert (found.ssh_keys, found.network) == ([KEY], None)
+    assert (found.ssh_keys, found.networks) == ([KEY], [])
     assert found.rest == ["# SSHKey has been set.", *line.split("\n")]
 
 

@@ -19,11 +19,15 @@ def check_address(text: str) -> str:
     if text.lower() == DHCP:
         return DHCP
     try:
-        if "/" in text and "%" not in text:
-            return str(ipaddress.ip_interface(text.replace(" ", "")))
+        own = ipaddress.ip_interface(text.replace(" ", "")) if "/" in text and "%" not in text else None
     except ValueError:
-        pass
-    raise ValueError("an address with the length of its prefix, such as 192.168.1.50/24, or dhcp")
+        own = None
+    if own is None:
+        raise ValueError("an address with the length of its prefix, such as 192.168.1.50/24, or dhcp")
+    ends = own.network.network_address, own.network.broadcast_address
+    if own.version == 4 and own.network.prefixlen < 31 and own.ip in ends:
+        raise ValueError("the device's own, and neither the first nor the last of its network")
+    return str(own)
 
 
 def _host(text: str) -> str:

@@ -18,7 +18,7 @@ _FILE = re.compile(r"setup(\.txt)*", re.IGNORECASE)
 _NOT_TEXT = re.compile(r"setup(\.txt)*\.(rtf|docx?|odt|pages)", re.IGNORECASE)
 _ERRORS = "setup-errors.txt"
 _IMAGER_NOTES = "imager-notes.txt"
-_IMAGER_HEADING = "These settings of Raspberry Pi Imager have no effect. All others have been set."
+_IMAGER_HEADING = "These settings for Raspberry Pi OS have no effect here. All others have been set."
 _ZONES = "usr/share/zoneinfo"
 _LARGEST = 64 * 1024
 _HEADING = (
@@ -34,6 +34,16 @@ def set_up_if_allowed(boot: ThisBoot) -> None:
                 set_up(boot, boot.root)
             finally:
                 run("hostname", "--file", boot.root / "etc/hostname")
+        else:
+            report_ignored(boot)
+
+
+def report_ignored(boot: ThisBoot) -> None:
+    names = Fat(boot.partitions / "firmware", "firmware").names("")
+    if left := [name for name in names if _FILE.fullmatch(name) or imager.is_known(name)]:
+        text = f"SetupFile=no, so the firmware partition still has {', '.join(left)}, with any password in it"
+        boot.warn("setup", text)
+        progress.warn(text)
 
 
 def set_up(boot: ThisBoot, root: Path) -> None:
@@ -44,8 +54,9 @@ def set_up(boot: ThisBoot, root: Path) -> None:
         )
     fat = Fat(boot.partitions / "firmware", "firmware")
     names = fat.names("")
-    if written := [name for name in names if name.lower() in imager.FILES]:
-        _from_imager(fat, written, boot, root)
+    country = imager.country(fat.read_optional("cmdline.txt") or b"")
+    if written := sorted(filter(imager.is_known, names)):
+        _from_imager(fat, written, boot, root, country=country)
     mistakes = [
         f"{name}: Save it as plain text, named setup.txt." for name in filter(_NOT_TEXT.fullmatch, names)
     ]
@@ -57,7 +68,7 @@ def set_up(boot: ThisBoot, root: Path) -> None:
         # Zeros are what a power cut leaves of a file that was being shredded.
         form = forms.read(b"" if data.startswith(bytes(4)) else data, root / _ZONES)
         mistakes += [f"{name}: {mistake}" for mistake in form.mistakes]
-        if _carry_out(form, boot, root) or not form.mistakes:
+        if _carry_out(form, boot, root, country=country) or not form.mistakes:
             rests[name] = _for_notepad(form.rest) if form.mistakes else b""
 
     report = _for_notepad([*_HEADING.split("\n"), *mistakes, ""]) if mistakes else b""
@@ -79,33 +90,30 @@ def _for_notepad(lines: list[str]) -> bytes:
     return "\r\n".join(lines).encode("utf-8-sig")
 
 
-def _from_imager(fat: Fat, names: list[str], boot: ThisBoot, root: Path) -> None:
+def _from_imager(fat: Fat, names: list[str], boot: ThisBoot, root: Path, *, country: str) -> None:
     """Its files go whatever they hold, since they have passwords, and nobody would correct them by hand."""
     contents = {name: fat.read(name, secret=True) for name in names}
     # Zeros are what a power cut leaves of a file that was being shredded.
-    found = [
-        item
-        for name, data in contents.items()
-        if not data.startswith(bytes(4))
-        for item in imager.read(name, data)
-    ]
-    form = forms.of([(name, value) for name, value in found if name], root / _ZONES)
-    _carry_out(form, boot, root)
-    notes = [*form.mistakes, *(f"Not applied: {what}." for name, what in found if not name)]
+    found = imager.read({name: data for name, data in contents.items() if not data.startswith(bytes(4))})
+    form = found.form(root / _ZONES)
+    _carry_out(form, boot, root, country=country)
+    notes = [*form.mistakes, *(f"Not applied: {what}." for what in found.unused)]
     fat.check()
     if notes:
         fat.create(_IMAGER_NOTES, _for_notepad([_IMAGER_HEADING, "", *notes, ""]))
         boot.warn(
             "imager",
-            text := f"not all of Imager's settings apply; see {_IMAGER_NOTES} on the firmware partition",
+            text := f"not all settings on the card apply; see {_IMAGER_NOTES} on the firmware partition",
         )
         progress.warn(text)
     for name in names:
         fat.shred(name)
 
 
-def _carry_out(form: Form, boot: ThisBoot, root: Path) -> bool:
-    """Returns whether it held anything to do."""
+def _carry_out(form: Form, boot: ThisBoot, root: Path, *, country: str) -> bool:
+    """Returns whether it held anything to do. `country` is for Wi-Fi that names none."""
+    if not any(network.country for network in form.networks):
+        form.networks = [network._replace(country=country) for network in form.networks]
     if form.hostname:
         durable.write(root / "etc/hostname", f"{form.hostname}\n".encode())
         if (provisioned := boot.state / HOSTNAME).exists():  # it would come back at the next boot

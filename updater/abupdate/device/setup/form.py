@@ -17,6 +17,7 @@ _WIFI = ("WifiName", "WifiPassword", "WifiCountry", "WifiHidden")
 _STATIC = ("Address", "Gateway", "DNS", "Interface")
 _NAMES = ("Hostname", "DeviceID", "SSHKey", "Timezone", *_WIFI, *_STATIC)
 SYNTAX = f"write Setting=value. The settings are {', '.join(_NAMES)}."
+_TYPE_AGAIN = "Type it again, and save the file as UTF-8."
 _KNOWN = {name.lower(): name for name in _NAMES}
 _KNOWN |= {"ssid": "WifiName", "wifissid": "WifiName", "country": "WifiCountry", "sshkeys": "SSHKey"}
 _KNOWN |= {"id": "DeviceID", "ip": "Address", "ipaddress": "Address", "router": "Gateway"}
@@ -29,33 +30,29 @@ class Form:
     device_id: str = ""
     timezone: str = ""
     ssh_keys: list[str] = field(default_factory=list)
-    network: wifi.Network | None = None
+    networks: list[wifi.Network] = field(default_factory=list)
     address: addresses.Address | None = None
     mistakes: list[str] = field(default_factory=list)
     rest: list[str] = field(default_factory=list)  # the lines, with those that were taken struck out
 
     @property
     def has_settings(self) -> bool:
-        return any((self.hostname, self.device_id, self.timezone, self.ssh_keys, self.network, self.address))
-
-
-def _plain(value: str) -> str:
-    return parsing.unquoted(re.sub(r"\s[#;].*", "", value).strip())
+        return any((self.hostname, self.device_id, self.timezone, self.ssh_keys, self.networks, self.address))
 
 
 def _hostname(value: str) -> str:
     label = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
-    if not re.fullmatch(rf"(?=.{{1,64}}$){label}(\.{label})*", name := _plain(value).lower()):
+    if not re.fullmatch(rf"(?=.{{1,64}}$){label}(\.{label})*", name := value.lower()):
         raise ValueError("up to 64 letters, digits and hyphens, such as kiosk-12")
     return name
 
 
 def _device_id(value: str) -> str:
-    return config.check_device_id(_plain(value) or " ")
+    return config.check_device_id(value or " ")
 
 
 def _ssh_key(value: str) -> str:
-    if match := _SSH_KEY.fullmatch(parsing.unquoted(value)):
+    if match := _SSH_KEY.fullmatch(value):
         try:
             blob = base64.b64decode(match[2])
             parts: list[bytes] = []
@@ -72,7 +69,7 @@ def _ssh_key(value: str) -> str:
 
 def _timezone(value: str, zones: Path) -> str:
     path = zones
-    for part in _plain(value).lower().replace(" ", "_").split("/"):
+    for part in value.lower().replace(" ", "_").split("/"):
         found = (child for child in path.iterdir() if child.name.lower() == part) if path.is_dir() else ()
         path = next(iter(found), path / "?")
     if (
@@ -88,6 +85,16 @@ def setting_named(text: str) -> str | None:
     return _KNOWN.get(re.sub(r"[\s_-]", "", text.lower()))
 
 
+def _as_meant(name: str | None, value: str) -> str:
+    """Without the quotes and the comment that a line of setup.txt may have."""
+    if name in (None, "WifiName", "WifiPassword"):
+        return value
+    if name != "SSHKey":
+        # Before a digit it is a number, as in Kiosk #1. Cutting that off would give every kiosk one name.
+        value = re.sub(r"\s[#;](?!\d).*", "", value).strip()
+    return parsing.unquoted(value)
+
+
 def _split(line: str) -> tuple[str | None, str]:
     if line.startswith(("ssh-", "ecdsa-", "sk-")) and " AAAA" in line[:50] and not re.match(r"\S*[=:]", line):
         return "SSHKey", line  # pasted without a name
@@ -101,7 +108,8 @@ def entries(lines: list[str]) -> Iterator[tuple[int, str | None, str]]:
     """The number, the setting and the value of each line that says something."""
     for number, line in enumerate(map(str.strip, lines), 1):
         if line and line[0] not in "#;" and not re.fullmatch(r"\[.*\]", line):
-            yield number, *_split(line)
+            name, value = _split(line)
+            yield number, name, _as_meant(name, value)
 
 
 def read(data: bytes, zones: Path) -> Form:
@@ -112,7 +120,7 @@ def read(data: bytes, zones: Path) -> Form:
 
 
 def of(settings: Iterable[tuple[str, str]], zones: Path) -> Form:
-    """For settings that come from elsewhere than a setup.txt."""
+    """For settings that come from elsewhere than a setup.txt. Their values are literal."""
     form, _ = _fill(((number, *pair) for number, pair in enumerate(settings)), zones)
     form.mistakes = [re.sub(r"^Line \d+: ", "", mistake) for mistake in form.mistakes]
     return form
@@ -127,21 +135,19 @@ def _fill(lines: Iterable[tuple[int, str | None, str]], zones: Path) -> tuple[Fo
         "Timezone": lambda value: _timezone(value, zones),
         "WifiName": wifi.check_name,
         "WifiPassword": wifi.check_password,
-        "WifiCountry": lambda value: wifi.check_country(_plain(value)),
-        "WifiHidden": lambda value: "yes" if parsing.boolean(_plain(value)) else "",
-        "Address": lambda value: addresses.check_address(_plain(value)),
-        "Gateway": lambda value: addresses.check_gateway(_plain(value)),
-        "DNS": lambda value: addresses.check_dns(_plain(value)),
-        "Interface": lambda value: addresses.check_interface(_plain(value)),
+        "WifiCountry": wifi.check_country,
+        "WifiHidden": lambda value: "yes" if parsing.boolean(value) else "",
+        "Address": addresses.check_address,
+        "Gateway": addresses.check_gateway,
+        "DNS": addresses.check_dns,
+        "Interface": addresses.check_interface,
     }
     form = Form()
     taken: dict[int, tuple[str, str]] = {}
     faulty: set[str] = set()
     for number, name, value in lines:
         if parsing.is_garbled(value):
-            form.mistakes.append(
-                f"Line {number}: this is not UTF-8. Type it again, and save the file as UTF-8."
-            )
+            form.mistakes.append(f"Line {number}: {name or 'this'} is not UTF-8. {_TYPE_AGAIN}")
             faulty.add(name or "")
             continue
         if not name:
@@ -159,9 +165,9 @@ def _fill(lines: Iterable[tuple[int, str | None, str]], zones: Path) -> tuple[Fo
     form.hostname, form.timezone = values.get("Hostname", ""), values.get("Timezone", "")
     form.device_id = values.get("DeviceID", "")
     form.ssh_keys = [value for name, value in taken.values() if name == "SSHKey"]
-    form.network = _network(values, faulty, form.mistakes)
+    form.networks = [network] if (network := _network(values, faulty, form.mistakes)) else []
     form.address = _address(values, faulty, form.mistakes)
-    left = (*(() if form.network else _WIFI), *(() if form.address else _STATIC))
+    left = (*(() if form.networks else _WIFI), *(() if form.address else _STATIC))
     return form, {number: name for number, (name, _) in taken.items() if name not in left}
 
 
@@ -177,6 +183,8 @@ def _address(values: dict[str, str], faulty: set[str], mistakes: list[str]) -> a
         mistakes.append("Address=dhcp takes no Gateway and no DNS.")
     elif found.gateway and not addresses.is_reachable(found):
         mistakes.append("Gateway must be in the network of Address.")
+    elif found.gateway == found.address.partition("/")[0]:
+        mistakes.append("Gateway must be the router's address, and not the device's own.")
     else:
         return found
     return None

@@ -17,8 +17,8 @@ def keep(form: Form, state: Path) -> None:
         file = state / SSH_KEYS
         keys = dict.fromkeys([*(file.read_text().splitlines() if file.exists() else []), *form.ssh_keys])
         durable.write(file, "\n".join([*keys, ""]).encode(), private=True)
-    if form.network:
-        durable.write(state / WIFI, wifi.configuration(form.network), private=True)
+    if form.networks:
+        durable.write(state / WIFI, wifi.configuration(*form.networks), private=True)
     if form.address:
         (file := state / _ADDRESS.format(form.address.interface)).parent.mkdir(0o700, exist_ok=True)
         set_address(form.address, file)

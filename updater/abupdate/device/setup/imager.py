@@ -1,109 +1,130 @@
-"""The files that Raspberry Pi Imager writes. They are read as data, and nothing in them is run."""
+"""The files that Raspberry Pi Imager writes, or that guides to Raspberry Pi OS have people write.
+
+They are read as data, and nothing in them is run.
+"""
 
 import re
 import shlex
 import tomllib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from typing import Any
 
 from abupdate import parsing
+from abupdate.device.setup import cloud_init, supplicant
+from abupdate.device.setup.found import KEYBOARD, PASSWORD, Found
+from abupdate.device.setup.wifi import Network
 
-# A setting of setup.txt with its value; or None, with what has been asked for in vain.
-Setting = tuple[str | None, str]
-
-_HELPER = re.compile(
-    r"""^\s*/usr/lib/raspberrypi-sys-mods/imager_custom ((?:'[^']*'|"[^"]*"|\\.|[^'"\\\n])*)""", re.M
+# Imager quotes values and never options, which tells a network named -h from the option -h.
+_CALL = re.compile(
+    r"^\s*/usr/lib/raspberrypi-sys-mods/imager_custom +(\w+)((?: +-[\w-]+)*)"
+    r"""((?:'[^']*'|"[^"]*"|\\.|[^'"\\\n])*)""",
+    re.M,
 )
-_PASSWORD = "a user and a password: only root can log in, with an SSH key"
-_KEYBOARD = "the keyboard layout"
 
 
-def _wifi(name: str, password: str, country: str, hidden: bool) -> Iterator[Setting]:
-    # The quotes keep the spaces and the quotes that belong to them.
-    yield from (("WifiName", f'"{name}"'), ("WifiPassword", password and f'"{password}"'))
-    yield from [("WifiCountry", country)] if country else []
-    yield from [("WifiHidden", "yes")] if hidden else []
-
-
-def _from_script(text: str) -> Iterator[Setting]:
+def _from_script(text: str, found: Found) -> None:
     """Imager calls a helper of Raspberry Pi OS for each setting."""
-    if not (calls := [shlex.split(call) for call in _HELPER.findall(text)]):
+    calls = _CALL.findall(text)
+    # For a name that is not UTF-8, it writes only what it would do without that helper.
+    direct = re.search(r"<<'WPAEOF'\n(.*?)\nWPAEOF", text, re.S)
+    if direct and all(action != "set_wlan" for action, _, _ in calls):
+        supplicant.read(direct[1], found)
+    elif not calls:
         raise ValueError("it is not one of Imager's")
-    for action, *words in calls:
-        options = []
-        while words and words[0] in ("-h", "--hidden", "-k", "--key-only", "-p", "--plain", "--pass-auth"):
-            options.append(words.pop(0))
+    for action, options, arguments in calls:
+        try:
+            words = shlex.split(arguments)
+        except ValueError:
+            found.unused.append(f"{action} in firstrun.sh, whose quotes do not match")
+            continue
         if action in ("set_hostname", "set_timezone"):
-            yield action.removeprefix("set_").capitalize(), words[0]
+            found.settings.append((action.removeprefix("set_").capitalize(), " ".join(words)))
         elif action == "enable_ssh":
-            yield from (("SSHKey", key) for word in words for key in word.splitlines() if key.strip())
+            for key in filter(str.strip, "\n".join(words).split("\n")):
+                found.add_key(key)
         elif action == "set_wlan":
-            name, password, country = [*words, "", ""][:3]
-            yield from _wifi(name, password, country, bool({"-h", "--hidden"} & set(options)))
+            name, password, country = [*words, "", "", ""][:3]
+            hidden = bool({"-h", "--hidden"} & set(options.split()))
+            found.networks.append(Network(name, password, country, hidden))
         else:
-            yield None, _KEYBOARD if action == "set_keymap" else "a further setting"
+            found.unused.append(KEYBOARD if action == "set_keymap" else "a further setting")
     if "userconf-pi/userconf" in text:
-        yield None, _PASSWORD
+        found.unused.append(PASSWORD)
 
 
-def _scalar(text: str) -> str:
-    """Of YAML. Imager escapes each byte of a name that is not printable."""
-    if (text := text.strip()).startswith("'"):
-        return text[1:-1].replace("''", "'")
-    if not text.startswith('"'):
-        return text
-    return text[1:-1].encode().decode("unicode_escape").encode("latin-1").decode()
+def _load_toml(text: str, found: Found) -> tuple[dict[str, Any], bool]:
+    """Leaves out the lines that are not TOML. Also returns whether there were none."""
+    lines, is_whole = f"{text}\n".split("\n"), True
+    while True:
+        try:
+            return tomllib.loads("\n".join(lines)), is_whole
+        except tomllib.TOMLDecodeError as error:
+            if not (place := re.search(r"\(at line (\d+)", str(error))) or not lines[int(place[1]) - 1]:
+                raise
+            lines[int(place[1]) - 1], is_whole = "", False
+            found.unused.append(f"line {place[1]} of the TOML file, which is not TOML")
 
 
-def _values(text: str, key: str) -> list[str]:
-    return [_scalar(value) for value in re.findall(rf"^[ -]*{key}: +(\S.*)", text, re.M)]
-
-
-def _from_user_data(text: str) -> Iterator[Setting]:
-    """cloud-init's YAML, in the few shapes that Imager gives it."""
-    for key in ("hostname", "timezone"):
-        yield from ((key.capitalize(), value) for value in _values(text, key)[:1])
-    for items in re.findall(
-        r"^[ -]*ssh_authorized_keys: *\n((?: *- +[\"']?(?:ssh|ecdsa|sk)-.*\n?)+)", text, re.M
-    ):
-        yield from (("SSHKey", _scalar(item.strip()[1:])) for item in items.splitlines())
-    for pattern, what in (("passwd", _PASSWORD), ("keyboard", _KEYBOARD), ("rpi", "buses: use config.txt")):
-        if re.search(rf"^ *{pattern}:", text, re.M):
-            yield None, what
-
-
-def _from_network_config(text: str) -> Iterator[Setting]:
-    if match := re.search(r"^ *access-points: *\n *(\S.*):\s*(?:\{\})?$", text, re.M):
-        password, country = ([*_values(text, key), ""][0] for key in ("password", "regulatory-domain"))
-        yield from _wifi(_scalar(match[1]), password, country, "true" in _values(text, "hidden"))
-    if re.search(r"^ *addresses:", text, re.M):
-        yield None, "a static address: put Address= into setup.txt"
-
-
-def _from_toml(text: str) -> Iterator[Setting]:
-    tables = tomllib.loads(text)
+def _from_toml(text: str, found: Found) -> None:
+    tables, is_whole = _load_toml(text, found)
+    if not (tables or is_whole):
+        raise ValueError("it is not TOML")
     system, locale, wlan = (tables.get(name, {}) for name in ("system", "locale", "wlan"))
     named = {"Hostname": system.get("hostname"), "Timezone": locale.get("timezone")}
-    yield from ((name, str(value)) for name, value in named.items() if value)
-    yield from (("SSHKey", str(key)) for key in tables.get("ssh", {}).get("authorized_keys", []))
+    found.settings += [(name, str(value)) for name, value in named.items() if value]
+    keys = tables.get("ssh", {}).get("authorized_keys", [])
+    for key in keys if isinstance(keys, list) else [keys]:
+        found.add_key(str(key))
+    found.unused += [PASSWORD] if "password" in tables.get("user", {}) else []
+    found.unused += [KEYBOARD] if "keymap" in locale else []
+    found.unused += ["buses: use config.txt"] if "interfaces" in tables else []
     if wlan.keys() & {"ssid", "ssid_hex"}:
-        name = wlan.get("ssid") or bytes.fromhex(wlan["ssid_hex"]).decode()
-        yield from _wifi(name, wlan.get("password", ""), wlan.get("country", ""), wlan.get("hidden") is True)
-    yield from [(None, _PASSWORD)] if "password" in tables.get("user", {}) else []
-    yield from [(None, _KEYBOARD)] if "keymap" in locale else []
+        name = wlan.get("ssid") or bytes.fromhex(wlan["ssid_hex"]).decode(errors="surrogateescape")
+        password, country = str(wlan.get("password", "")), str(wlan.get("country", ""))
+        if password or is_whole:
+            found.networks.append(Network(str(name), password, country, wlan.get("hidden") is True))
+        else:
+            found.unused.append("a Wi-Fi network whose password could not be read")
 
 
-_READERS: dict[str, Callable[[str], Iterator[Setting]]] = {
+def _from_userconf(_text: str, found: Found) -> None:
+    found.unused.append(PASSWORD)
+
+
+_READERS: dict[str, Callable[[str, Found], None]] = {
     "firstrun.sh": _from_script,
-    "user-data": _from_user_data,
-    "network-config": _from_network_config,
+    "user-data": cloud_init.read_user_data,
+    "network-config": cloud_init.read_network_config,
     "custom.toml": _from_toml,
     "rpi-preseed.toml": _from_toml,
+    "wpa_supplicant.conf": supplicant.read,
+    "userconf": _from_userconf,
 }
-FILES = tuple(_READERS)
 
 
-def read(name: str, data: bytes) -> list[Setting]:
-    try:
-        return list(dict.fromkeys(_READERS[name.lower()]("\n".join(parsing.all_lines_on_device(data)))))
-    except (ValueError, LookupError, TypeError, AttributeError):
-        return [(None, "the whole file, which is not as Imager writes it")]
+def _stem(name: str) -> str:
+    """Windows hides the .txt that Notepad adds."""
+    return re.sub(r"(\.txt)+$", "", name.lower())
+
+
+def is_known(name: str) -> bool:
+    return _stem(name) in _READERS
+
+
+def read(files: dict[str, bytes]) -> Found:
+    """`files` has the contents of known files, by their names."""
+    found = Found()
+    for name, data in files.items():
+        before = len(found.unused)
+        try:
+            _READERS[_stem(name)]("\n".join(parsing.all_lines_on_device(data)), found)
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            found.unused[before:] = [f"{name}, which is not as Imager writes it"]
+    found.unused = list(dict.fromkeys(found.unused))
+    return found
+
+
+def country(cmdline: bytes) -> str:
+    """Imager 1 names the Wi-Fi's country only in cmdline.txt."""
+    named = re.findall(rb"cfg80211\.ieee80211_regdom=([A-Za-z]{2})(?!\S)", cmdline)
+    return str(named[-1].decode().upper()) if named else ""

@@ -1,6 +1,6 @@
 """A wireless network, and wpa_supplicant's configuration for it.
 
-Nothing tells whether quotes or no-break spaces are part of a name or a password, so each reading is tried.
+Nothing tells whether quotes or stray spaces are part of a name or a password, so each reading is tried.
 """
 
 import hashlib
@@ -24,11 +24,13 @@ def _is_key(password: str) -> bool:
 
 def _readings(text: str) -> list[str]:
     bare = parsing.unquoted(text)
-    return list(dict.fromkeys([bare, bare.replace("\N{NO-BREAK SPACE}", " "), text]))
+    return list(dict.fromkeys([bare, bare.replace("\N{NO-BREAK SPACE}", " "), text, text.strip() or text]))
 
 
 def _names(text: str) -> list[bytes]:
-    return [name for name in map(str.encode, _readings(text)) if 0 < len(name) <= 32]
+    # A name is any bytes, and one that was given in hex need not be UTF-8.
+    names = (reading.encode(errors="surrogateescape") for reading in _readings(text))
+    return [name for name in names if 0 < len(name) <= 32]
 
 
 def _passwords(text: str) -> list[str]:
@@ -68,11 +70,12 @@ def _ways(name: bytes, password: str) -> list[list[str]]:
     return [wpa2] if _is_key(password) else [wpa2, wpa3]
 
 
-def configuration(network: Network) -> bytes:
+def configuration(*networks: Network) -> bytes:
     """What a person typed appears only in hex."""
     lines = ["ctrl_interface=/run/wpa_supplicant", "p2p_disabled=1", "sae_pwe=2"]
-    lines += [f"country={network.country}"] if network.country else []
-    for name, password in itertools.product(_names(network.name), _passwords(network.password)):
-        for way in _ways(name, password):
-            lines += ["network={", f"ssid={name.hex()}", f"scan_ssid={int(network.hidden)}", *way, "}"]
+    lines += [f"country={network.country}" for network in networks if network.country][:1]
+    for network in networks:
+        for name, password in itertools.product(_names(network.name), _passwords(network.password)):
+            for way in _ways(name, password):
+                lines += ["network={", f"ssid={name.hex()}", f"scan_ssid={int(network.hidden)}", *way, "}"]
     return "\n".join([*lines, ""]).encode()
