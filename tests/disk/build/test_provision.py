@@ -119,3 +119,27 @@ def test_a_mistake_changes_no_card_and_spends_no_row(flash, provision, sheet, ca
         assert cause in provision(card, *options, status=1)["error"]
     assert "knows no provisioning" in provision(cards(), "--id=x", status=1)["error"]
     assert provision(card, "--csv", sheet)["device_id"] == "pole-1"
+
+
+def test_a_card_does_not_take_one_device_s_secrets_to_another(flash, provision, sheet):
+    card = flash("a")
+    provision(card, "--id=pole-1", f"--file=token={sheet}")
+    assert provision(card, "--id=pole-1", "--hostname=gate")["device_id"] == "pole-1"
+    assert "is pole-1 already" in provision(card, "--id=pole-2", status=1)["error"]
+    assert "the sheet names the device" in provision(card, "--id=pole-2", "--csv", sheet, status=1)["error"]
+
+
+def test_the_image_for_all_cards_gets_no_secret(flash, provision, tmp_path):
+    image = flash("app_1.img")
+    put(tmp_path, "app_1.img.bmap", "")
+    before = image.path.stat().st_mtime_ns
+    assert "the image for all cards" in provision(image, "--id=pole-1", status=1)["error"]
+    assert image.path.stat().st_mtime_ns == before
+
+
+def test_a_sheet_that_was_saved_under_another_name_gives_no_row_twice(flash, provision, sheet):
+    provision(flash("a"), "--csv", sheet)
+    copy, second = shutil.copy(sheet, sheet.with_name("new.csv")), flash("b")
+    assert "pole-1 has been given" in provision(second, "--csv", copy, status=1)["error"]
+    shutil.copy(f"{sheet}.provisioned", f"{copy}.provisioned")
+    assert provision(second, "--csv", copy)["device_id"] == "pole-2"

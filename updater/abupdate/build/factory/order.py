@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from abupdate.device.setup import form as forms
+from abupdate.device.setup.address import DHCP
 from abupdate.device.setup.form import Form
 from abupdate.errors import Code, Error
 
@@ -32,12 +33,13 @@ class Secret(NamedTuple):
 
 @dataclass(frozen=True)
 class Order:
+    place: str  # for messages
     form: Form
     secrets: list[Secret]
 
     @classmethod
     def of(cls, settings: Iterable[tuple[str, str]], secrets: list[Secret], place: str) -> "Order":
-        """Of two values for a setting the later counts, but SSH keys add up. `place` is for messages."""
+        """Of two values for a setting the later counts, but SSH keys add up."""
         pairs = list(settings)
         if any(name == "Timezone" for name, _ in pairs):
             hint = "Set Timezone= in the project's mkosi.conf, or in a setup.txt on the card."
@@ -48,4 +50,20 @@ class Order:
             raise Error(
                 f"{place}: {form.mistakes[0]}", hint="No card has been changed.", code=Code.INVALID_ARGUMENT
             )
-        return cls(form, list({secret.path: secret for secret in secrets}.values()))
+        return cls(place, form, list({secret.path: secret for secret in secrets}.values()))
+
+
+def check_distinct(orders: Iterable[Order]) -> None:
+    """Two devices with one name or one address would take each other's traffic."""
+    first: dict[tuple[str, str], Order] = {}
+    for order in orders:
+        static = order.form.address.address if order.form.address else DHCP
+        # Without the prefix, which is the number that a spreadsheet counts up when a cell is dragged down.
+        own = {"Hostname": order.form.hostname, "Address": "" if static == DHCP else static.partition("/")[0]}
+        for name, value in own.items():
+            if value and (earlier := first.setdefault((name, value), order)) is not order:
+                raise Error(
+                    f"{order.place}: it has the {name} of {earlier.place}",
+                    hint="Each row needs one of its own. Devices on separate networks can have a sheet each.",
+                    code=Code.INVALID_ARGUMENT,
+                )

@@ -1,23 +1,26 @@
-"""A CSV file with a row for each card, and the ledger of which card has had which row."""
+"""A CSV file with a row for each card. Its cells are literal: none has a comment."""
 
 import csv
-import fcntl
 import io
-import json
-import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 from abupdate import parsing
 from abupdate.build.factory.order import Secret
 from abupdate.device.setup import form as forms
-from abupdate.errors import Code, Error
-from abupdate.host import caller
+from abupdate.errors import Code, Error, explain
 
 _COLUMNS = "The first row holds titles: a setting of setup.txt, file:PATH:OWNER, text:PATH:OWNER or #NOTE."
+_OPEN = "none"  # too short to be a password
+# Spreadsheets write the sign, so an ID in hex such as 12e45 is none of these.
+_ROUNDED = re.compile(r"[-+]?\d+([.,]\d+)?e\+\d+|[-+]?\d[.,]\d+e-\d+", re.I)
+_FAILED_FORMULA = re.compile(
+    # In every language most end in ! or ?, as #REF! and #ЗНАЧ! do. The rest are ways of writing #N/A.
+    r"#(?:[^\W\d_a-z]|[¡¿/_. ])+(?:/0)?[!?]|#(?:N/[AD]|N/B|NV|\u041d/\u0414|PUUTTUU|SAKNAS|I/T|YOK|GETTING_DATA)"
+    r"|#{3,}|Err:\d{3}"
+)
 
 
 class Row(NamedTuple):
@@ -31,9 +34,12 @@ class Row(NamedTuple):
         return dict(self.settings)["DeviceID"]
 
     def secrets(self) -> list[Secret]:
-        contents = {place: text.encode() for place, text in self.texts.items()}
-        contents |= {place: path.read_bytes() for place, path in self.files.items()}
-        return [Secret.at(place, data) for place, data in contents.items()]
+        try:
+            found = [Secret.at(place, text.encode()) for place, text in self.texts.items()]
+            return found + [Secret.at(place, path.read_bytes()) for place, path in self.files.items()]
+        except OSError as error:
+            hint = "Name the file from the sheet's folder, with / between folders."
+            raise Error(f"{self.place}: {explain(error)}", hint=hint, code=explain(error).code) from None
 
 
 def _refusal(place: str, problem: str, hint: str) -> Error:
@@ -47,13 +53,23 @@ def _cells(path: Path) -> Iterator[tuple[int, list[str]]]:
     lines = parsing.all_lines(data, path)
     # Excel separates by what the locale has, and may say so in a first line.
     named = lines.pop(0)[4] if re.fullmatch(r"sep=.", lines[0]) else ""
-    delimiter = named or max(",;\t", key=next((line for line in lines if line.strip()), "").count)
+    titles = next((line for line in lines if line.strip()), "")
+    delimiter = named or max(",;\t", key=titles.count)
+    # A space after the delimiter belongs to the cell, unless the titles show that it is the sheet's style.
+    reader = csv.reader(
+        io.StringIO("\n".join(lines)),
+        delimiter=delimiter,
+        skipinitialspace=f"{delimiter} " in titles,
+        strict=True,
+    )
+    rows: list[list[str]] = []
     try:
-        rows = list(
-            csv.reader(io.StringIO("\n".join(lines)), delimiter=delimiter, skipinitialspace=True, strict=True)
-        )
+        for row in reader:
+            rows.append(row)  # one by one, so that a failure has its row
     except csv.Error as error:
-        raise _refusal(str(path), f"it cannot be read as CSV: {error}", "Check its quotes.") from None
+        raise _refusal(
+            f"{path}, row {len(rows) + 1}", f"it cannot be read as CSV: {error}", "Check its quotes."
+        ) from None
     return ((number, row) for number, row in enumerate(rows, 1) if any(map(str.strip, row)))
 
 
@@ -69,6 +85,19 @@ def _column(path: Path, number: int, title: str) -> tuple[str, str]:
     raise _refusal(str(path), f"the title of column {number} is unknown", _COLUMNS)
 
 
+def _check_cell(place: str, kind: str, name: str, cell: str) -> None:
+    if _ROUNDED.fullmatch(cell.strip()):
+        hint = "Format the column as text, and enter its values again."
+        raise _refusal(place, f"a spreadsheet has rounded the number in {name}", hint)
+    if _FAILED_FORMULA.fullmatch(cell.strip()):
+        raise _refusal(place, f"{name} holds a spreadsheet's error", "Correct the cell's formula.")
+    if kind in ("file", "text") and not cell.strip():
+        raise _refusal(place, f"there is nothing for {name}", "Fill the cell in.")
+    if kind == "text" and cell != cell.strip() and "\n" not in cell.strip():
+        hint = "Remove it. If it belongs to the secret, use a file: column."
+        raise _refusal(place, f"the text for {name} starts or ends with a space or a line break", hint)
+
+
 def _row(path: Path, number: int, columns: list[tuple[str, str]], cells: list[str]) -> Row:
     row = Row(f"{path}, row {number}", [], {}, {})
     for at, cell in enumerate([*cells, *[""] * (len(columns) - len(cells))]):
@@ -77,22 +106,20 @@ def _row(path: Path, number: int, columns: list[tuple[str, str]], cells: list[st
             raise _refusal(
                 row.place, f"column {at + 1} has no title", "Put a cell that has a comma in quotes."
             )
-        if kind != "note" and re.fullmatch(r"\d[.,]\d+E\+\d+", cell.strip()):
-            raise _refusal(
-                row.place, f"a spreadsheet has rounded the number in {name}", "Format the column as text."
-            )
-        if kind in ("file", "text") and not cell.strip():
-            raise _refusal(row.place, f"there is nothing for {name}", "Fill the cell in.")
+        if kind != "note":
+            _check_cell(row.place, kind, name, cell)
         if kind == "text":
-            row.texts[name] = cell.strip()
+            row.texts[name] = cell
         elif kind == "file":
             row.files[name] = path.parent / cell.strip()
+        elif kind == "setting" and name == "WifiPassword" and cell.strip().lower() == _OPEN:
+            row.settings.append((name, ""))
         elif kind == "setting" and cell.strip():
-            row.settings.append((name, cell.strip()))
+            row.settings.append((name, cell if name in ("WifiName", "WifiPassword") else cell.strip()))
     if "DeviceID" not in (given := dict(row.settings)):
         raise _refusal(row.place, "it has no DeviceID", "Each row needs one of its own.")
     if "WifiName" in given and "WifiPassword" not in given and ("setting", "WifiPassword") in columns:
-        row.settings.append(("WifiPassword", ""))  # an open network
+        raise _refusal(row.place, "it has no WifiPassword", f"For an open network, write {_OPEN}.")
     return row
 
 
@@ -100,9 +127,10 @@ def read(path: Path) -> dict[str, Row]:
     """By their device IDs."""
     cells = _cells(path)
     columns = [_column(path, at, title) for at, title in enumerate(next(cells, (0, list[str]()))[1], 1)]
-    named = [column for column in columns if column[0] != "note" and column[1] != "SSHKey"]
-    if twice := next((column for column in named if named.count(column) > 1), None):
-        raise _refusal(str(path), f"two columns have {twice[1]}", "Remove one.")
+    named = [name for kind, name in columns if kind == "setting" and name != "SSHKey"]
+    named += [f"/{Secret.at(place, b'').path}" for kind, place in columns if kind in ("file", "text")]
+    if twice := next((name for name in named if named.count(name) > 1), None):
+        raise _refusal(str(path), f"two columns have {twice.removeprefix('/')}", "Remove one.")
     if columns and ("setting", "DeviceID") not in columns:
         raise _refusal(str(path), "no column has the title DeviceID", _COLUMNS)
     rows: dict[str, Row] = {}
@@ -114,35 +142,3 @@ def read(path: Path) -> dict[str, Row]:
     if not rows:
         raise _refusal(str(path), "it has no row for a card", _COLUMNS)
     return rows
-
-
-class Ledger:
-    """One line of JSON for each card, which no spreadsheet is likely to save over."""
-
-    def __init__(self, path: Path, file: BinaryIO) -> None:
-        self.path, self._file = path, file
-        try:
-            self.records: list[dict[str, str]] = [
-                json.loads(line) for line in parsing.all_lines(file.read(), path) if line.strip()
-            ]
-            self.cards = {record["device_id"]: record["card"] for record in self.records}
-        except (ValueError, KeyError, TypeError):
-            raise _refusal(str(path), "a line is damaged", "Mend it, or delete it to free its row.") from None
-
-    def add(self, record: dict[str, str]) -> None:
-        self._file.seek(0)
-        start = b"" if self._file.read()[-1:] in b"\n" else b"\n"
-        self._file.write(start + json.dumps(record).encode() + b"\n")
-        self._file.flush()
-        os.fsync(self._file.fileno())
-
-
-@contextmanager
-def ledger_of(sheet: Path) -> Iterator[Ledger]:
-    """Stations that share the sheet take turns."""
-    path = sheet.resolve().with_name(f"{sheet.resolve().name}.provisioned")
-    with path.open("a+b") as file:
-        caller.give(path)
-        fcntl.flock(file, fcntl.LOCK_EX)
-        file.seek(0)
-        yield Ledger(path, file)
