@@ -60,6 +60,12 @@ def test_on_a_device_a_bad_byte_costs_only_its_line():
     assert [note[:33] for note in ignored] == ["/etc/f, line 3: this is not UTF-8"]
 
 
+@pytest.mark.parametrize("line", ["Channel=\u201c{}\u201d # ours", "channel\u00a0=\u00a0{}\u00a0"])
+def test_a_device_keeps_a_channel_that_an_earlier_release_read_in_a_code_page(line):
+    url = "https://example.com/stable"
+    assert config.parse("f", line.format(url).encode("cp1252"), Config(), []) == Config(channel=url)
+
+
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 def test_a_device_keeps_the_settings_that_an_earlier_release_read(encoding):
     data = TEXT.replace("\n", "\r\n").encode(encoding)

@@ -155,13 +155,22 @@ def _apply(config: Config, name: str, number: int, line: str) -> Config:
         raise mistake(f"{key} cannot be {shown}", f"It must be {error}.") from None
 
 
+def _server_kept(line: str) -> str:
+    """Earlier releases read curly quotes and no-break spaces in Windows-1252, and no URL ends in those.
+
+    No update could bring this line back, so the bad bytes around its value do not cost it.
+    """
+    match = re.fullmatch(r"(?i)[\s\ufffd]*(Channel|HawkBit)[\s\ufffd]*=[\s\ufffd]*([!-~]+)[\s\ufffd]*", line)
+    return f"{match[1]}={match[2]}" if match else line
+
+
 def parse(name: str, data: bytes, config: Config, ignored: list[str] | None = None) -> Config:
     """`config`, with what the file `name` sets. With `ignored`, a bad line is noted there and left out."""
     for number, line in parsing.lines(data, name) if ignored is None else parsing.stored_lines(data):
         if line.lower().replace(" ", "") == "[update]":
             continue
         try:
-            config = _apply(config, name, number, line)
+            config = _apply(config, name, number, _server_kept(line))
         except Error as error:
             if ignored is None:
                 raise

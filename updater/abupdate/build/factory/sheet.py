@@ -18,7 +18,8 @@ _OPEN = "none"  # too short to be a password
 _ROUNDED = re.compile(r"[-+]?\d+([.,]\d+)?e\+\d+|[-+]?\d[.,]\d+e-\d+", re.I)
 _FAILED_FORMULA = re.compile(
     # In every language most end in ! or ?, as #REF! and #ЗНАЧ! do. The rest are ways of writing #N/A.
-    r"#(?:[^\W\d_a-z]|[¡¿/_. ])+(?:/0)?[!?]|#(?:N/[AD]|N/B|NV|\u041d/\u0414|PUUTTUU|SAKNAS|I/T|YOK|GETTING_DATA)"
+    r"#(?:[^\W\d_a-z]|[¡¿/_. ])+(?:/0)?[!?]"
+    r"|#(?:N/[AD]|N/B|NV|\u041d/\u0414|PUUTTUU|SAKNAS|I/T|YOK|GETTING_DATA)"
     r"|#{3,}|Err:\d{3}"
 )
 
