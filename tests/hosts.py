@@ -1,6 +1,8 @@
-"""A real S3 server and a real sshd. The client is Debian's rclone, the oldest in use."""
+"""A real S3 server and a real sshd. A client has Debian's rclone, the oldest in use."""
 
 import os
+import shlex
+import shutil
 import subprocess
 from contextlib import contextmanager
 
@@ -19,7 +21,9 @@ def _client(work):
     own = {
         name: text for name, text in os.environ.items() if not name.startswith(("AWS_", "RCLONE_", "SSH_"))
     }
-    return {**own, "PATH": f"{programs}:{os.environ['PATH']}", "RCLONE_CONFIG": os.devnull}
+    # No client may find this machine's logins, or ask a cloud's metadata service for one.
+    own |= dict.fromkeys(("RCLONE_CONFIG", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"), os.devnull)
+    return {**own, "PATH": f"{programs}:{os.environ['PATH']}", "AWS_EC2_METADATA_DISABLED": "true"}
 
 
 @contextmanager
@@ -36,27 +40,27 @@ def s3(work, *, login=True):
     ]
     options += [f"--auth-key=maker,{SECRET}"] if login else []
     with listening([conda_forge.program("rclone"), "serve", "s3", *options, bucket.parent], port):
-        variables = {
-            "AWS_ACCESS_KEY_ID": "maker",
-            "AWS_SECRET_ACCESS_KEY": SECRET,
-            "AWS_EC2_METADATA_DISABLED": "true",
-        }
+        variables = {"AWS_ACCESS_KEY_ID": "maker", "AWS_SECRET_ACCESS_KEY": SECRET}
         yield bucket, {**_client(work), **variables, "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}"}
 
 
 @contextmanager
 def sshd(work):
-    """Gives the start of a URL, and a client's environment."""
+    """Gives the start of a URL, and a client's environment, in which work/ssh_config is ssh's only one."""
     environment, port = _client(work), free_port()
     for name in ("host", "user"):
         subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", work / name], check=True)
     known = put(work, "known_hosts", f"[127.0.0.1]:{port} {(work / 'host.pub').read_text()}")
     lines = [f"ListenAddress 127.0.0.1:{port}", f"HostKey {work}/host", f"AuthorizedKeysFile {work}/user.pub"]
     lines += ["StrictModes no", "PidFile none", "UsePAM yes", "Subsystem sftp internal-sftp"]
-    start = 'mount -t tmpfs tmpfs /run && mkdir /run/sshd && exec /usr/sbin/sshd -D -f "$0"'
+    lines += ["PerSourcePenalties no"]
+    start = 'mount -t tmpfs tmpfs /run && mkdir /run/sshd && exec /usr/sbin/sshd -D -f "$0" -E "$1"'
     command = tools.tree_of(containers.PACKAGES).command(
-        "sh", "-c", start, put(work, "config", "\n".join(lines))
+        "sh", "-c", start, put(work, "config", "\n".join(lines)), work / "log"
     )
+    # ssh takes no variable for its configuration, not even HOME.
+    config = put(work, "ssh_config", f"UserKnownHostsFile {known}\nIdentityFile {work}/user\n")
+    ssh = shlex.join([shutil.which("ssh"), "-F", str(config)])
+    put(work, "bin/ssh", f'#!/bin/sh\nexec {ssh} "$@"\n', 0o755)
     with listening(command, port):
-        variables = {"RCLONE_SFTP_KNOWN_HOSTS_FILE": str(known), "RCLONE_SFTP_KEY_FILE": str(work / "user")}
-        yield f"ssh://root@127.0.0.1:{port}", environment | variables
+        yield f"ssh://root@127.0.0.1:{port}", environment

@@ -5,6 +5,7 @@ import subprocess
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from typing import IO
 
 from abupdate import log
 from abupdate.errors import Code, Error
@@ -23,11 +24,13 @@ _PACKAGES = {
     "sfdisk": "fdisk",
     "bmaptool": "bmaptool",
     "rclone": "rclone",
-    **dict.fromkeys(["ssh", "sftp"], "openssh-client"),
+    "ssh": "openssh-client",
     **dict.fromkeys(["mcopy", "mdel", "mdir", "mmd", "mshowfat", "mtype"], "mtools"),
 }
 # How long a killed program may take to go. One that is stuck in the kernel never does.
 _GRACE = 30
+# How long a program may take to end by itself.
+_FAREWELL = 2
 _time_limit: ContextVar[float | None] = ContextVar("time_limit", default=None)
 
 
@@ -48,6 +51,11 @@ def _end(program: subprocess.Popen[bytes]) -> None:
     for pipe in filter(None, (program.stdin, program.stdout, program.stderr)):
         with suppress(BrokenPipeError):
             pipe.close()
+
+
+def _missing(name: str) -> Error:
+    hint = f"Install the package {_PACKAGES[name]}." if name in _PACKAGES else "Install it."
+    return Error(f"the program {name} is missing", hint=hint, code=Code.MISSING_DEPENDENCY)
 
 
 def failure(name: str, status: int, printed: bytes) -> Error:
@@ -82,8 +90,7 @@ def run(
             env={**BASE_ENVIRONMENT, **(environment or {})},
         )
     except FileNotFoundError:
-        hint = f"Install the package {_PACKAGES[name]}." if name in _PACKAGES else "Install it."
-        raise Error(f"the program {name} is missing", hint=hint, code=Code.MISSING_DEPENDENCY) from None
+        raise _missing(name) from None
     try:
         printed = program.communicate(stdin, timeout)
     except subprocess.TimeoutExpired:
@@ -112,6 +119,26 @@ def background(*command: Argument) -> Iterator[subprocess.Popen[bytes]]:
             with suppress(subprocess.TimeoutExpired):
                 printed, _ = program.communicate(timeout=_GRACE)
                 log.program_output(program.returncode, printed)
+        _end(program)
+
+
+@contextmanager
+def connected(*command: Argument, errors: IO[bytes]) -> Iterator[subprocess.Popen[bytes]]:
+    """Runs a program in the user's environment, for the block to talk to. It is to end with its input."""
+    log.program(command)
+    try:
+        program = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors, env=os.environ
+        )
+    except FileNotFoundError:
+        raise _missing(os.fspath(command[0])) from None
+    try:
+        yield program
+    finally:
+        assert program.stdin
+        with suppress(BrokenPipeError, subprocess.TimeoutExpired):
+            program.stdin.close()
+            program.wait(_FAREWELL)
         _end(program)
 
 

@@ -6,12 +6,15 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 
 from abupdate import log, progress
+from abupdate.build.publishing import aws, location, rclone
 from abupdate.build.publishing.folder import Folder
-from abupdate.build.publishing.rclone import Rclone, Stored
+from abupdate.build.publishing.s3 import S3
+from abupdate.build.publishing.server import Server, Stored
+from abupdate.build.publishing.sftp import Sftp
 from abupdate.errors import Code, Error
 from abupdate.release import channel
 
@@ -27,7 +30,7 @@ class Lease:
     Each job uploads a file of its own, and then lists the folder. It holds the lock if it sees no other's.
     """
 
-    def __init__(self, server: Rclone, work: Path) -> None:
+    def __init__(self, server: Server, work: Path) -> None:
         self._server, self._name, self._file = server, f"{_LOCK}{uuid.uuid4().hex}", work / "lock"
         self._file.write_text("abupdate publish is running\n")
         self._renewed, self._lapsed = time.monotonic(), False
@@ -89,11 +92,23 @@ class Lease:
                 self._server.delete(self._name)
 
 
+def server_at(url: str) -> Server:
+    place = location.parse(url)
+    if place.scheme == "ssh":
+        return Sftp(place)
+    if place.scheme == "rclone":
+        return rclone.remote(place)
+    # rclone has AWS's own library, which knows its regions, its roles and its other ways to log in.
+    if (endpoint := aws.endpoint()) and (key := aws.key()):
+        return S3(place, endpoint, key)
+    return rclone.bucket(place, endpoint)
+
+
 class RemoteFolder(Folder):
     is_remote = True
 
-    def __init__(self, location: str) -> None:
-        self._server = Rclone(location)
+    def __init__(self, url: str) -> None:
+        self._server = server_at(url)
         self.name = self._server.name
         self._files: dict[str, Stored] = {}
         self._indexes: dict[str, bytes] = {}
@@ -101,7 +116,7 @@ class RemoteFolder(Folder):
     @contextmanager
     def opened(self, *, write: bool) -> Iterator[None]:
         # Bundles are too large for a /tmp in memory.
-        with tempfile.TemporaryDirectory(prefix="abupdate-", dir="/var/tmp") as work:
+        with tempfile.TemporaryDirectory(prefix="abupdate-", dir="/var/tmp") as work, closing(self._server):
             self._work, self.path = Path(work), Path(work, "folder")
             self.path.mkdir()
             self._lease = Lease(self._server, self._work)
