@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from functools import cache
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -65,10 +66,15 @@ def key(key_file):
     return keys.load_private(key_file)
 
 
-@pytest.fixture(scope="session", params=RELEASES)
-def released(request, tmp_path_factory):
-    """Each earlier release of abupdate."""
-    return check_out(request.param, tmp_path_factory.mktemp("released"))
+@pytest.fixture(scope="session")
+def checkout_of(tmp_path_factory):
+    return cache(lambda name: check_out(name, tmp_path_factory.mktemp("released")))
+
+
+@pytest.fixture(params=RELEASES)
+def released(request, checkout_of):
+    """Each earlier release of abupdate: devices and stored data are served for good."""
+    return checkout_of(request.param)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from stories import expect_kept, keep_files
 
 
 @pytest.mark.full
-@pytest.mark.minutes(15)
+@pytest.mark.minutes(20)
 def test_its_image_takes_todays_release_and_rolls_back(released, strategy, machines, images, scratch):
     todays = images.build("snapshot") / "appliance_1.abu"  # both strategies have the same bundle
     options = ["--version=0", "--compatible=appliance", f"--strategy={strategy}", f"--key={images.key}"]

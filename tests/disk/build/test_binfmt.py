@@ -9,13 +9,13 @@ from cards import enter_private_mounts
 
 
 @pytest.mark.skipif(platform.machine() == "aarch64", reason="nothing is emulated there")
-def test_builds_share_a_cache_with_each_other_and_with_the_first_release(tmp_path, monkeypatch):
+def test_builds_side_by_side_keep_their_own_entries(tmp_path, monkeypatch):
     tree = tools.ensure()
     monkeypatch.setenv("ABUPDATE_CACHE", str(tmp_path))
     enter_private_mounts()
-    registry = cache.folder("binfmt")
+    registry = cache.folder("observed")
     with ExitStack() as stack:
-        # A host that has not mounted the registry, while the first release builds.
+        # A host that has not mounted the registry, and a view of it for this test.
         for kind, path in (("tmpfs", "/proc/sys/fs/binfmt_misc"), ("binfmt_misc", registry)):
             run("mount", "-t", kind, kind, path)
             stack.callback(run, "umount", path)

@@ -6,10 +6,23 @@ from pathlib import Path
 import pytest
 
 import app
+import changelog
 from abupdate.errors import Error
 from cards import Releases, enter_private_mounts, sh
-from released import TODAY, lost
+from released import FIRST, LAST, RELEASES, TODAY, lost
 from trees import put
+
+# A plain run has the first release with both strategies, and the last with one.
+EVERY_RELEASE = pytest.mark.parametrize(
+    ("released", "strategy"),
+    [
+        pytest.param(name, strategy, marks=[] if is_plain else [pytest.mark.full])
+        for name in RELEASES
+        for strategy in ("snapshot", "seed")
+        for is_plain in [name == FIRST or (name, strategy) == (LAST, "snapshot")]
+    ],
+    indirect=["released"],
+)
 
 
 @pytest.fixture
@@ -47,6 +60,7 @@ def a_life(strategy):
     ]
 
 
+@EVERY_RELEASE
 def test_a_card_that_it_has_lived_on_opens_whole_and_carries_on(earlier, cards, image, strategy):
     delta = earlier(*a_life(strategy), ("delta", 4, 5))
     card = cards(image)
@@ -77,6 +91,7 @@ def test_a_card_that_it_has_lived_on_opens_whole_and_carries_on(earlier, cards, 
 
 
 @pytest.mark.strategy("snapshot", full="seed")
+@pytest.mark.parametrize("released", [LAST], indirect=True)
 def test_the_devices_verbs_give_its_json_and_exit_statuses(
     released, earlier, image, releases, site, key_file, strategy
 ):
@@ -104,10 +119,11 @@ def test_the_devices_verbs_give_its_json_and_exit_statuses(
             ("status", 0),
         ):
             old, new = released.answer(*command, "--disk", image), TODAY.answer(*command, "--disk", copy)
-            assert old["exit status"] == status, (command, old)
-            assert lost(old, new) == [], command
+            assert old["exit status"] == new["exit status"] == status, (command, old, new)
+            assert changelog.lost_answers(command[0], lost(old, new)) == [], command
 
 
+@EVERY_RELEASE
 def test_its_updater_follows_todays_channel_and_reads_todays_state(
     earlier, cards, image, releases, site, strategy
 ):

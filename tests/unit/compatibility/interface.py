@@ -1,4 +1,7 @@
-"""Prints what the abupdate on the path offers to programs, as JSON."""
+"""Prints what the abupdate on the path offers to programs, as JSON.
+
+A key that starts with a dot is only structure. Any other is a number, or a name that a program uses.
+"""
 
 import argparse
 import dis
@@ -14,34 +17,35 @@ from abupdate.vm import plugin, writelog
 
 
 def verb(parser):
-    found = {"options": {}, "positionals": {}, "verbs": {}, "required": []}
+    found = {".options": {}, ".positionals": {}, ".verbs": {}, ".required": {}}
     for action in parser._actions:
         if isinstance(action, argparse._SubParsersAction):
-            found["verbs"] = {name: verb(sub) for name, sub in action.choices.items()}
+            listed = [choice.dest for choice in action._choices_actions]  # the hidden verbs have no help
+            found[".verbs"] = {name: verb(action.choices[name]) for name in listed}
             continue
         about = {
-            "values": None if action.nargs == "?" and not action.option_strings else action.nargs,
-            "repeats": isinstance(action, argparse._AppendAction),
-            "choices": dict.fromkeys(action.choices or ()),
-            "default": str(action.default),
+            ".values": None if action.nargs == "?" and not action.option_strings else action.nargs,
+            ".repeats": isinstance(action, argparse._AppendAction),
+            ".choices": dict.fromkeys(action.choices or ()),
+            ".default": str(action.default),
         }
-        found["options"] |= dict.fromkeys(action.option_strings, about)
+        found[".options"] |= dict.fromkeys(action.option_strings, about)
         if not action.option_strings:
-            found["positionals"][len(found["positionals"])] = about
+            found[".positionals"][len(found[".positionals"])] = about
         if action.required and action.option_strings:
-            found["required"].append(action.option_strings)
+            found[".required"][action.option_strings[-1]] = None
     # As a set, so that a positional may become optional, and none may become required.
     needed = sum(action.required and not action.option_strings for action in parser._actions)
-    return found | {"enough positionals": dict.fromkeys(range(needed, 10))}
+    return found | {".enough positionals": dict.fromkeys(range(needed, 10))}
 
 
 def signature(function):
     """A further parameter is allowed, if it has a default and moves no other."""
     parameters = list(inspect.signature(function).parameters.values())
     return {
-        "required": [p.name for p in parameters if p.default is p.empty],
-        "defaults": {p.name: repr(p.default) for p in parameters if p.default is not p.empty},
-        "positions": {p.name: at for at, p in enumerate(parameters) if p.kind is not p.KEYWORD_ONLY},
+        ".required": [p.name for p in parameters if p.default is p.empty],
+        ".defaults": {p.name: repr(p.default) for p in parameters if p.default is not p.empty},
+        ".positions": {p.name: at for at, p in enumerate(parameters) if p.kind is not p.KEYWORD_ONLY},
     }
 
 
@@ -55,8 +59,8 @@ def member(value):
         found = {name: member(item) for name, item in own.items()}
         if inspect.isfunction(start := own.get("__init__")):
             stored = (i.argval for i in dis.get_instructions(start) if i.opname == "STORE_ATTR")
-            found["attributes"] = dict.fromkeys(name for name in stored if name[0] != "_")
-        return found | {"fields": dict(enumerate(getattr(value, "__annotations__", ())))}
+            found[".attributes"] = dict.fromkeys(name for name in stored if name[0] != "_")
+        return found | {".fields": dict(enumerate(getattr(value, "__annotations__", ())))}
     return value if isinstance(value, str) else None
 
 
@@ -69,20 +73,20 @@ def pytest_plugin():
     parser = pytest.Parser(_ispytest=True)
     plugin.pytest_addoption(parser)
     return {
-        "fixtures": dict.fromkeys(n for n, v in vars(plugin).items() if hasattr(v, "__wrapped__")),
-        "options": dict.fromkeys(name for option in parser._anonymous.options for name in option.names()),
-        "ini": dict.fromkeys(parser._ininames),
+        ".fixtures": dict.fromkeys(n for n, v in vars(plugin).items() if hasattr(v, "__wrapped__")),
+        ".options": dict.fromkeys(name for option in parser._anonymous.options for name in option.names()),
+        ".ini": dict.fromkeys(parser._ininames),
     }
 
 
 print(
     json.dumps(
         {
-            "command line": verb(make_parser()),
-            "settings": {name: default(field) for name, (field, _) in config._SETTINGS.items()},
-            "vm": {name: member(getattr(vm, name)) for name in vm.__all__},
-            "write log": signature(writelog.read),
-            "plugin": pytest_plugin(),
+            ".command line": verb(make_parser()),
+            ".settings": {name: default(field) for name, (field, _) in config._SETTINGS.items()},
+            ".vm": {name: member(getattr(vm, name)) for name in vm.__all__},
+            "writelog": {"read": signature(writelog.read)},
+            ".plugin": pytest_plugin(),
             "Error": member(errors.Error),
         }
     )

@@ -20,7 +20,7 @@ def arm64(tools: Tools, slot: str) -> Iterator[None]:
     with ExitStack() as stack:
         registry = Path("/proc/sys/fs/binfmt_misc")
         if not (registry / "register").exists():
-            registry = cache.folder(f"binfmt-{slot}")  # not in "binfmt", where earlier releases mount theirs
+            registry = cache.folder(f"binfmt-{slot}")  # its own, since each build unmounts it
             if not os.path.ismount(registry):
                 run("mount", "-t", "binfmt_misc", "binfmt_misc", registry)
             stack.callback(run, "umount", registry, check=False)
