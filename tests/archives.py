@@ -16,9 +16,19 @@ def _sums(path, name):
     return hashlib.sha256(data := path.read_bytes()).hexdigest(), len(data), name
 
 
-def write(folder, packages, *, suite="trixie", label="Debian", date=DATE, content="the same"):
+def write(
+    folder,
+    packages,
+    *,
+    suite="trixie",
+    label="Debian",
+    date=DATE,
+    content="the same",
+    valid_until=None,
+    component="main",
+):
     """Each package is NAME=VERSION, and has a source package of that name and version."""
-    indexes = {"main/binary-arm64/Packages": "", "main/source/Sources": ""}
+    indexes = {"binary-arm64/Packages": "", "source/Sources": ""}
     for name, version in (package.split("=") for package in packages):
         control = f"Package: {name}\nVersion: {version}\nArchitecture: all\nMaintainer: -\nDescription: -\n"
         work, stem = folder / ".work" / name, f"{name}_{version.rpartition(':')[2]}"
@@ -32,19 +42,20 @@ def write(folder, packages, *, suite="trixie", label="Debian", date=DATE, conten
             capture_output=True,
             env={"SOURCE_DATE_EPOCH": "1", "PATH": "/usr/bin"},
         )
-        indexes["main/binary-arm64/Packages"] += (
+        indexes["binary-arm64/Packages"] += (
             control + "SHA256: {}\nSize: {}\nFilename: pool/main/{}\n\n".format(*_sums(deb, deb.name))
         )
-        indexes["main/source/Sources"] += f"Package: {name}\nVersion: {version}\nDirectory: pool/main\n"
-        indexes["main/source/Sources"] += "Checksums-Sha256:\n {} {} {}\n\n".format(
-            *_sums(source, source.name)
-        )
+        indexes["source/Sources"] += f"Package: {name}\nVersion: {version}\nDirectory: pool/main\n"
+        indexes["source/Sources"] += "Checksums-Sha256:\n {} {} {}\n\n".format(*_sums(source, source.name))
     rows = (
-        " {} {} {}\n".format(*_sums(put(folder, f"dists/{suite}/{name}", text), name))
+        " {} {} {}\n".format(
+            *_sums(put(folder, f"dists/{suite}/{component}/{name}", text), f"{component}/{name}")
+        )
         for name, text in indexes.items()
     )
     fields = f"Origin: Debian\nLabel: {label}\nCodename: {suite}\nDate: {date}\n"
-    fields += "Components: main\nArchitectures: arm64\n"
+    fields += f"Components: {component}\nArchitectures: arm64\n"
+    fields += f"Valid-Until: {valid_until}\n" if valid_until else ""
     put(folder, f"dists/{suite}/Release", f"{fields}SHA256:\n{''.join(rows)}")
 
 

@@ -2,16 +2,18 @@
 
 import shutil
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 
 import archives
 from abupdate.build.compliance import outdated, sources
+from abupdate.build.image import layers, pi_firmware
 from abupdate.build.lock import Lock
 from abupdate.build.project import versions
 from abupdate.errors import Error
 from abupdate.host import archive as archive_module
-from abupdate.host import indexes, tools
+from abupdate.host import indexes, loaders, tools
 from abupdate.host.tools import Source
 from abupdate.release.bundle import open_bundle
 from trees import bundle_of, put
@@ -80,8 +82,85 @@ def test_newer_versions_are_listed_and_security_updates_marked(debian):
     )
 
 
+PAST, FUTURE = "Wed, 02 Dec 2026 08:00:00 UTC", "Fri, 01 Jan 2100 00:00:00 UTC"
+
+
+def write_security(tmp_path, valid_until):
+    options = {"suite": "trixie-security", "label": "Debian-Security", "valid_until": valid_until}
+    archives.write(tmp_path / "www/security", ["u-boot=1"], **options)
+
+
+def test_an_expired_index_does_not_say_what_is_newest(debian, tmp_path, capsys):
+    archive, lock = debian
+    write_security(tmp_path, PAST)
+    for choose in (lambda: outdated.check(archive, lock), lambda: loaders.source(archive, {}, refresh=True)):
+        with pytest.raises(Error, match="index of trixie-security expired on 2026-12-02") as raised:
+            choose()
+        assert raised.value.code == "stale-index"
+    assert list(loaders.source(archive, {})) == ["u-boot_1.dsc"]
+    assert "trixie-security expired on 2026-12-02" in capsys.readouterr().err
+    archive.copy_into(tmp_path / "debs", lock.all_files())
+
+    write_security(tmp_path, FUTURE)
+    assert outdated.check(archive, lock)[0]
+
+
+def test_apt_s_own_option_waives_the_expiry_of_that_archive_alone(debian, tmp_path):
+    archive, lock = debian
+    write_security(tmp_path, PAST)
+    main, security = archive.sources
+    waived = "[trusted=yes check-valid-until=no]"
+    archive.sources = [main._replace(options=waived), security]
+    with pytest.raises(Error, match="expired"):
+        outdated.check(archive, lock)
+    archive.sources = [main, security._replace(options=waived)]
+    assert outdated.check(archive, lock)[0]
+
+
+def test_no_firmware_is_refreshed_or_called_current_by_an_expired_index(debian, tmp_path, capsys):
+    archive, lock = debian
+
+    def offer(version, valid_until):
+        options = {"suite": "forky", "component": "non-free-firmware", "valid_until": valid_until}
+        archives.write(tmp_path / "www/debian", [f"raspi-firmware={version}"], **options)
+
+    offer(2, FUTURE)
+    locked = pi_firmware.choose(archive, {}, refresh=False)
+    offer(1, PAST)
+    assert pi_firmware.choose(archive, locked, refresh=True) == locked
+    assert "raspi-firmware stays as it is locked" in capsys.readouterr().err
+    with pytest.raises(Error, match="forky expired"):
+        pi_firmware.choose(archive, {}, refresh=True)
+    assert outdated.check(archive, lock.with_files(pi_firmware=locked))[1] == ["raspi-firmware"]
+    with pytest.raises(Error, match="forky expired"):
+        outdated.check(archive, Lock(base={"kept": "1"}).with_files(pi_firmware=locked))
+    offer(3, FUTURE)
+    assert list(pi_firmware.choose(archive, locked, refresh=True)) == ["raspi-firmware=3"]
+
+
+def test_mkosi_s_indexes_count_where_it_has_chosen_a_version(debian, tmp_path, capsys):
+    archive, lock = debian
+    write_security(tmp_path, PAST)
+    work = SimpleNamespace(archive=archive, folder=tmp_path / "build", packages=tmp_path / "packages")
+    with archive.indexes_of_any_age("deb", archive.sources) as lists:
+        shutil.copytree(lists, work.packages / "lib/apt/lists")
+    debs = lock.files("debs")
+    layers._check_expiry(work, debs, debs, refresh=False)
+    assert "expired" not in capsys.readouterr().err
+    layers._check_expiry(work, debs, {}, refresh=False)
+    assert "expired" in capsys.readouterr().err
+    stanza = f"Types: deb\nURIs: {archive.sources[1].uri}/\n"
+    own = put(work.folder, "sandbox-tree/0/tree/etc/apt/sources.list.d/own.sources", stanza)
+    own.write_text(f"{stanza}# Check-Valid-Until: no\n")
+    with pytest.raises(Error, match="expired"):
+        layers._check_expiry(work, debs, {}, refresh=True)
+    own.write_text(f"{stanza}# a snapshot\nCheck-Valid-Until: no\n")
+    layers._check_expiry(work, debs, {}, refresh=True)
+
+
 def test_the_sources_are_those_of_exactly_that_release(debian, tmp_path, key):
     archive, lock = debian
+    write_security(tmp_path, PAST)  # these versions are chosen already
     stanza = "Package: {}\nStatus: install ok installed\nVersion: {}\n"
     status = [
         stanza.format("dropped", "1:1.9") + "Built-Using: fixed (= 2)\n",

@@ -15,7 +15,7 @@ from typing import Any
 
 from abupdate import durable, log, progress
 from abupdate.errors import Code, Error
-from abupdate.host import cache, indexes, saved_trees, tools
+from abupdate.host import cache, expiry, indexes, saved_trees, tools
 from abupdate.host.indexes import File, Files
 from abupdate.host.tools import Source, Tools
 from abupdate.process import Argument, output, run
@@ -24,6 +24,7 @@ SERVICE = "ABUPDATE_SNAPSHOT_SERVICE"
 # In the folder that `abupdate vendor` fills.
 FILES, TREES = "debian", "tools"
 
+# The module `expiry` checks Valid-Until, where it counts.
 _APT = ("APT::Sandbox::User=root", "Acquire::Check-Valid-Until=false", "Acquire::Languages=none")
 
 
@@ -51,8 +52,15 @@ class Archive:
         return " ".join([*errors, "apt failed"][0].split()) if result.returncode else ""
 
     @contextmanager
-    def indexes(self, kind: str, sources: Iterable[Source]) -> Iterator[Path]:
-        """A folder with today's indexes of these archives. `kind` is deb or deb-src."""
+    def indexes(self, kind: str, sources: Sequence[Source], *, first_choice: bool = False) -> Iterator[Path]:
+        """A folder with these archives' indexes, to choose versions by. `kind` is deb or deb-src."""
+        with self.indexes_of_any_age(kind, sources) as lists:
+            expiry.check(lists, (source.line(kind) for source in sources), first_choice=first_choice)
+            yield lists
+
+    @contextmanager
+    def indexes_of_any_age(self, kind: str, sources: Iterable[Source]) -> Iterator[Path]:
+        """For looking up versions that are already chosen."""
         with tempfile.TemporaryDirectory(dir=cache.folder("inputs")) as work:
             (lists := Path(work, "lists")).joinpath("partial").mkdir(parents=True)
             Path(work, "sources.list").write_text("".join(f"{source.line(kind)}\n" for source in sources))

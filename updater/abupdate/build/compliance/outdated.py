@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from abupdate import progress
 from abupdate.build.image import pi_firmware
 from abupdate.build.lock import Lock
-from abupdate.host import indexes
+from abupdate.host import expiry, indexes
 from abupdate.host.archive import Archive
 from abupdate.host.indexes import File
 from abupdate.host.tools import SUITE, Source
@@ -59,7 +60,13 @@ def check(archive: Archive, lock: Lock) -> tuple[list[Newer], list[str]]:
     with archive.indexes("deb", sources_for(archive, lock)) as lists:
         newer, unknown = _compare(archive, locked, indexes.binaries(lists, locked))
     if firmware := dict(key.split("=", 1) for key in lock.pi_firmware):
-        with archive.indexes("deb", pi_firmware.sources(archive)) as lists:
-            more = _compare(archive, firmware, indexes.binaries(lists, firmware))
+        try:
+            with archive.indexes("deb", pi_firmware.sources(archive)) as lists:
+                more = _compare(archive, firmware, indexes.binaries(lists, firmware))
+        except expiry.Expired as error:
+            if not newer:
+                raise  # "up to date" would be a guess, while "outdated" holds either way
+            progress.warn(str(error))
+            more = [], list(firmware)
         newer, unknown = sorted(newer + more[0]), sorted(unknown + more[1])
     return newer, unknown

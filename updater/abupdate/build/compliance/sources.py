@@ -74,7 +74,7 @@ def _wanted(system: System, lock: Lock) -> dict[Wanted, File | None]:
 
 def _look_up(archive: Archive, sources: Iterable[Source], wanted: Iterable[Wanted]) -> dict[Wanted, Files]:
     asked = set(wanted)
-    with archive.indexes("deb-src", sources) as lists:
+    with archive.indexes_of_any_age("deb-src", sources) as lists:
         offers = indexes.sources(lists, {name for name, _ in asked})
         return {(name, version): files for name, version, files in offers if (name, version) in asked}
 

@@ -17,7 +17,7 @@ from abupdate.build.project import reads
 from abupdate.build.project.inputs import Inputs
 from abupdate.build.project.settings import Settings
 from abupdate.errors import Code, Error
-from abupdate.host import archive, cache, indexes
+from abupdate.host import archive, cache, expiry, indexes
 from abupdate.host.indexes import Files
 from abupdate.process import Argument, output, run
 from abupdate.tree import scan
@@ -79,6 +79,17 @@ def _sandbox(work: Workspace, name: str, sources: str, pins: Versions, locked: F
     return folder
 
 
+def _check_expiry(work: Workspace, debs: Files, locked: Files, *, refresh: bool) -> None:
+    """After mkosi's apt has installed `debs`. Its indexes count only if it has chosen a version."""
+    if debs.keys() - locked.keys():
+        ours = (source.line("deb") for source in work.archive.sources)
+        copies = (
+            path for path in work.folder.glob("sandbox-tree/**/*") if path.suffix in (".list", ".sources")
+        )
+        theirs = (path.read_text(errors="replace") for path in copies if path.is_file())
+        expiry.check(work.packages / "lib/apt/lists", (*ours, *theirs), first_choice=not refresh)
+
+
 def debs_of(folder: Path) -> Files:
     """What a base or a layer was made from."""
     return archive.load(folder / _DEBS)
@@ -127,12 +138,14 @@ def base(work: Workspace, settings: Settings, lock: Lock, firmware: Files, *, re
 
     if not (folder := cached()):
         with cache.locked("base"):  # whose holder may be making this very one
-            folder = cached() or _install_base(work, settings, lock, firmware, name)
+            folder = cached() or _install_base(work, settings, lock, firmware, name, refresh=refresh)
     _use(folder)
     return folder
 
 
-def _install_base(work: Workspace, settings: Settings, lock: Lock, firmware: Files, name: str) -> Path:
+def _install_base(
+    work: Workspace, settings: Settings, lock: Lock, firmware: Files, name: str, *, refresh: bool
+) -> Path:
     progress.say("Installing Debian; this takes minutes, and is cached")
     pins, locked = lock.base_pins(), lock.files("debs")
     draft = work.folder / "base"
@@ -154,6 +167,7 @@ def _install_base(work: Workspace, settings: Settings, lock: Lock, firmware: Fil
         work.mkosi([f"--directory={work.kit / _BASE}"], options)
     run("tar", "-xf", draft / "base.tar", "-C", draft, "./var/lib/dpkg/status")
     archive.save(draft / _DEBS, debs := pool.used(work.packages, scan.packages(draft), locked))
+    _check_expiry(work, debs, locked, refresh=refresh)
     folder = cache.folder("bases") / f"{name}-{cache.key(*sorted(file.sha256 for file in debs.values()))}"
     if not folder.exists():
         draft.rename(folder)
@@ -293,6 +307,8 @@ class Layer:
             }
             self._work.mkosi([*options, *self._inputs.source_options()], {**more, **ends})
         self.read, self.debs = reads.files(folder / _READS, self._inputs.originals), debs_of(folder)
+        if not cached:
+            _check_expiry(self._work, self.debs, self._locked, refresh=refresh)
         if moved := _moved(found := self._versions(folder), self._pins):
             raise Error(
                 f"the build did not get what {FILE} holds: {', '.join(moved[:3])}",

@@ -25,10 +25,9 @@ def recipe() -> list[Path]:
     return sorted(path for path in _HERE.iterdir() if path.is_file() and path.suffix != ".py")
 
 
-def _newest(archive: Archive) -> Files:
-    with archive.indexes(
-        "deb-src", (source._replace(components=("main",)) for source in archive.sources)
-    ) as lists:
+def _newest(archive: Archive, *, refresh: bool) -> Files:
+    sources = [source._replace(components=("main",)) for source in archive.sources]
+    with archive.indexes("deb-src", sources, first_choice=not refresh) as lists:
         found = {version: files for _, version, files in indexes.sources(lists, {"u-boot"})}
     if not found:
         raise Error("no archive has U-Boot's source", hint="Use a mirror with sources.", code=Code.NOT_FOUND)
@@ -37,7 +36,7 @@ def _newest(archive: Archive) -> Files:
 
 def source(archive: Archive, pinned: Files, *, refresh: bool = False) -> Files:
     """The files of Debian's source package of U-Boot."""
-    return archive.choose("u-boot", pinned, partial(_newest, archive), refresh=refresh)
+    return archive.choose("u-boot", pinned, partial(_newest, archive, refresh=refresh), refresh=refresh)
 
 
 def ensure(target: str, archive: Archive | None = None, files: Files | None = None) -> Path:
