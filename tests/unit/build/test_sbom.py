@@ -73,11 +73,13 @@ Source: util-linux (1:2.41-5-x-2)
 Version: 1:4.16
 """
 METADATA = "Metadata-Version: 2.4\nName: {}\nVersion: 1.0\n{}\n\nLicense: only a word in its description\n"
+FORMAT = "Format: https://www.debian.org/doc/packaging-manuals/copyright-format/1.0/\n\n"
 LAYER = "usr/lib/containers/storage/overlay/1/diff"
 FILES = {
     "var/lib/dpkg/status": KERNEL,
     "var/lib/dpkg/info/login.list": "/usr/lib/python3/dist-packages/debians-1.0.dist-info\n",
-    "usr/share/doc/util-linux/copyright": "Files: *\nLicense: GPL-2+ or Expat\n\nLicense: public-domain\n",
+    "usr/share/doc/util-linux/copyright": FORMAT
+    + "Files: *\nLicense: GPL-2+ or Expat\n\nLicense: public-domain\n",
     "usr/lib/python3/dist-packages/debians-1.0.dist-info/METADATA": METADATA.format(
         "debians", "License: MIT"
     ),
@@ -133,6 +135,38 @@ def test_no_link_leads_out_of_the_tree(tmp_path):
     assert [inventory.inside(own.parent, name) for name in ("up", "absolute", "loop")] == [own, None, None]
 
 
-def test_a_notice_of_free_form_names_the_common_licences():
-    notice = "See `/usr/share/common-licenses/LGPL-2.1', and /usr/share/common-licenses/Apache-2.0."
-    assert licences.named_in(notice) == ["Apache-2.0", "LGPL-2.1-only"]
+@pytest.mark.parametrize(
+    ("notice", "named"),
+    [
+        ("Version 3, or any later version. See `/usr/share/common-licenses/GPL-3'.", ["GPL-3"]),
+        (
+            "/usr/share/common-licenses/LGPL-2.1, /usr/share/common-licenses/Apache-2.0.",
+            ["Apache-2.0", "LGPL-2.1"],
+        ),
+        ("See /usr/share/common-licenses/Artistic.", ["Artistic"]),
+        ("Free text.\nLicense: GPL-2\n", ["GPL-2"]),
+        (FORMAT + "License: GPL-2 or LGPL-2.1+\n", ["GPL-2.0-only", "LGPL-2.1-or-later"]),
+        (FORMAT + "License: GPL-2\n\nLicense: GPL-2\n version 2, or any\n later version\n", ["GPL-2"]),
+        (FORMAT + "License: Artistic or GPL\n", ["Artistic", "GPL"]),
+    ],
+)
+def test_no_identifier_is_guessed_from_a_notice(notice, named):
+    assert licences.named_in(notice) == named
+
+
+@pytest.mark.parametrize(
+    ("name", "licence"),
+    [
+        ("GPL-3.0", {"name": "GPL-3.0"}),
+        ("LGPL-2.1", {"name": "LGPL-2.1"}),
+        ("Artistic", {"name": "Artistic"}),
+        ("GPL-3.0-only", {"id": "GPL-3.0-only"}),
+        ("GPL-2.0+", {"id": "GPL-2.0-or-later"}),
+    ],
+)
+def test_no_identifier_is_guessed_from_a_language_s_metadata(tmp_path, name, licence):
+    put(tmp_path, "opt/app-1.0.dist-info/METADATA", METADATA.format("app", f"License: {name}"))
+    document = json.loads(
+        sbom.describe(tmp_path, pack.describe(tmp_path, version="1", compatible="box"), "ab" * 32)
+    )
+    assert document["components"][-1]["licenses"] == [{"license": licence}]
