@@ -135,11 +135,40 @@ def test_the_unpacked_form_stays_as_it_is():
     assert zlib.crc32(old.read(0, 1 << 30)) == 0xC3D4AF7C
 
 
-def test_an_archive_too_large_for_a_device_s_memory_stays_packed(monkeypatch):
-    old, new = by_zlib()(text(1, 9000)), by_zlib()(edited(text(1, 9000)))
-    assert unpacking.unpack(old, new)
-    monkeypatch.setattr(unpacking, "MAX_STORED", len(new) // 2)
-    assert not unpacking.unpack(old, new)
+@pytest.mark.parametrize(("limit", "value"), [("MAX_STORED", 9000), ("MAX_PLAIN", 9000), ("MAX_STREAMS", 0)])
+def test_an_archive_beyond_a_limit_stays_packed(tmp_path, monkeypatch, limit, value):
+    old = put(tmp_path, "old.gz", by_zlib()(text(1, 9000)))
+    new = put(tmp_path, "new.gz", by_zlib()(edited(text(1, 9000))))
+    with old.open("rb") as before, new.open("rb") as after:
+        assert unpacking.unpack(before, after, tmp_path / "1", tmp_path / "2")
+        monkeypatch.setattr(unpacking, limit, value)
+        assert not unpacking.unpack(before, after, tmp_path / "3", tmp_path / "4")
+
+
+def test_members_are_found_across_the_parts_in_which_an_archive_is_read(share, monkeypatch):
+    monkeypatch.setattr(unpacking, "_PART", 3)
+    old, new = ({str(n): change(text(n, 3000)) for n in range(4)} for change in (bytes, edited))
+    assert share(zipped(old, 6), zipped(new, 6)) < 0.05
+
+
+# It prints the peak of the largest process, in KiB.
+MEASURED = """
+import resource, subprocess, sys
+subprocess.run([sys.executable, "-m", "abupdate", *sys.argv[1:]], stdout=sys.stderr, check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
+
+def test_memory_does_not_follow_what_an_archive_expands_to(tmp_path, key, key_file):
+    for name in ("1", "22"):
+        (tmp_path / name).mkdir()
+        with gzip.open(tmp_path / name / "zeros.gz", "wb", 6) as file:
+            file.writelines([name.encode(), *[bytes(1 << 20)] * 250])
+        bundle_of(tmp_path / name, tmp_path / f"{name}.abu", key, version=name)
+    command = ["delta", "1.abu", "22.abu", "-o", "d.abu", "--key", key_file]
+    assert int(TODAY.python("-c", MEASURED, *command, cwd=tmp_path).stdout) < 400 << 10
+    with open_bundle(str(tmp_path / "d.abu"), None) as delta:
+        assert delta.header.needs == ["patches-2"]
 
 
 @pytest.mark.parametrize(

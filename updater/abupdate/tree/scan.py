@@ -93,7 +93,7 @@ def _walk(root: bytes, base: bytes, known: Mapping[bytes, Entry]) -> Iterator[En
             and (first := first_names.setdefault((status.st_dev, status.st_ino), path)) != path
         ):
             entry = Entry(path, "hardlink", target=first)
-        yield _hashed(entry, full) if entry.type == "file" and not entry.sha256 else entry
+        yield entry
 
 
 def _is_untouched(status: os.stat_result, original: os.stat_result) -> bool:
@@ -104,7 +104,13 @@ def scan(tree: Path, *, base: Path = Path(), known: Iterable[Entry] = ()) -> lis
     """If `tree` is an overlay on `base`, which `known` describes, untouched files are not read."""
     if not tree.is_dir():
         raise Error(f"{tree} is not a folder", hint="Name the root of a directory tree.", code=Code.NOT_FOUND)
-    return list(listing.validated(_walk(bytes(tree), bytes(base), {entry.path: entry for entry in known})))
+    root = bytes(tree)
+    # The whole tree is held to the limits first, since hashing it may take minutes.
+    entries = list(listing.validated(_walk(root, bytes(base), {entry.path: entry for entry in known})))
+    for number, entry in enumerate(entries):
+        if entry.type == "file" and not entry.sha256:
+            entries[number] = _hashed(entry, os.path.join(root, entry.path))
+    return entries
 
 
 def _read_inside(tree: Path, name: str) -> bytes | None:

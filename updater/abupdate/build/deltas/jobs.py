@@ -48,7 +48,7 @@ def stretches(whole: Row, lacking: Collection[int]) -> Iterator[Row]:
     for is_lacking, group in groupby(range(whole.length), set(lacking).__contains__):
         run = list(group)
         if is_lacking:
-            yield from _cut(whole._replace(first=run[0], length=len(run)), min(longest, _LONGEST // 2))
+            yield from _cut(whole._replace(first=run[0], length=len(run)), min(longest, _LONGEST // 4))
 
 
 def _cut(row: Row, longest: int) -> Iterator[Row]:

@@ -17,6 +17,7 @@ from abupdate.delta.references import Indices
 Offer = tuple[int, int, int]  # a shift, and the start and end of where it matches
 
 _NONE = -(2**31)
+_PART = 1024**2
 # The prices of a literal byte, of one that differs, of one that differs as a neighbour does, and of a bound.
 _LITERAL, _DIFFERENT, _REPEATED, _BOUND = 4, 10, 2, 36
 
@@ -113,16 +114,35 @@ class _Matcher:
 
 def _best_stretch(savings: NDArray[np.int8], start: int, end: int) -> tuple[int, int, int]:
     """The sum, start and end of the shortest stretch that saves most and overlaps the one given."""
-    sums = np.zeros(len(savings) + 1, np.int32)
-    np.cumsum(savings, dtype=np.int32, out=sums[1:])
-    floor = np.minimum.accumulate(sums[:end])
-    rise = sums[start + 1 :].copy()
-    rise[: end - start] -= floor[start:]
-    rise[end - start :] -= floor[-1]
-    last = start + 1 + int(rise.argmax())
-    latest = min(last, end) - 1
-    first = latest - int(sums[latest::-1].argmin())
-    return int(sums[last] - sums[first]), first, last
+    best: tuple[int, int, int] | None = None
+    total, floor, lowest = 0, 0, 0  # the sum so far, its minimum before `end`, and the last place of that
+    # In parts, since these arrays take twelve bytes for each byte of the file.
+    for at in range(0, len(savings), _PART):
+        part = savings[at : at + _PART]
+        sums = np.zeros(len(part) + 1, np.int32)
+        np.cumsum(part, dtype=np.int32, out=sums[1:])
+        sums += total
+        starts = sums[: max(0, min(len(part), end - at))]
+        floors = np.full(len(part), floor, np.int32)
+        if len(starts):
+            np.minimum(np.minimum.accumulate(starts), floor, out=floors[: len(starts)])
+            floors[len(starts) :] = floors[len(starts) - 1]
+        skipped = max(0, start - at)
+        if len(rise := sums[1 + skipped :] - floors[skipped:]):
+            last = skipped + int(rise.argmax())
+            if not best or rise[last - skipped] > best[0]:
+                first = _last_place(starts[: last + 1], floors[last], at, lowest)
+                best = int(rise[last - skipped]), first, at + last + 1
+        total, floor = int(sums[-1]), int(floors[-1])
+        if at + _PART < len(savings):
+            lowest = _last_place(starts, floor, at, lowest)
+    assert best
+    return best
+
+
+def _last_place(sums: NDArray[np.int32], value: int, offset: int, otherwise: int) -> int:
+    places = (sums == value).nonzero()[0]
+    return offset + int(places[-1]) if len(places) else otherwise
 
 
 class _Index:

@@ -1,12 +1,18 @@
-"""Choosing the deflate streams to unpack in two versions of a zip or gzip file."""
+"""Choosing the deflate streams to unpack in two versions of a zip or gzip file.
 
+A small archive may expand to a gigabyte, so both forms lie in files, and are only ever read in parts.
+"""
+
+import hashlib
+import os
 import re
 import struct
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import NamedTuple
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 import zstandard
 
@@ -18,22 +24,25 @@ from abupdate.tree.parts import reader_of
 
 # A device holds the old streams in memory, at about their stored size.
 MAX_STORED, MAX_PLAIN, MAX_FILE = 64 * 1024**2, 1024**3, 512 * 1024**2
+MAX_STREAMS = 200_000  # each takes some hundred bytes of memory here
 
 _ZIP, _GZIP = b"PK\3\4", b"\x1f\x8b\x08"
+_MARKS = re.compile(re.escape(_ZIP) + b"|" + re.escape(_GZIP))
 _LEVELS = (6, 9, 1, 5, 7, 8, 4, 3, 2)
 _SMALLEST = 48
-
-
-class Pair(NamedTuple):
-    openings: list[Opening]  # of the old archive
-    old: bytes
-    new: bytes
+_PART, _LONGEST_NAME, _STRETCH = 1024**2, 4096, 8 * 1024**2
 
 
 class _Stream(NamedTuple):
+    archive: Read
     start: int
-    stored: bytes
+    stored: int
     size: int
+    sha256: bytes  # of the stored bytes
+
+    @property
+    def read(self) -> Read:
+        return archives.window(self.archive, self.start, self.stored)
 
 
 def is_archive(start: bytes) -> bool:
@@ -41,49 +50,67 @@ def is_archive(start: bytes) -> bool:
     return start.startswith((_ZIP, _GZIP)) or (start.startswith(b"#!") and b"\n" + _ZIP in start)
 
 
-def _reader(data: bytes) -> Read:
-    return lambda at, size: data[at : at + size]
+def _reader(file: BinaryIO) -> Read:
+    return lambda at, size: os.pread(file.fileno(), size, at)
 
 
-def _after_head(data: bytes, at: int) -> int:
-    if data.startswith(_ZIP, at):
-        method, name, extra = struct.unpack_from("<8xH16xHH", data, at)
+def _size(file: BinaryIO) -> int:
+    return os.fstat(file.fileno()).st_size
+
+
+def _parts(read: Read, start: int, end: int) -> Iterator[bytes]:
+    return (read(at, min(_PART, end - at)) for at in range(start, end, _PART))
+
+
+def _after_head(read: Read, at: int) -> int:
+    if (head := read(at, 30)).startswith(_ZIP):
+        method, name, extra = struct.unpack("<8xH16xHH", head)
         if method != zlib.DEFLATED:
             raise ValueError("it is not deflated")
         return int(at + 30 + name + extra)
-    flags, at = data[at + 3], at + 10
+    flags, at = head[3], at + 10
     if flags & 4:
-        at += 2 + int.from_bytes(data[at : at + 2], "little")
+        at += 2 + int.from_bytes(read(at, 2), "little")
     for text in (8, 16):
-        at = data.index(0, at) + 1 if flags & text else at
+        at += read(at, _LONGEST_NAME).index(0) + 1 if flags & text else 0
     return at + (flags & 2)
 
 
-def _streams(data: bytes) -> Iterator[_Stream]:
+def _marks(read: Read) -> Iterator[int]:
+    """The places that may start a member."""
+    at = 0
+    while data := read(at, _PART + len(_ZIP) - 1):
+        yield from (at + mark.start() for mark in _MARKS.finditer(data) if mark.start() < _PART)
+        at += _PART
+
+
+def _streams(read: Read) -> Iterator[_Stream]:
     """Also those of the archives that lie uncompressed in this one."""
-    at, marks = 0, re.compile(re.escape(_ZIP) + b"|" + re.escape(_GZIP))
-    while mark := marks.search(data, at):
-        at = mark.end()
+    end = 0
+    for mark in _marks(read):
+        if mark < end:
+            continue
         with suppress(ValueError, IndexError, struct.error, zlib.error):
-            stored, size = archives.measure(
-                archives.window(_reader(data), start := _after_head(data, mark.start()))
-            )
-            at = start + stored
+            stored, size = archives.measure(archives.window(read, start := _after_head(read, mark)))
+            end = start + stored
             if stored >= _SMALLEST:
-                yield _Stream(start, data[start:at], size)
+                hasher = hashlib.sha256()
+                for part in _parts(read, start, end):
+                    hasher.update(part)
+                yield _Stream(read, start, stored, size, hasher.digest())
 
 
 def _plain(stream: _Stream) -> deflate.Take:
-    return reader_of(archives.plain(_reader(stream.stored))).read
+    return reader_of(archives.plain(stream.read)).read
 
 
 def _is_exact(stream: _Stream, method: int, steps: bytes = b"") -> bool:
     at = 0
     for part in deflate.deflate(_plain(stream), stream.size, method, steps):
-        if not stream.stored.startswith(part, at):
+        if stream.read(at, len(part)) != part:
             return False
         at += len(part)
-    return at == len(stream.stored)
+    return at == stream.stored
 
 
 def _method(stream: _Stream, last: int) -> tuple[int, int] | None:
@@ -93,23 +120,26 @@ def _method(stream: _Stream, last: int) -> tuple[int, int] | None:
         return method, 0
 
     def recipe(method: int) -> Iterator[bytes]:
-        return deflate.recipe(_reader(stream.stored), _plain(stream), method)
+        return deflate.recipe(stream.read, _plain(stream), method)
 
     with suppress(ValueError, IndexError):
         method = RECIPE | min(_LEVELS, key=lambda level: sum(map(len, islice(recipe(level), 1))))
-        if len(steps := b"".join(recipe(method))) <= archives.MAX_RECIPE and _is_exact(stream, method, steps):
+        steps = reader_of(recipe(method)).read(archives.MAX_RECIPE + 1)
+        if len(steps) <= archives.MAX_RECIPE and _is_exact(stream, method, steps):
             return method, len(steps)
     return None
 
 
 def _openings(streams: list[tuple[_Stream, int]]) -> list[Opening]:
-    ends = [0, *(stream.start + len(stream.stored) for stream, _ in streams)]
+    ends = [0, *(stream.start + stream.stored for stream, _ in streams)]
     return [Opening(stream.start - end, method) for (stream, method), end in zip(streams, ends, strict=False)]
 
 
-def _unpacked(data: bytes, openings: list[Opening]) -> bytes:
-    parts = archives.unpack(_reader(data), len(data), openings)
-    return b"".join(data[part.start : part.stop] if isinstance(part, range) else part for part in parts)
+def _write_unpacked(archive: BinaryIO, openings: list[Opening], path: Path) -> None:
+    read = _reader(archive)
+    with path.open("wb") as file:
+        for part in archives.unpack(read, _size(archive), openings):
+            file.writelines(_parts(read, part.start, part.stop) if isinstance(part, range) else [part])
 
 
 def _methods(streams: list[_Stream]) -> tuple[list[tuple[_Stream, int]], int]:
@@ -122,26 +152,43 @@ def _methods(streams: list[_Stream]) -> tuple[list[tuple[_Stream, int]], int]:
     return chosen, recipes
 
 
-def _estimate(old: bytes, new: bytes) -> int:
-    known = zstandard.ZstdCompressionDict(old, dict_type=zstandard.DICT_TYPE_RAWCONTENT)
-    options = zstandard.ZstdCompressionParameters.from_level(12, window_log=27, hash_log=25)
-    return len(zstandard.ZstdCompressor(dict_data=known, compression_params=options).compress(new))
+def _estimate(old: BinaryIO, new: BinaryIO) -> int:
+    """Of a patch's size. As in patching, each stretch sees the old file around its own place."""
+    options = zstandard.ZstdCompressionParameters.from_level(12, window_log=25, hash_log=23)
+    total = 0
+    for at in range(0, _size(new), _STRETCH):
+        around = _reader(old)(max(0, at * _size(old) // _size(new) - _STRETCH), 3 * _STRETCH)
+        known = zstandard.ZstdCompressionDict(around, dict_type=zstandard.DICT_TYPE_RAWCONTENT)
+        compressor = zstandard.ZstdCompressor(dict_data=known, compression_params=options)
+        total += len(compressor.compress(_reader(new)(at, _STRETCH)))
+    return total
 
 
-def unpack(old: bytes, new: bytes) -> Pair | None:
-    """None if that would gain nothing. Streams that both have stay as they are."""
-    before, after = list(_streams(old)), list(_streams(new))
-    same = {stream.stored for stream in before} & {stream.stored for stream in after}
-    before, after = ([s for s in streams if s.stored not in same] for streams in (before, after))
+def unpack(old: BinaryIO, new: BinaryIO, old_path: Path, new_path: Path) -> list[Opening] | None:
+    """Writes the unpacked forms to these paths, and returns the old archive's openings.
+
+    None, and no files, if that would gain nothing. Streams that both have stay as they are.
+    """
+    before, after = (list(islice(_streams(_reader(file)), MAX_STREAMS + 1)) for file in (old, new))
+    if max(len(before), len(after)) > MAX_STREAMS:
+        return None
+    same = {stream.sha256 for stream in before} & {stream.sha256 for stream in after}
+    before, after = ([s for s in streams if s.sha256 not in same] for streams in (before, after))
     for streams in (before, after):
-        if sum(len(s.stored) for s in streams) > MAX_STORED or sum(s.size for s in streams) > MAX_PLAIN:
+        if sum(s.stored for s in streams) > MAX_STORED or sum(s.size for s in streams) > MAX_PLAIN:
             return None
     chosen, recipes = _methods(after if before else [])
     if not chosen:
         return None
-    stored = sum(len(stream.stored) for stream, _ in chosen)
+    stored = sum(stream.stored for stream, _ in chosen)
     # Long recipes are patched too. For that, the device has to work out the old ones.
     is_long = recipes > max(4096, stored // 8)
     olds = _methods(before)[0] if is_long else [(stream, chosen[0][1] & ~RECIPE) for stream in before]
-    pair = Pair(openings := _openings(olds), _unpacked(old, openings), _unpacked(new, _openings(chosen)))
-    return None if is_long and _estimate(pair.old, pair.new) >= _estimate(old, new) else pair
+    _write_unpacked(old, openings := _openings(olds), old_path)
+    _write_unpacked(new, _openings(chosen), new_path)
+    with old_path.open("rb") as plain_old, new_path.open("rb") as plain_new:
+        if not is_long or _estimate(plain_old, plain_new) < _estimate(old, new):
+            return openings
+    old_path.unlink()
+    new_path.unlink()
+    return None

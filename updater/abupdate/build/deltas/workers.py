@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -10,7 +11,7 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import BinaryIO, Protocol, TypeVar
 
 from abupdate.build.deltas import jobs, regions, tables, unpacking
 from abupdate.build.deltas.jobs import Files, Matched
@@ -82,12 +83,21 @@ def unpack(whole: Row) -> tuple[Row, Archive] | None:
         files.new(0, 1)
     ):
         return None
-    if not (pair := unpacking.unpack(files.old(0, files.old_length), files.new(0, files.length))):
+    with _copy(files.old, files.old_length) as old, _copy(files.new, files.length) as new:
+        openings = unpacking.unpack(old, new, *_unpacked(whole))
+    if openings is None:
         return None
-    for path, data in zip(_unpacked(whole), (pair.old, pair.new), strict=True):
-        path.write_bytes(data)
-    row = whole._replace(length=length(len(pair.new)), old_length=length(len(pair.old)))
-    return row, Archive(whole.old_file, pair.openings)
+    files = _files(whole)
+    return whole._replace(length=files.length, old_length=files.old_length), Archive(whole.old_file, openings)
+
+
+@contextmanager
+def _copy(read: Callable[[int, int], bytes], chunks: int) -> Iterator[BinaryIO]:
+    """An archive is read many times over, and a bundle would decompress it each time."""
+    with tempfile.TemporaryFile(dir=_scratch[0]) as file:
+        file.writelines(read(number, 1) for number in range(chunks))
+        file.flush()
+        yield file
 
 
 def _read_unpacked(path: Path, first: int, count: int) -> bytes:
