@@ -116,7 +116,14 @@ def test_from_an_edit_to_a_committed_release(scratch, tmp_path, record_property)
         page.open(url)
         page.wait_for("Release 1.0 is committed.")
         page.click("#check")
-        page.wait_for("Release 1.1 is available.")
+        page.wait_for("This needs the device's password.")
+        for password, answer in (
+            ("a guess", "That password is wrong."),
+            (guest("cat /run/abupdate/state/app/password").strip(), "Release 1.1 is available."),
+        ):
+            page.run(f"document.getElementById('password').value = {json.dumps(password)}")
+            page.click("#unlock")
+            page.wait_for(answer)
         page.run(NOTE_THE_BAR)
         page.click("#install")
         page.wait_for("The update is writing.")

@@ -40,6 +40,13 @@ def test_python(scratch, record_property):
     installed = device.run("/opt/venv/bin/python", "-c", "import idna; print(idna.__version__)")
     assert installed.output.strip() == "{pin.partition("==")[2]}"
     assert device.shell("ps -o user= -p $(systemctl show --value -p MainPID app)").output == "app\\n"
+
+    password = device.run("cat", "/run/abupdate/state/app/password").output.strip()
+    post = "busybox wget -O - --post-data= http://127.0.0.1:8080/api/updates/check %s 2>&1 || :"
+    assert " 401 " in device.shell(post % "").output
+    assert " 421 " in device.shell(post % "--header 'Host: example.com'").output
+    # abupdate itself answers that the device has no channel.
+    assert " 409 " in device.shell(post % ("--header 'Authorization: Bearer " + password + "'")).output
 """)
 
 

@@ -5,6 +5,7 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+import access
 import updates
 from fastapi import FastAPI
 from fastapi.responses import HTMLResponse
@@ -13,6 +14,7 @@ DATABASE = Path(os.environ.get("STATE_DIRECTORY", "."), "app.db")
 PAGE = Path(__file__).with_name("index.html")
 
 app = FastAPI()
+app.add_middleware(access.Guard)
 app.include_router(updates.router)
 
 

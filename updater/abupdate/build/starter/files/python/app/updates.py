@@ -1,9 +1,9 @@
-"""Passes a few routes of abupdate's API on to the page. Put your own login in front of them."""
+"""Passes a few routes of abupdate's API on to the page. access.py says who may use them."""
 
 import asyncio
 from collections.abc import AsyncIterator
 
-from fastapi import APIRouter, Header, HTTPException
+from fastapi import APIRouter, HTTPException
 from fastapi.responses import StreamingResponse
 
 SOCKET = "/run/abupdate-api/act.sock"
@@ -34,8 +34,7 @@ async def read(route: str) -> StreamingResponse:
 
 
 @router.post("/{route}")
-async def act(route: str, x_requested_with: str = Header()) -> StreamingResponse:
-    """No other site can make a browser send that header."""
+async def act(route: str) -> StreamingResponse:
     if route not in ("check", "install", "reboot"):
         raise HTTPException(404)
     return await forward("POST", route)
