@@ -15,7 +15,7 @@ from abupdate.errors import Error, explain
 from abupdate.host import cache, tools
 from abupdate.progress import format_size
 from abupdate.signing import keys
-from benchmark import apps, cases, first_release, hashes, peers, report, trees
+from benchmark import appliance, apps, cases, hashes, peers, report, trees
 from benchmark.ours import Updater
 
 PARTS = {
@@ -28,11 +28,11 @@ PARTS = {
     "paths": "abupdate alone, with 450,000 paths that all change; one run",
     "holes": "abupdate alone, with a new file that has holes, and one that has none",
     "hashes": "the speed of the candidate hashes",
-    "build": "the first build and a rebuild, beside the first release's",
-    "boot": "the time from a reset to a commit in QEMU, beside the first release's",
+    "build": "the first build and a rebuild",
+    "boot": "the time from a reset to a commit in QEMU",
 }
 # These make tool trees, so they cannot run in one.
-_BESIDE_THE_FIRST = {"build": first_release.build, "boot": first_release.boot}
+_OUTSIDE = {"build": appliance.build, "boot": appliance.boot}
 _ALONE: dict[str, dict[str, Callable[..., Path]]] = {
     "limits": {"Ten times the files": trees.many_files, "A file of 2 GB": trees.large_file},
     "paths": {"450,000 paths, all changed": partial(trees.many_files, count=428_000, every=1)},
@@ -148,8 +148,9 @@ def main() -> None:
         work.mkdir()
         try:
             results = {}
-            for part in filter(args.what.__contains__, _BESIDE_THE_FIRST):
-                results[part] = first_release.compare(_BESIDE_THE_FIRST[part], work, key, args.runs)
+            for part in filter(args.what.__contains__, _OUTSIDE):
+                with tempfile.TemporaryDirectory(dir=work) as folder:
+                    results[part] = {"The appliance": _OUTSIDE[part](Path(folder), key, args.runs)}
                 _show(part.title(), results[part])
                 _save(args, results, {})
             pairs = json.dumps(list(_pairs(args, work, key)), default=str)

@@ -5,7 +5,6 @@ from html import escape
 
 from abupdate.progress import format_size
 from benchmark.cases import DELTA, RANGE, Results
-from benchmark.first_release import FIRST, TODAY
 
 
 def _amount(value: float) -> str:
@@ -34,7 +33,6 @@ _RATIOS = [
     ("download", RANGE, "casync"),
     ("written", DELTA, "btrfs send"),
     ("seconds", DELTA, "OSTree"),
-    *((figure, TODAY, FIRST) for figure in ("first_build", "bundle", "commit")),
 ]
 
 
