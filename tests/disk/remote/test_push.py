@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from abupdate.build.project import builds
+from abupdate.build.project import builds, public_files
 from abupdate.errors import Error
 from abupdate.remote import push
 from abupdate.remote.ssh import Ssh
@@ -51,7 +51,7 @@ def project(card, tmp_path, key):
         {"Source": project / "app", "Target": "/opt/own"},
     ]
     settings = dict.fromkeys(["BuildScripts", "PostInstallationScripts", "FinalizeScripts"], ())
-    settings |= {"ExtraTrees": trees, "Environment": {}}
+    settings |= {"ExtraTrees": trees, "Environment": {}, "RemoveFiles": ["/opt/own/*.log"]}
     sources = builds.in_trees(project, builds.trees_of(project, settings, tmp_path / "kit"))
     files = {name[1:]: path.read_text() for name, path in sources.items()}
     releases = Releases(
@@ -104,6 +104,22 @@ def test_a_push_lies_in_memory_follows_the_project_and_ends_at_a_reboot(card, pr
         record.unlink()
     with pytest.raises(Error, match="was not built in this folder"):
         push.push(project, Pipe(card))
+
+
+def test_a_push_leaves_out_what_a_build_would(card, project, key_file, capsys):
+    card.boot()
+    card.commit()
+    put(project, ".gitignore", ".env\n*.log\ndist/\n.DS_Store")
+    put(project, f"mkosi.extra/{public_files.FILE}", "/opt/own/dist")
+    for name in (".env", ".git/config", ".DS_Store", "debug.log", "dist/app.js"):
+        put(project / "app", name, "new")
+    assert push.push(project, Pipe(card)).files == ["/opt/own/dist/app.js", f"/{public_files.FILE}"]
+    assert capsys.readouterr().err == "warning: app/.env is not pushed, since git ignores it\n"
+
+    put(project, "app/dist/tls.pem", key_file.read_text())
+    with pytest.raises(Error, match=r"app/dist/tls\.pem holds a private key"):
+        push.push(project, Pipe(card))
+    assert not (card.root / "opt/own/dist/tls.pem").exists()
 
 
 @pytest.mark.parametrize("host", ["-oProxyCommand=x", "a b", "a;b", ""])

@@ -8,10 +8,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from abupdate import progress
 from abupdate.build.containers import quadlets
-from abupdate.build.project import builds, checkout
+from abupdate.build.image import private_keys
+from abupdate.build.project import builds, checkout, discarded, findings, public_files, trees
+from abupdate.build.project.ignored import Ignored
 from abupdate.device.pushed import UNPUSHABLE
-from abupdate.errors import Code, Error
+from abupdate.errors import Code, Error, printable
 from abupdate.progress import format_size
 from abupdate.remote.ssh import Ssh
 
@@ -23,7 +26,7 @@ _FOR_A_BUILD = (
     *("usr/lib/modules", "usr/lib/kernel", "usr/lib/sysusers.d", "etc/sysusers.d"),
     *("usr/lib/tmpfiles.d", "etc/tmpfiles.d", "usr/lib/systemd/system-preset"),
     *("usr/lib/abupdate/keys", "usr/lib/abupdate/subvolumes", "usr/lib/abupdate/trial-data"),
-    *("usr/lib/abupdate/keep-modules", "usr/lib/abupdate/devicetree"),
+    *("usr/lib/abupdate/keep-modules", discarded.DEVICE_TREE),
 )
 
 
@@ -47,9 +50,17 @@ def changes(project: Path, build: builds.Build) -> tuple[dict[str, Path | None],
     sources, top = builds.in_trees(project, build.trees), project.resolve()
     others = builds.others(project, build.trees, has_scripts=build.has_scripts)
     needs_build = {name for name, _ in others.items() ^ build.others.items()}
+    given = [((project / source).resolve(), target) for source, target in build.trees]
+    selection = trees.Selection(given, build.removed, Ignored(project))
+    left_out, removed = set[Path]().union(*selection.left_out.values()), public_files.Patterns(build.removed)
+    for path in selection.refused:
+        progress.warn(printable(f"{os.path.relpath(path, top)} is not pushed, since git ignores it"))
     files = {}
     for name in sorted(sources.keys() | build.files.keys()):
-        if (source := sources.get(name)) and builds.hash_of(source) == build.files.get(name):
+        source = sources.get(name)
+        if removed.cover(name) or (source and not left_out.isdisjoint([source, *source.parents])):
+            continue
+        if source and builds.hash_of(source) == build.files.get(name):
             continue
         shown = os.path.relpath(source, top) if source else name
         is_special = any(Path(name).is_relative_to(f"/{folder}") for folder in _FOR_A_BUILD)
@@ -63,6 +74,14 @@ def changes(project: Path, build: builds.Build) -> tuple[dict[str, Path | None],
             hint="Build, and use 'push --release'.",
             code=Code.NO_MEMORY,
         )
+    findings.report(
+        [
+            private_keys.unnamed(os.path.relpath(source, top))
+            for name, source in files.items()
+            if source and source.is_file() and not source.is_symlink() and not selection.named.match(name)
+            if "node_modules" not in Path(name).parts and private_keys.keys_in(source)
+        ]
+    )
     return files, sorted(needs_build)
 
 

@@ -5,10 +5,10 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from abupdate.build.project import reads
+from abupdate.build.project import ignored, reads
 from abupdate.build.project.reads import Look
 from abupdate.build.project.settings import Settings
 
@@ -17,6 +17,7 @@ _KEPT = 50
 _BUNDLES_KEPT = 3
 _LARGE = 1 << 20  # such a file is judged by its time, to keep a push quick
 _SCRIPTS = ("BuildScripts", "PostInstallationScripts", "FinalizeScripts")
+_NEVER = {*ignored.REPOSITORIES, "__pycache__", ".abupdate", "mkosi.output"}
 _NO_INPUT = {*reads.PRODUCTS, "mkosi.builddir", "mkosi.cache"}
 
 
@@ -29,6 +30,7 @@ class Build:
     has_scripts: bool  # which may read any file
     restart: list[str]
     reload: list[str]
+    removed: list[str] = field(default_factory=list)  # the patterns of RemoveFiles=
 
 
 def _walk(top: Path, *, hidden: bool) -> Iterator[Path]:
@@ -36,7 +38,7 @@ def _walk(top: Path, *, hidden: bool) -> Iterator[Path]:
         yield top
         return
     for path in sorted(top.iterdir()):
-        if path.name != "__pycache__" and (hidden or not (path.name[0] == "." or path.name in _NO_INPUT)):
+        if path.name not in _NEVER and (hidden or not (path.name[0] == "." or path.name in _NO_INPUT)):
             yield from _walk(path, hidden=hidden)
 
 
@@ -95,6 +97,7 @@ def describe(
         has_scripts=has_scripts,
         restart=units["restart"].replace(",", " ").split(),
         reload=units["reload"].replace(",", " ").split(),
+        removed=settings["RemoveFiles"],
     )
 
 

@@ -1,5 +1,6 @@
 """Copies of a project's files, without what the umask of its checkout did to their modes."""
 
+import shutil
 import stat
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
@@ -35,13 +36,29 @@ def plain_mode(mode: int, umask: int) -> int:
     return stat.S_IMODE(mode) & ~0o022
 
 
-def copy_tree(source: Path, copy: Path, *, ordinary: int, is_root: bool) -> list[Path]:
+def _copy(source: Path, copy: Path, without: Collection[Path]) -> None:
+    """What is left out may be large, so it is not copied first."""
+    command = ("cp", "-RP", "--preserve=mode,links")
+    above = {folder for path in without for folder in path.parents if folder.is_relative_to(source)}
+    if not above:
+        run(*command, "-T", "--", source, copy)
+    for folder in sorted(above):
+        if not any(path in without for path in (folder, *folder.parents)):
+            (inner := copy / folder.relative_to(source)).mkdir()
+            if kept := [path for path in folder.iterdir() if path not in without and path not in above]:
+                run(*command, "-t", inner, "--", *kept)
+            shutil.copymode(folder, inner)
+
+
+def copy_tree(
+    source: Path, copy: Path, *, ordinary: int, is_root: bool, without: Collection[Path] = ()
+) -> list[Path]:
     """Returns what stays hidden from other users.
 
     `ordinary` is the mode of a file in the same checkout that nobody would hide.
     With `is_root` the tree stands for /, so nobody would hide its top folder either.
     """
-    run("cp", "-RPT", "--preserve=mode,links", "--", source, copy)
+    _copy(source, copy, without)
     found = list(_modes(copy))
     files = [ordinary, *(mode for _, mode in found if not stat.S_ISDIR(mode))]
     folders = [0 if is_root else ordinary, *(mode for _, mode in found if stat.S_ISDIR(mode))]

@@ -1,14 +1,24 @@
 """The files of a project as mkosi gets them: free of the checkout's umask and dates, at paths of our own."""
 
+import json
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from abupdate.build.project import checkout, reads
+from abupdate.build.project import checkout, findings, ignored, reads
+from abupdate.build.project.ignored import Ignored
 from abupdate.build.project.settings import Settings
+from abupdate.build.project.trees import Selection, Tree
+from abupdate.process import Argument
 from abupdate.tree import listing, scan
+
+IGNORED = "ignored.json"  # in the kit: what git ignores of all that scripts can see
+
+
+def _tree(setting: dict[str, Any]) -> Tree:
+    return Path(setting["Source"]).resolve(), setting.get("Target") or ""
 
 
 def _named(source: Path, target: str | None) -> str:
@@ -17,12 +27,27 @@ def _named(source: Path, target: str | None) -> str:
 
 
 class Inputs:
-    def __init__(self, folder: Path, project: Path, settings: Settings, extras: list[dict[str, Any]]) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        project: Path,
+        settings: Settings,
+        extras: list[dict[str, Any]],
+        *,
+        git: Sequence[Argument] = ("git",),
+    ) -> None:
         """`folder` is the workspace, which has abupdate's own sources, and takes the copies."""
         self._folder = folder
         configuration = project / "mkosi.conf"
         self._ordinary = configuration.stat().st_mode if configuration.exists() else 0o644
         checkout.warn_of_umask(self._ordinary)
+
+        repository = Ignored(project, git)
+        shipped = [_tree(tree) for tree in (*settings["SkeletonTrees"], *extras)]
+        shipped = [tree for tree in shipped if not tree[0].is_relative_to(folder)]
+        selection = Selection(shipped, settings["RemoveFiles"], repository)
+        findings.report(list(selection.findings(project.resolve(), settings)))
+        self._left_out = selection.left_out
 
         self.extras = self._copies(extras, "extra-tree")
         self._skeletons = self._copies(settings["SkeletonTrees"], "skeleton")
@@ -44,6 +69,7 @@ class Inputs:
         ours = [(folder / name).resolve() for name in ("kit", "blocks")]
         self._theirs = [number for number, (source, _) in enumerate(self._mounts) if source not in ours]
         self.originals = [self._mounts[number][0] for number in self._theirs]
+        self._list_ignored(repository, [source for source, _ in shipped])
         self._umask = checkout.umask_of([self._ordinary])
         for number in self._theirs if self._umask else ():
             (source, target), copy = self._mounts[number], folder / "sources" / str(number)
@@ -51,13 +77,27 @@ class Inputs:
             self._mounts[number] = copy, target
         self.sources = [self._mounts[number][0] for number in self._theirs]  # what scripts see of the project
 
+    def _list_ignored(self, repository: Ignored, tops: list[Path]) -> None:
+        """For the last step of the build, which looks for copies. A tree is named by being one."""
+        names = [
+            str(Path((target or "").lstrip("/"), path.relative_to(source)))
+            for source, target in (self._mounts[number] for number in self._theirs)
+            if not source.is_relative_to(self._folder)
+            for path in repository.under(source)
+            if not ignored.is_commonplace(path) and not any(top.is_relative_to(path) for top in tops)
+        ]
+        (self._folder / "kit" / IGNORED).write_text(json.dumps(names))
+
     def _copies(self, trees: list[dict[str, Any]], kind: str) -> list[tuple[Path, str]]:
         copies = []
         for number, tree in enumerate(trees):
-            source, target = Path(tree["Source"]).resolve(), tree.get("Target") or ""
+            source, target = _tree(tree)
             copy = self._folder / kind / str(number) / re.sub(r"[^\w.-]", "_", source.name)
             copy.parent.mkdir(parents=True)
-            hidden = checkout.copy_tree(source, copy, ordinary=self._ordinary, is_root=target in ("", "/"))
+            without = self._left_out.get((source, target), ())
+            hidden = checkout.copy_tree(
+                source, copy, ordinary=self._ordinary, is_root=target in ("", "/"), without=without
+            )
             if kind in ("extra-tree", "skeleton"):
                 checkout.warn_of_hidden(hidden)
             copies.append((copy, target))
