@@ -2,11 +2,15 @@
 
 import os
 import subprocess
+import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import app
+from abupdate.build.image import base_trees, kernel
 from abupdate.disk import table
-from trees import noise
+from abupdate.process import run
+from trees import noise, put
 
 KEPT = {"etc/mine.conf": "a local setting\n", "var/lib/mine": "local data\n", "root/mine": "a file at home\n"}
 UNITS = "usr/lib/systemd/system"
@@ -23,14 +27,26 @@ def payload(seed="payload"):
     return {"usr/share/payload": noise(seed, 24 * MIB)}
 
 
+class DeviceTree(NamedTuple):
+    """The Pi 3's with some overlays, as earlier versions of abupdate have built it into releases."""
+
+    overlays: list[str]
+
+    def made_from(self, tree):
+        board = kernel.device_trees(tree) / "broadcom/bcm2837-rpi-3-b.dtb"
+        with tempfile.TemporaryDirectory() as folder:
+            merged = put(Path(folder), "merged", base_trees.adapt(board.read_bytes()))
+            for source in self.overlays:
+                overlay = put(Path(folder), "overlay", run("dtc", "--symbols", stdin=source.encode()).stdout)
+                run("fdtoverlay", "--input", merged, "--output", merged, overlay)
+            return kernel.folder(tree).relative_to(tree) / "devicetree", merged.read_bytes()
+
+
 def hat(revision):
     """A HAT's overlay on the Pi 3's device tree. The second overlay is for QEMU's sake."""
     overlay = f'/dts-v1/; /plugin/; &i2c1 {{ hat {{ revision = "{revision}"; }}; }};'
-    return {
-        "usr/lib/abupdate/devicetree": "bcm2837-rpi-3-b\n/opt/hat.dtso\n/opt/qemu.dtso\n",
-        "opt/hat.dtso": overlay,
-        "opt/qemu.dtso": Path(__file__).with_name("vm").joinpath("raspi3b.dtso").read_text(),
-    }
+    for_qemu = Path(__file__).with_name("vm").joinpath("raspi3b.dtso").read_text()
+    return {"devicetree": DeviceTree([overlay, for_qemu])}
 
 
 def check_unit(command):

@@ -9,13 +9,12 @@ import pytest
 
 import shards
 from abupdate.build import pack
-from abupdate.build.image import devicetree
 from abupdate.host import cache
 from abupdate.release.manifest import Manifest
 from abupdate.signing import keys
 from abupdate.tree import scan
 from abupdate.vm import Board, Machine, prepare_disk
-from stories import copy_of, keep_files
+from stories import DeviceTree, copy_of, keep_files
 from trees import put
 from vm.images import PACKAGE, Images, keyed, once
 
@@ -115,12 +114,13 @@ def release(built, image_key, scratch):
             if callable(content):
                 [path] = tree.glob(name)
                 put(tree, path.relative_to(tree), content(path.read_bytes()), path.stat().st_mode & 0o777)
+            elif isinstance(content, DeviceTree):
+                put(tree, *content.made_from(tree))
             elif isinstance(content, Path):
                 (tree / name).parent.mkdir(parents=True, exist_ok=True)
                 (tree / name).symlink_to(content)
             else:
                 put(tree, name, content, 0o755 if content[:2] == "#!" else 0o644)
-        devicetree.merge(tree)
         entries = scan.scan(tree, base=built / "tree", known=listing_of(built / "tree"))
         manifest = Manifest(version, "appliance", scan.packages(tree), entries, scan.subvolumes(tree))
         pack.write_bundle(

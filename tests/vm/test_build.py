@@ -36,10 +36,8 @@ def build_with(cli, scratch, image_key):
 @pytest.mark.strategy("snapshot")
 def test_a_release_with_the_makers_keys_and_hat(built, build_with, scratch, image_key):
     following = keys.generate(scratch / "next")
-    for name, text in hat(1).items():
-        put(scratch / "extra", name, text)
-    files, said = build_with("--version=1.1-rc1", "--trust=next.pub")
-    assert "1.1-rc1 sorts after 1.1" in said
+    put(scratch / "extra", *hat(1)["devicetree"].made_from(built / "tree"))
+    files, _ = build_with("--version=1.1", "--trust=next.pub")
     assert keys.trusted_by(scratch / "tree") == set(
         map(keys.public_of, (following, keys.load_private(image_key)))
     )
@@ -68,6 +66,28 @@ def test_a_release_that_could_not_take_the_next_is_refused(built, build_with, sc
     answer, _ = build_with("--no-image", status=1)
     assert f"could not take the next update: {cause}" in answer["error"]
     assert not list(scratch.glob("mkosi.output/*"))
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("mkosi.extra/opt/app/.env", "git ignores mkosi.extra/opt/app/.env"),
+        ("mkosi.extra/boot/config.txt", "mkosi.extra/boot/firmware/config.txt"),
+        ("mkosi.extra/usr/lib/abupdate/devicetree", "dtoverlay="),
+        pytest.param("web/.env", "web/.env, but it would ship as /srv/web/.env", marks=pytest.mark.full),
+        pytest.param("web/signing.pem", "/srv/web/signing.pem holds the private key", marks=pytest.mark.full),
+    ],
+)
+@pytest.mark.minutes(1)
+def test_a_secret_or_a_misplaced_file_stops_the_build(cli, tmp_path, key_file, name, cause):
+    put(tmp_path, "mkosi.conf", "")
+    put(tmp_path, ".gitignore", ".env")
+    put(tmp_path, "web/index.html", "Hello")
+    put(tmp_path, "mkosi.postinst", '#!/bin/sh\ncp -r web "$BUILDROOT/srv"\n', 0o755)
+    put(tmp_path, name, key_file.read_text() if name.endswith(".pem") else "TOKEN=secret")
+    with cache.locked("tests-build"):
+        assert cause in cli("build", "--no-image", f"--key={key_file}", cwd=tmp_path, status=1).stderr
+    assert not list(tmp_path.glob("mkosi.output/*"))
 
 
 def devicetree_of(disk):

@@ -4,10 +4,9 @@ import shutil
 
 import pytest
 
-from abupdate.build.image import boot_set, devicetree, kernel
+from abupdate.build.image import boot_set
 from abupdate.pi.boards import BOARDS
-from abupdate.pi.fdt import Tree, pack
-from trees import put
+from abupdate.pi.fdt import pack
 from vm.boards import PI4, PI5, UP_TO_PI4, before_assembly, each_kernel, handover
 
 pytestmark = [pytest.mark.strategy("snapshot"), pytest.mark.minutes(0.1)]
@@ -216,7 +215,7 @@ def test_a_chip_without_a_driver_is_a_warning(assemble, capsys):
         ("", {"cmdline.txt": "quiet"}, ["cmdline.txt has no effect", "KernelCommandLine="]),
         ("", {"overlays/hat.dtso": HAT[:-9]}, ["overlays/hat.dtso does not compile"]),
         ("dtoverlay=hat", {"overlays/hat.dtso": HAT.replace("i2c_arm", "cam1")}, ["has no label cam1"]),
-        ("dtparam=spi=on", {f"../../{devicetree.FILE}": "bcm2837-rpi-3-b"}, ["replaces the firmware's"]),
+        ("", {"logo.bmp": "one", "LOGO.BMP": "other"}, ["logo.bmp is there in two spellings"]),
     ],
 )
 def test_a_line_without_effect_is_named_with_the_way_out(assemble, text, files, words):
@@ -230,13 +229,3 @@ def test_the_common_settings_of_the_firmware_pass(assemble, capsys):
     lines += ["over_voltage=2", "arm_freq=1200", "boot_delay=0", "[cm4]", "otg_mode=1"]
     lines += ["[pi5]", "dtparam=pciex1", "[all]", "[tryboot]", "kernel_watchdog_timeout=15"]
     assert (assemble("\n".join(lines))[1], capsys.readouterr().err) == ([], "")
-
-
-def test_a_releases_own_tree_takes_an_overlay_with_the_usual_labels(assemble):
-    release, _ = assemble("")
-    put(release, devicetree.FILE, "bcm2711-rpi-4-b\n/opt/hat.dtso")
-    put(release, "opt/hat.dtso", HAT % "national,lm75")
-    devicetree.merge(release)
-    tree = Tree.decode((kernel.folder(release) / "devicetree").read_bytes())
-    assert tree.root.string("compatible") == "raspberrypi,4-model-b"
-    assert tree["i2c1/sensor@48"].enabled

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from abupdate.build.image import base_trees, config_txt, devicetree, effects, kernel
+from abupdate.build.image import base_trees, config_txt, effects, kernel
 from abupdate.build.image.config_txt import FOLDER, SLOT
 from abupdate.build.image.drivers import Drivers
 from abupdate.build.project.findings import Finding
@@ -74,8 +74,6 @@ def assemble(tree: Path, loaders: Path, loose: Path, *, pi5: bool) -> list[Findi
     findings += effects.check(
         card | {"config.txt": main}, texts, settings, boards, Drivers(kernel.folder(tree))
     )
-    if devicetree.is_asked_for(tree):
-        findings += effects.hidden_by_devicetree(settings, devicetree.FILE)
 
     programs = {"systemd-boot.efi": tree / _SYSTEMD_BOOT, "tryboot.efi": loaders / "tryboot.efi"}
     _write(tree / PATH, {"config.txt": main})
@@ -112,9 +110,17 @@ def _spelling(tree: Path, path: Path) -> str:
 
 def _project_files(tree: Path, findings: list[Finding]) -> dict[str, Path]:
     """By their names in lower case."""
-    files = {}
-    for path in sorted(path for path in (tree / FOLDER.lstrip("/")).rglob("*") if path.is_file()):
+    files: dict[str, Path] = {}
+    for path in sorted((tree / FOLDER.lstrip("/")).rglob("*")):
         name = _spelling(tree, path).lower()
+        if not path.is_file():
+            if path.is_symlink():
+                message = f"{FOLDER}/{name} has no effect: the firmware partition cannot hold a link"
+                findings.append(Finding(message, "Put a copy there."))
+            continue
+        if name in files:
+            message = f"{FOLDER}/{name} is there in two spellings, which FAT cannot tell apart"
+            findings.append(Finding(message, "Remove one of the two."))
         if _RESERVED.fullmatch(name):
             findings.append(Finding(f"{FOLDER}/{name} has no effect: abupdate writes its own", "Remove it."))
             continue

@@ -132,13 +132,3 @@ def unknown_settings(settings: Sequence[Setting], programs: Sequence[bytes]) -> 
         if name != "include" and not _PI5_ONLY.fullmatch(name)
         if not any(heading.startswith(("[pi5", "[cm5")) for heading in setting.filters)
     ]
-
-
-def hidden_by_devicetree(settings: Sequence[Setting], file: str) -> list[Finding]:
-    """A release's own tree replaces the one that the firmware has made."""
-    way_out = f"Name the overlay in /{file}, or remove that file and use config.txt alone."
-    return [
-        Finding.of(setting.line, f"/{file} replaces the firmware's device tree", way_out)
-        for setting in settings
-        if setting.line.name in (*directives.OVERLAY, *directives.PARAMETER) and setting.line.value
-    ]

@@ -22,14 +22,18 @@ from abupdate.build.image import (
     boot_set,
     bytecode,
     clock,
-    devicetree,
     disk_image,
     kernel,
     modules,
+    package_keys,
+    presets,
+    private_keys,
     shipped,
+    strays,
     watchdog,
 )
-from abupdate.build.project import dates, findings
+from abupdate.build.image.packaged import Packaged
+from abupdate.build.project import dates, findings, inputs
 from abupdate.build.project.findings import Finding
 from abupdate.device import config
 from abupdate.errors import Code, Error, explain
@@ -52,11 +56,23 @@ def _locked() -> Iterator[lock.Lock]:
         lock.save(output, name, pins)
 
 
-def finalize() -> None:
+def _own_packages() -> list[str]:
+    """mkosi gathers the project's .deb files there, with those that its build scripts have made."""
+    debs = Path("/repository").glob("*.deb")
+    return [run("dpkg-deb", "--field", deb, "Package").stdout.decode().strip() for deb in debs]
+
+
+def postinst() -> None:
     tree = Path(os.environ["BUILDROOT"])
+    presets.write(tree, Packaged(tree, _own_packages()))
+
+
+def finalize() -> None:
+    tree, own_packages = Path(os.environ["BUILDROOT"]), _own_packages()
+    findings.report(list(strays.without_effect(tree, Packaged(tree, own_packages))))
+    package_keys.take_out(tree)
     kernel.unpack(tree)
     _trim(tree)
-    devicetree.merge(tree)
     pi5 = bool({"pi5", "own-kernel"} & set(_setting("Profiles")))
     found = boot_set.assemble(tree, _KIT / "loaders", Path(os.environ["OUTPUTDIR"], _FIRMWARE), pi5=pi5)
     found = [*found, *watchdog.check(tree), *_missing_locales(), *_idle_quadlets(tree)]
@@ -74,6 +90,14 @@ def finalize() -> None:
     if "ABUPDATE_KIT" not in os.environ and not keys.trusted_by(tree):
         (tree / keys.TRUSTED_FOLDER).mkdir(parents=True, exist_ok=True)
         (tree / keys.TRUSTED_FOLDER / "development.pub").write_bytes(keys.public_pem(devkey.ensure(_KIT)))
+    _check_secrets(tree, own_packages)
+
+
+def _check_secrets(tree: Path, own_packages: list[str]) -> None:
+    strays.remove_repositories(tree)
+    private_keys.check(tree, own_packages=own_packages)
+    sources, packaged = Path(os.environ["SRCDIR"]), Packaged(tree, own_packages)
+    findings.report(list(strays.copies_of_ignored(tree, sources, _KIT / inputs.IGNORED, packaged)))
 
 
 def _note_u_boot(tree: Path) -> None:
@@ -201,6 +225,6 @@ def _image(path: Path, tree: Path, release: Manifest, firmware: Path) -> None:
 
 if __name__ == "__main__":
     try:
-        {"finalize": finalize, "package": package}[sys.argv[1]]()
+        {"postinst": postinst, "finalize": finalize, "package": package}[sys.argv[1]]()
     except (Error, OSError) as failure:
         sys.exit(f"abupdate: {explain(failure)}. {explain(failure).hint}")
