@@ -67,7 +67,7 @@ def story(device: Machine, output: Path) -> None:
         raise Error("release 3 was not rejected")
 
     step("Done. Flash this with Raspberry Pi Imager or bmaptool, and update it with the bundles beside it:")
-    print(output / "appliance_1.img.zst")
+    print(output / "appliance-development_1.img.zst")
 
 
 def main() -> None:
@@ -75,7 +75,7 @@ def main() -> None:
     work = Path(tempfile.mkdtemp(dir=cache.folder("demo")))
     card = work / "card.img"
     try:
-        with Machine(prepare_disk(output / "appliance_1.img", card), work) as device:
+        with Machine(prepare_disk(output / "appliance-development_1.img", card), work) as device:
             story(device, output)
     finally:
         # The console's log stays.

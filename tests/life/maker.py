@@ -1,11 +1,13 @@
 """The maker, who builds releases, keeps the keys, and runs the channel."""
 
 import shutil
+from dataclasses import replace
 
 import app
 from abupdate.build import pack
 from abupdate.build.image import disk_image
 from abupdate.build.publishing import publish
+from abupdate.release import record
 from abupdate.signing import keys
 from cards import SIZES, make_tree
 from pi_cards import SET, set_of
@@ -18,7 +20,7 @@ class Maker:
     def __init__(self, work, site):
         self._work, self._site = work, site
         self.keys = [self._new_key(0)]  # the files of those that the next release trusts and is signed by
-        self.settings, self.boot_set = {}, 1
+        self.settings, self.boot_set, self._retired = {}, 1, []
         self.bundles, self.trusted = {}, {}  # by the release's number
 
     def _new_key(self, number):
@@ -39,6 +41,7 @@ class Maker:
                 for path in self.keys
             },
             "usr/lib/abupdate/abupdate.conf": "".join(f"{n}={v}\n" for n, v in settings.items()),
+            record.FILE: record.Record(gives_up=tuple(self._retired)).encode(),
             "sys/.keep": "",
             **more,
         }
@@ -68,12 +71,21 @@ class Maker:
         self.publish(self.bundles[number], **options)
 
     def publish(self, release, *, withdraw=False, rollout=None, deltas=0):
-        earlier = sorted(self._work.glob("*.key.pub"))
-        request = publish.Request(
-            self._site.folder, "stable", str(release), list(map(str, self.keys)), earlier,
-            origin=None, withdraw=withdraw, rollout=rollout, required=None, deltas=deltas,
-        )  # fmt: skip
-        publish.publish(request)
+        """No device runs a release any more whose keys the maker has all dropped."""
+        request = publish.Request(self._site.folder, "stable", list_only=True)
+        listed = publish.publish(request, print).listed.releases if self.newest > 1 else []
+        request = replace(
+            request,
+            list_only=False,
+            release=str(release),
+            key=list(map(str, self.keys)),
+            trust=sorted(self._work.glob("*.key.pub")),
+            abandon=[r.version for r in listed if set(self.trusted[int(r.version)]).isdisjoint(self.keys)],
+            withdraw=withdraw or any(r.withdrawn and r.version == str(release) for r in listed),
+            rollout=rollout,
+            deltas=deltas,
+        )
+        publish.publish(request, print)
 
     def add_key(self):
         self.keys.append(self._new_key(self.newest))
@@ -82,4 +94,5 @@ class Maker:
         """As the docs say: only once the device has committed a release that trusts a later one."""
         known = {path for number in committed for path in self.trusted[number]}
         while known & set(self.keys[1:]):
-            del self.keys[0]
+            old = keys.public_of(keys.load_private(self.keys.pop(0)))
+            self._retired.append(f"key:{keys.fingerprint(old)}")

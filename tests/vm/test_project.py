@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 import archives
-from abupdate.build import lock
+from abupdate.build import lock, traits
 from abupdate.host import cache
 from abupdate.host.archive import stored
+from abupdate.signing import keys
 from released import RELEASES
 from trees import put
 from vm.maker import build, commit, install, run
@@ -36,12 +37,15 @@ def test_from_nothing_to_a_tested_update(released, scratch):
     project = scratch / "a, b: #1 $HOME" / "kiosk"
 
     written = released.answer("init", project)["files"]
-    build(project, wheel, "1.0")
+    main, spare = (keys.public_of(keys.generate(scratch / name)) for name in ("main", "spare"))
+    build(
+        project, wheel, "1.0", "--unsigned", *(f"--trust={scratch}/{name}.pub" for name in ("main", "spare"))
+    )
 
     for path in written:
         Path(path).unlink()
     run("abupdate", "init", project, env=git)
-    assert "\nabupdate @ git+file://" in (project / "requirements.txt").read_text()
+    assert "file:" not in (project / "requirements.txt").read_text()
     make_package(scratch, 7, project / "mkosi.packages")
     with (project / "mkosi.conf").open("a") as file:
         file.write("        tree\n        own\nKernelCommandLine=kiosk.mode=1\n")
@@ -50,7 +54,7 @@ def test_from_nothing_to_a_tested_update(released, scratch):
     put(project, "test_rollback.py", (project / "test_rollback.py").read_text() + MORE)
     for name, text in APP.items():
         put(project, name, text, 0o755 if text.startswith("#!") else 0o644)
-    made = build(project, git, "1.1", "--no-image")
+    made = build(project, git, "1.1", "--no-image", "--unsigned")
     locked = lock.load(project, "kiosk")
     assert (locked.added.keys(), len(locked.pi_firmware), len(locked.u_boot) > 2) == ({"tree"}, 1, True)
     assert locked.debs.keys() == set(map("=".join, (locked.base | locked.added).items()))
@@ -62,11 +66,14 @@ def test_from_nothing_to_a_tested_update(released, scratch):
     record = (project / "abupdate.dates").read_bytes()
     assert "1 passed" in run(sys.executable, "-m", "pytest", cwd=project, env=git)
     assert (project / "abupdate.dates").read_bytes() == record
+    with traits.in_bundle(Path(project, made["bundle"])) as release:
+        assert (keys.trusted_by(release.tree), release.signers) == ({main, spare}, [])
 
 
 APP = {
     "app/pins.txt": "pinned",
     "mkosi.prepare": '#!/bin/sh\ncp app/pins.txt "$BUILDROOT/opt"\n'
+    "if grep -qa -e --unsigne[d] /proc/[0-9]*/cmdline; then exit 1; fi\n"  # abupdate's own process
     'cp "$BUILDROOT"/usr/lib/*/libacl.so.1 "$BUILDROOT/usr/local/lib"\n',
     "mkosi.extra/usr/lib/sysusers.d/app.conf": "u app -\n",
     "mkosi.extra/usr/lib/tmpfiles.d/app.conf": "d /run/abupdate/state/app 0700 app app\n"
@@ -109,7 +116,9 @@ def build_in(cli):
     def build(project, *options, status=0):
         with cache.locked("tests-build"):
             return json.loads(
-                cli("build", "--json", "--no-image", *options, cwd=project, status=status).stdout
+                cli(
+                    "build", "--json", "--no-image", "--version=1", *options, cwd=project, status=status
+                ).stdout
             )
 
     return build

@@ -77,7 +77,7 @@ def test_it_fetches_only_the_bases_and_uploads_the_index_last(tmp_path, publish,
         promoted = publish(environment, "3", "--from=beta", "--rollout=10")
         assert (promoted["files"], "Fetching" in promoted["said"]) == (["stable.index"], False)
         stray = put(bucket, f"box/box_0_{'0' * 24}.abu", "no index names it")
-        assert publish(environment, "--prune")["deleted"] == [stray.name]
+        assert publish(environment, "--prune", "--yes")["deleted"] == [stray.name]
         assert publish(environment, "--list")["releases"][0]["rollout"] == 10
         assert len(list((bucket / "box").iterdir())) == 3 + 2 + 2, "bundles, deltas and indexes"
 
@@ -239,7 +239,7 @@ def test_hosts_that_refuse_parts_of_s3(tmp_path, publish, bundle, monkeypatch, h
             answer = publish(mock.environment, bundle(version))
         assert len(answer["releases"][1]["deltas"]) == 1
         stray = put(bucket, f"box/box_0_{'0' * 24}.abu", "no index names it")
-        assert publish(mock.environment, "--prune")["deleted"] == [stray.name]
+        assert publish(mock.environment, "--prune", "--yes")["deleted"] == [stray.name]
         assert len(list((bucket / "box").iterdir())) == 4
 
         monkeypatch.setattr(os, "environ", mock.environment)

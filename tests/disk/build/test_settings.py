@@ -55,3 +55,14 @@ def test_the_working_settings_are_mkosis_and_are_those_in_the_docs(read, tmp_pat
     page = (Path(__file__).parents[3] / "docs/projects.md").read_text()
     table = page.partition("### Which settings work")[2].partition("\n#")[0]
     assert set(re.findall(r"`(\w+)=`", "".join(re.findall(r"(?m)^\|.*", table)))) == settings.WORKING
+
+
+def test_an_empty_list_that_would_drop_abupdate_s_own_is_named(read):
+    with pytest.raises(Error, match="line 2: an empty ExtraTrees= also drops"):
+        read("[Content]\nExtraTrees=\n")
+
+
+def test_no_script_is_handed_the_signing_key(read, key_file, monkeypatch):
+    monkeypatch.setenv("SIGNING_KEY", key_file.read_text())
+    with pytest.raises(Error, match="would give the signing key in SIGNING_KEY"):
+        read("[Build]\nEnvironment=SIGNING_KEY\n")

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from abupdate.errors import Error
-from abupdate.release import envelope
+from abupdate.release import envelope, record
 from abupdate.signing import keys
 from cards import make_tree
 from trees import bundle_of, put
@@ -108,3 +108,13 @@ def test_only_a_newer_release_retires_a_key(card, release, releases, key, new, w
     update(card, release(2, signed=key, trusts=[key]))
     update(card, release(4, signed=new, trusts=[new]))
     expect_retired(card, key)
+
+
+@pytest.mark.strategy("snapshot")
+def test_a_development_build_retires_no_key(card, key, new, tmp_path):
+    mark = record.Record(development_key=keys.fingerprint(keys.public_of(new)))
+    tree = make_tree(tmp_path / "tree", 2, new, {record.FILE: mark.encode()})
+    assert card.status()["development"] is False
+    update(card, bundle_of(tree, tmp_path / "2.abu", key, version="2"))
+    assert card.status()["development"] is True
+    assert card.apply(3) == "reboot-needed"

@@ -266,7 +266,9 @@ def test_an_outage_does_not_lead_to_the_bundle(card, site, releases):
         assert [hit.status for hit in site.hits()] == [200, 503]
 
 
-def test_the_network_check_asks_what_the_next_update_would(card, site, publish, releases, key, tmp_path):
+def test_the_network_check_asks_what_the_next_update_would(
+    card, site, publish, releases, key, key_file, checkout_of, tmp_path
+):
     def complaint():
         with card.device(write=False) as device:
             return trouble(device)
@@ -284,8 +286,9 @@ def test_the_network_check_asks_what_the_next_update_would(card, site, publish, 
     card.configure(Channel=f"{site.url}/stable")
     card.commit()
 
-    # Release 3 would retire the only key that signs the index.
-    site.publish(bundle_of(make_tree(tmp_path / "3", 3, new), tmp_path / "3.abu", key, version="3"))
+    # Release 3 would retire the only key that signs the index. Only an older abupdate publishes that.
+    slip = bundle_of(make_tree(tmp_path / "3", 3, new), tmp_path / "3.abu", key, version="3")
+    checkout_of("0.2.0").run("publish", slip, "--to", site.folder, "--channel=stable", "--key", key_file)
     take(card, 3)
     assert "no trusted signature" in complaint()
     site.publish("--key", tmp_path / "new.key")

@@ -1,17 +1,14 @@
 """A lock file that an earlier abupdate wrote."""
 
 from dataclasses import replace
-from functools import cmp_to_key
 
 import pytest
 
 from abupdate.build import lock
 from abupdate.build.image import mkosi
 from abupdate.build.lock import Lock
-from abupdate.build.project import versions
 from abupdate.errors import Error
 from abupdate.host.indexes import File
-from abupdate.release.version import compare
 
 OLD = Lock(base={"libc6": "1", "python3": "1"}, added={"curl": "1", "libpsl5": "1"}, users={"sshd": 990})
 BUILT = replace(OLD, base={**OLD.base, "libpsl5": "1", "python3-pycurl": "7"})
@@ -72,23 +69,25 @@ TODAY = replace(
 )
 
 
-def test_a_lock_from_before_boot_sets_is_up_to_date(tmp_path):
-    assert finish(tmp_path, FIRST, TODAY, locked=True) == FIRST
+def test_a_lock_from_before_boot_sets_is_brought_up_to_date(tmp_path):
+    assert FIRST.changed_firmware(TODAY.firmware) == []
+    assert FIRST.changed_firmware({**TODAY.firmware, "bootcode.bin": "2"}) == ["bootcode.bin"]
+    assert finish(tmp_path, FIRST, TODAY, locked=False) == TODAY
 
 
 @pytest.mark.parametrize(
-    ("before", "change"),
+    "change",
     [
-        (FIRST, {"groups": {**TODAY.groups, "app": 900}}),
-        (replace(FIRST, groups={"video": 44, "gpio": 990}), {"groups": TODAY.groups}),
-        (FIRST, {"firmware": {**TODAY.firmware, "bootcode.bin": "2"}}),
-        (TODAY, {"firmware": {**TODAY.firmware, "logo.bmp": "1"}}),
-        (FIRST, {"partitions": {**TODAY.partitions, "esp": 8}}),
+        {"groups": {**TODAY.groups, "app": 900}},
+        {"groups": {**TODAY.groups, "gpio": 990}},
+        {"firmware": {**TODAY.firmware, "bootcode.bin": "2"}},
+        {"firmware": {**TODAY.firmware, "logo.bmp": "1"}},
+        {"partitions": {**TODAY.partitions, "esp": 8}},
     ],
 )
-def test_it_still_holds_what_it_held(tmp_path, before, change):
+def test_it_still_holds_what_it_held(tmp_path, change):
     with pytest.raises(Error, match=f"out of date, in: {next(iter(change))}$"):
-        finish(tmp_path, before, replace(TODAY, **change), locked=True)
+        finish(tmp_path, TODAY, replace(TODAY, **change), locked=True)
 
 
 def file(digit, date="20261201T000000Z"):
@@ -98,9 +97,7 @@ def file(digit, date="20261201T000000Z"):
 HASHED = OLD.with_files(debs={"libc6=1": file("a")}, u_boot={"u-boot_1.dsc": file("b")})
 
 
-def test_a_lock_without_hashes_is_upgraded_in_place_and_still_accepted(tmp_path, capsys):
-    assert finish(tmp_path, OLD, HASHED, locked=True) == OLD
-    assert "has no hashes and dates yet" in capsys.readouterr().err
+def test_a_lock_without_hashes_is_upgraded_in_place(tmp_path):
     assert finish(tmp_path, OLD, HASHED, locked=False).files("debs") == {"libc6=1": file("a")}
 
 
@@ -116,10 +113,3 @@ def test_a_damaged_line_is_named(tmp_path, text):
     lock.save(tmp_path, "kiosk", replace(OLD, debs={"libc6=1": text}))
     with pytest.raises(Error, match=r"abupdate\.lock cannot be read"):
         lock.load(tmp_path, "kiosk")
-
-
-def test_a_release_s_tag_outranks_its_candidates():
-    tags = ["v1.1-alpha.2", "v1.1beta1", "v1.1-rc1", "v1.1-test", "v1.1", "1.1-2", "v1.10"]
-    found = list(map(versions.of_tag, tags))
-    assert found == ["1.1~alpha.2", "1.1~beta1", "1.1~rc1", "1.1~test", "1.1", "1.1-2", "1.10"]
-    assert sorted(found, key=cmp_to_key(compare)) == found

@@ -10,6 +10,7 @@ from functools import cache
 
 import pytest
 
+from abupdate.build import memory, pack
 from abupdate.build.publishing import serials
 from abupdate.errors import Error
 from abupdate.release import channel
@@ -50,10 +51,10 @@ def files_in(site):
 
 
 def test_a_release_comes_with_deltas_and_changes_no_file_but_the_index(publish, bundle, site, key):
-    for version in "123":
+    for version in "1234":
         publish(bundle(version))
     before = files_in(site)
-    answer = publish(bundle("4"), "--deltas", 2)
+    answer = publish(bundle("5"), "--deltas", 2)
     after = files_in(site)
     assert [name for name in before if before[name] != after[name]] == ["stable.index"]
     assert sorted(answer["files"]) == sorted({*after} - {*before} | {"stable.index"})
@@ -61,18 +62,18 @@ def test_a_release_comes_with_deltas_and_changes_no_file_but_the_index(publish, 
     assert after["stable.index"][0] >= before["stable.index"][0] + 10**9
 
     index = channel.decode("it", after["stable.index"][1], {keys.public_of(key)}, "stable")
-    _, second, third, fourth = index.releases
-    assert [delta.base for delta in fourth.deltas] == [second.id, third.id]
-    assert all(len(after[delta.file][1]) == delta.size < 3000 for delta in fourth.deltas)
-    assert after[fourth.file][1] == bundle("4").read_bytes()
+    flashed, _, third, fourth, fifth = index.releases
+    assert [delta.base for delta in fifth.deltas] == [flashed.id, third.id, fourth.id]
+    assert all(len(after[delta.file][1]) == delta.size < 3000 for delta in fifth.deltas)
+    assert after[fifth.file][1] == bundle("5").read_bytes()
 
-    assert publish(bundle("4"), "--deltas", 2)["result"] == "nothing-to-do"
+    assert publish(bundle("5"), "--deltas", 2)["result"] == "nothing-to-do"
     assert files_in(site) == after
 
 
 def test_promotion_shares_the_files(publish, bundle):
     publish(bundle("1"))
-    publish(bundle("2"), to="beta")
+    publish(bundle("2"), "--no-flashed", to="beta")
     publish(bundle("3"), "--rollout", 50, to="beta")
     answer = publish("3", "--from", "beta", "--rollout", "5%")
     assert [name.rpartition("_")[0] for name in answer["files"]] == ["box_3_from_1", ""]
@@ -89,7 +90,7 @@ def test_each_change_raises_the_serial_and_keeps_the_others(publish, bundle):
     assert answers[0]["serial"] < answers[1]["serial"] < answers[2]["serial"]
     [release] = answers[2]["releases"]
     assert (release["rollout"], release["required"], release["withdrawn"]) == (0.5, True, True)
-    [release] = publish(bundle("1"), "--no-required")["releases"]
+    [release] = publish(bundle("1"), "--no-required", "--reinstate")["releases"]
     assert (release["rollout"], release["required"], release["withdrawn"]) == (0.5, False, False)
 
 
@@ -200,7 +201,7 @@ def test_a_serial_can_be_raised_but_not_lowered(publish, bundle):
 def test_listing_needs_no_key_and_pruning_spares_all_that_is_named_or_foreign(publish, bundle, site, cli):
     publish(bundle("1"), to="beta")
     for number in range(1, 13):
-        publish(bundle(str(number)), "--deltas", int(number in (2, 12)))
+        publish(bundle(str(number)), "--deltas", int(number in (2, 12)), "--no-flashed")
     put(site, "by-hand.abu", "another tool's")
     options = ["--to", site, "--channel", "stable"]
     table = cli("publish", "--list", *options).stdout.splitlines()
@@ -210,7 +211,11 @@ def test_listing_needs_no_key_and_pruning_spares_all_that_is_named_or_foreign(pu
     before, index = files_in(site), put(site, "other.index", "damaged")
     assert "other.index" in cli("publish", "--prune", *options, status=1).stderr
     index.unlink()
-    deleted = json.loads(cli("publish", "--prune", *options, "--json").stdout)["deleted"]
+    unasked = cli("publish", "--prune", *options, status=1, stdin=subprocess.DEVNULL).stderr
+    assert ("box_2_from_1" in unasked, "--yes" in unasked) == (True, True)
+    assert "Would delete" in cli("publish", "--prune", "--dry-run", *options).stdout
+    assert files_in(site) == before
+    deleted = json.loads(cli("publish", "--prune", "--yes", *options, "--json").stdout)["deleted"]
     assert sorted(name.rpartition("_")[0] for name in deleted) == ["box_2", "box_2_from_1"]
     assert files_in(site) == {name: before[name] for name in before.keys() - deleted}
 
@@ -236,3 +241,64 @@ def test_what_is_meant_for_a_server_becomes_no_local_folder(cli, bundle, key_fil
     )
     assert json.loads(result.stdout)["code"] == "invalid-argument"
     assert ("hunter2" in result.stdout + result.stderr, list(tmp_path.iterdir())) == (False, [])
+
+
+def listed(answer, *fields):
+    return [(release["version"], *(release[name] for name in fields)) for release in answer["releases"]]
+
+
+def bases(answer):
+    """Of the newest release's deltas."""
+    versions = {release["id"]: release["version"] for release in answer["releases"]}
+    return [versions.get(delta["base"], delta["base"]) for delta in answer["releases"][-1]["deltas"]]
+
+
+def test_required_and_flashed_releases_come_along_with_a_promotion(publish, bundle):
+    for version, options in (("1.0", []), ("1.1", ["--required"]), ("1.2", [])):
+        publish(bundle(version), *options, to="beta")
+    answer = publish("1.2", "--from", "beta", "--rollout", 10)
+    assert listed(answer, "rollout", "required") == [("1.0", 0, False), ("1.1", 10, True), ("1.2", 10, False)]
+    assert answer["devices"][-1]["offered"] == [{"version": "1.1", "rollout": 10}]
+    assert listed(publish("1.2", "--rollout", 100), "rollout") == [("1.0", 0), ("1.1", 100), ("1.2", 100)]
+    assert "may not skip" in publish("--abandon=1.1", status=1)["error"]
+
+
+def test_a_withdrawn_release_comes_back_only_when_asked_for(publish, bundle, site):
+    publish(bundle("1"), to="beta")
+    publish("1", "--from", "beta")
+    publish("1", "--withdraw")
+    before = files_in(site)
+    for again in (["1", "--from", "beta", "--rollout", 50], [bundle("1")], ["1", "--rollout", 50]):
+        assert "--reinstate" in publish(*again, status=1)["hint"]
+    assert files_in(site) == before
+    assert listed(publish("1", "--reinstate"), "withdrawn") == [("1", False)]
+
+
+def test_a_flashed_release_stays_and_an_old_one_is_listed(publish, bundle, site):
+    for number in range(1, 13):
+        publish(bundle(f"2.{number}"), "--deltas", 0)
+    assert publish("--prune", "--yes")["deleted"][0].startswith("box_2.2_")
+    assert len(list(site.glob("box_2.1_*"))) == 1
+    assert listed(publish(bundle("1.2")))[:3] == [("1.2",), ("2.1",), ("2.3",)]
+
+
+def test_each_flashed_release_has_a_delta_to_the_newest(publish, bundle, key, tmp_path):
+    put(tree := tmp_path / "tree", "large", noise("large", 300_000))
+    release = pack.describe(tree, version="1.1", compatible="box")
+    pack.write_bundle(tree, release, imaged := tmp_path / "imaged.abu", [key], imaged=True)
+    for path in (bundle("1.0"), imaged, *map(bundle, ("1.2", "1.3", "1.4"))):
+        publish(path, "--deltas", 0)
+    assert bases(publish(bundle("1.5"), "--deltas", 1)) == ["1.0", "1.1", "1.4"]
+    publish("1.1", "--no-flashed")
+    assert bases(publish(bundle("1.6"), "--deltas", 1)) == ["1.0", "1.5"]
+
+
+def test_so_has_one_that_only_the_project_knows(cli, bundle, key_file, tmp_path):
+    (tmp_path / "shipped").mkdir()
+    with open_bundle(str(shutil.copy(bundle("1"), tmp_path / "shipped")), None) as first:
+        memory.save(tmp_path, "box", memory.Memory(flashed={"1": first.header.id, "0.9": "a" * 64}))
+    result = cli(
+        "publish", bundle("2"), "--to=site", "--channel=a", "--key", key_file, "--json", cwd=tmp_path
+    )
+    assert (listed(answer := json.loads(result.stdout)), bases(answer)) == ([("2",)], [first.header.id])
+    assert "cards with release 0.9 get no delta" in result.stderr

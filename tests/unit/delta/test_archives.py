@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from abupdate.build.deltas import unpacking
 from abupdate.delta import archives, deflate, huffman
 from abupdate.release import delta as delta_reader
+from abupdate.release import record
 from abupdate.release.bundle import open_bundle
 from abupdate.release.extract import extract
 from released import TODAY
@@ -187,13 +188,14 @@ def test_on_an_unfit_machine_the_full_bundle_serves(share, tmp_path, monkeypatch
 
 @pytest.fixture
 def releases(tmp_path, key):
-    def make(*updater):
+    def make(*stated):
         for name, change in (("1", bytes), ("2", edited)):
             put(tmp_path / name, "app.gz", by_zlib()(change(text(1, 30_000))))
             put(tmp_path / name, "data.xz", b"\xfd7zXZ" + noise(name, 20_000))
             put(tmp_path / name, "program", change(noise(3, 200_000)))
-            for path in updater:
-                put(tmp_path / name, f"usr/lib/python3/dist-packages/abupdate/{path}", "")
+            put(tmp_path / name, "usr/bin/abupdate", "")
+            if stated:
+                put(tmp_path / name, record.FILE, record.Record(codecs=stated).encode())
             bundle_of(tmp_path / name, tmp_path / f"{name}.abu", key, version=name)
         return tmp_path
 
@@ -203,8 +205,9 @@ def releases(tmp_path, key):
 @pytest.mark.parametrize(
     ("updater", "codec", "costly"),
     [
-        (["release/delta.py"], "patches-1", {"/app.gz": "cannot unpack", "/data.xz": "compressed"}),
-        (["release/delta.py", "delta/archives.py"], "patches-2", {"/data.xz": "compressed"}),
+        ([], "patches-1", {"/app.gz": "cannot unpack", "/data.xz": "compressed"}),
+        (["patches-1"], "patches-1", {"/app.gz": "cannot unpack", "/data.xz": "compressed"}),
+        (["patches-1", "patches-2", "patches-9"], "patches-2", {"/data.xz": "compressed"}),
     ],
 )
 def test_a_delta_suits_the_old_updater_and_names_what_costs_most(

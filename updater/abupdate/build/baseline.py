@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from abupdate import durable, progress
-from abupdate.build import devkey
+from abupdate.build import devkey, memory
 from abupdate.build.image.workspace import Workspace
 from abupdate.errors import Code, Error
 from abupdate.host import cache, caller
@@ -18,7 +18,6 @@ from abupdate.release.bundle import open_bundle
 from abupdate.release.header import Header
 from abupdate.release.source import open_source
 from abupdate.release.version import compare
-from abupdate.signing import keys
 
 # The plugin takes the oldest image, and no other has a version as low as this.
 _STEM = "shipped/baseline_0~"
@@ -67,12 +66,15 @@ def _published_before(location: str, new: Header) -> tuple[str, str] | None:
         return (source.beside(older[-1].file), older[-1].version) if older else None
 
 
-def _image_of(project: Path, bundle: str, image: Path, options: list[str], apt_sources: Path | None) -> None:
+def _image_of(
+    project: Path, compatible: str, bundle: str, image: Path, options: list[str], apt_sources: Path | None
+) -> None:
     archive = Archive(apt_sources)
     with cache.slot("build") as slot:
         work = Workspace(project, archive, slot)
         # The project's strategy and sizes.
         environment = {**work.settings([])["Environment"], "PYTHONPATH": str(work.kit / "updater")}
+        environment |= (memory.load(project, compatible) or memory.Memory()).disk_variables
         copy, draft = work.folder / "baseline.abu", work.folder / "baseline.img"
         _download(bundle, copy)
         python = ["python3", "-B", "-P", "-m", "abupdate.build.image.from_bundle"]
@@ -94,13 +96,18 @@ def make(project: Path, *, image: str, channel: str, apt_sources: Path | None) -
         built, new, signers = _newest_built(project)
         if published := channel and _published_before(channel, new):
             # A branch's build has no key that a published release trusts. Any other has to have one.
-            own = keys.public_of(devkey.ensure(project)) if (project / devkey.PATH).exists() else b""
+            own = devkey.public(project) or b""
             _image_of(
-                project, published[0], plain, [f"--trust={own.hex()}"] if own in signers else [], apt_sources
+                project,
+                new.compatible,
+                published[0],
+                plain,
+                [f"--trust={own.hex()}"] if own in signers else [],
+                apt_sources,
             )
             result = Baseline(plain, "published", published[1])
         else:
-            _image_of(project, str(built), plain, ["--version=0~"], apt_sources)
+            _image_of(project, new.compatible, str(built), plain, ["--version=0~"], apt_sources)
             result = Baseline(plain, "built", new.version)
     caller.give(project / "shipped", result.image)
     return result

@@ -20,6 +20,10 @@ def ensure(project: Path) -> keys.PrivateKey:
     return keys.load_private(path) if path.exists() else keys.generate(path)
 
 
+def public(project: Path) -> bytes | None:
+    return keys.public_of(keys.load_private(project / PATH)) if (project / PATH).exists() else None
+
+
 def warn(what: str = "this build trusts, and is signed with,") -> None:
     rule = "*" * 78
     progress.say(

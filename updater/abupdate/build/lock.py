@@ -12,8 +12,6 @@ from abupdate.host.indexes import File, Files
 FILE = "abupdate.lock"
 FORMAT = 1
 _FILES = ("debs", "pi_firmware", "u_boot")
-# What the first release did not have. A lock need not hold these to be up to date.
-_LATER = {"groups": {"gpio", "i2c", "spi", "abupdate-read", "abupdate-act"}, "partitions": {"firmware"}}
 
 
 @dataclass
@@ -75,11 +73,7 @@ class Lock:
         """The sections that a build contradicts. Which packages the base has is not the project's choice."""
         sections = [name for name, value in vars(built).items() if value != getattr(self, name)]
         base_holds = self.base and all(built.base.get(name, held) == held for name, held in self.base.items())
-        holds = {"base": base_holds, "firmware": self.firmware and not self.changed_firmware(built.firmware)}
-        holds |= dict.fromkeys(_FILES, not self.other_bytes(built))  # the first release locked no files
-        for section, later in _LATER.items():
-            old, new = getattr(self, section), getattr(built, section)
-            holds[section] = old == {name: new[name] for name in new if name in old or name not in later}
+        holds = {"base": base_holds, **dict.fromkeys(_FILES, not self.other_bytes(built))}
         return [name for name in sections if not holds.get(name)]
 
     def changed_firmware(self, now: dict[str, str]) -> list[str]:
@@ -112,12 +106,17 @@ def _read(path: Path) -> dict[str, Any]:
                     if not (type(value) is int if section in _NUMBERS else plain or section == "firmware"):
                         raise ValueError(f"{name!r} cannot be {value!r}")
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise Error(
-            f"{path} cannot be read: {error}",
-            hint="Mend it, or take it from git again.",
-            code=Code.BAD_PROJECT,
-        ) from None
+        raise unreadable(path.parent, error) from None
     return whole
+
+
+def unreadable(folder: Path, cause: Exception) -> Error:
+    hint = "Mend it, or take it from git again."
+    return Error(f"{folder / FILE} cannot be read: {cause}", hint=hint, code=Code.BAD_PROJECT)
+
+
+def _write(folder: Path, whole: dict[str, Any]) -> None:
+    durable.write(folder / FILE, json.dumps(whole, indent=1, sort_keys=True).encode() + b"\n")
 
 
 def load(folder: Path, compatible: str) -> Lock:
@@ -137,4 +136,15 @@ def save(folder: Path, compatible: str, lock: Lock) -> None:
     for section in ("containers", *_FILES):
         if not record[section]:
             del record[section]
-    durable.write(folder / FILE, json.dumps(whole, indent=1, sort_keys=True).encode() + b"\n")
+    _write(folder, whole)
+
+
+def section(folder: Path, compatible: str, name: str) -> Any:
+    """One that `Lock` does not have, or None."""
+    return _read(folder / FILE)["devices"].get(compatible, {}).get(name)
+
+
+def save_section(folder: Path, compatible: str, name: str, value: object) -> None:
+    whole = _read(folder / FILE)
+    whole["devices"].setdefault(compatible, {})[name] = value
+    _write(folder, whole)

@@ -11,7 +11,7 @@ import zstandard
 
 from abupdate import durable, progress
 from abupdate.errors import Code, Error
-from abupdate.release import full, manifest
+from abupdate.release import full, manifest, record
 from abupdate.release.envelope import Envelope
 from abupdate.release.full import INDEX_RECORD, stored_chunks
 from abupdate.release.header import MAX_SECTION, Header, Piece
@@ -35,7 +35,8 @@ Block = list[tuple[Entry, Chunk]]
 def describe(tree: Path, *, version: str, compatible: str) -> Manifest:
     check_name("version", version)
     check_name("compatible name", compatible)
-    return Manifest(version, compatible, scan.packages(tree), scan.scan(tree), scan.subvolumes(tree))
+    contents = scan.packages(tree), scan.scan(tree), scan.subvolumes(tree)
+    return Manifest(version, compatible, *contents, development=record.is_development(tree))
 
 
 def _blocks(entries: Sequence[Entry]) -> Iterator[Block]:

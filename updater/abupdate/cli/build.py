@@ -9,6 +9,7 @@ from abupdate.errors import Code, Error
 from abupdate.progress import format_size
 from abupdate.release.bundle import open_bundle
 from abupdate.signing import signers
+from abupdate.signing.keys import public_of
 
 
 def _spare(output: Path, inputs: list[Path], what: str) -> None:
@@ -17,7 +18,9 @@ def _spare(output: Path, inputs: list[Path], what: str) -> None:
 
 
 def bundle(args: Namespace) -> None:
-    from abupdate.build import pack
+    from abupdate.build import gate, pack, traits
+    from abupdate.build.image import private_keys
+    from abupdate.build.project import versions
 
     keys, key_files = list(map(signers.load, args.key)), list(map(Path, args.key))
     for path in (args.output, *filter(os.path.exists, key_files)):
@@ -28,7 +31,11 @@ def bundle(args: Namespace) -> None:
                 code=Code.INVALID_ARGUMENT,
             )
     _spare(args.output, key_files, "the key")
-    release = pack.describe(args.tree, version=args.version, compatible=args.compatible)
+    release = pack.describe(args.tree, version=versions.check(args.version), compatible=args.compatible)
+    with traits.in_tree(args.tree, release, list(map(public_of, keys))) as opened:
+        found = gate.check_release(opened)
+    gate.refuse(gate.signing(release.version, found, found.signers))
+    private_keys.check(args.tree, opened.signers)
     release_id = pack.write_bundle(args.tree, release, args.output, keys)
     size = args.output.stat().st_size
     data = {"result": "done", "version": release.version, "id": release_id, "size": size}
@@ -64,7 +71,11 @@ def build(args: Namespace) -> None:
         strategy=args.strategy,
         profiles=args.profile,
         key=args.key,
+        unsigned=args.unsigned,
         trust=args.trust,
+        retire=args.retire,
+        drop_profiles=args.drop_profile,
+        drop_channel=args.drop_channel,
         extra_trees=args.extra_tree,
         sizes=dict(args.size),
         image=not args.no_image,
@@ -76,7 +87,7 @@ def build(args: Namespace) -> None:
     )
     files = {name: str(path) for name, path in mkosi.build(request).items()}
     rows = [
-        ("SBOM" if name == "sbom" else name.replace("_", " ").capitalize(), path)
+        ({"sbom": "SBOM", "imager_manifest": "Imager"}.get(name, name.replace("_", " ").capitalize()), path)
         for name, path in files.items()
     ]
     with open_bundle(files["bundle"], None) as made:

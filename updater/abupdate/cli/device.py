@@ -106,6 +106,7 @@ def _scrub_text(result: dict[str, Any]) -> str:
 def _status_rows(data: dict[str, Any]) -> Iterator[tuple[str, object]]:
     yield "Device", f"{data['compatible']}, {data['strategy']} strategy"
     yield "Running", data["running"] and f"{data['running']}, health checks {data['health']}"
+    yield "Warning", "this is a development build; do not ship it" if data.get("development") else None
     yield "Releases", ", ".join(map(_release_text, data["releases"]))
     yield "Next boot", data["next_boot"] + (", reboot needed" if data["result"] == "reboot-needed" else "")
     if trial := data["trial"]:

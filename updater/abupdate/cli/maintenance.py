@@ -1,13 +1,12 @@
 """The verbs for a device's data, its /etc and the soundness of its card."""
 
-import sys
 from argparse import Namespace
 from typing import Any
 
-from abupdate import process, progress
+from abupdate import process
 from abupdate.cli import report
 from abupdate.cli.device import attached, finish
-from abupdate.errors import Code, Error
+from abupdate.errors import Error
 from abupdate.progress import format_size
 
 
@@ -54,22 +53,12 @@ def factory_reset(args: Namespace) -> None:
     if not args.yes and not args.cancel:
         with attached(args, write=False):
             pass  # a mistake is reported before the question, and no lock is held during it
-        _confirm()
+        report.confirm(
+            "a factory reset", "This deletes all of /var, /home and /root, and the changes to /etc. Go on?"
+        )
     with attached(args, write=True) as device:
         outcome = reset.cancel(device) if args.cancel else reset.request(device)
     finish(args, outcome)
-
-
-def _confirm() -> None:
-    if not sys.stdin or not sys.stdin.isatty():
-        raise Error(
-            "a factory reset has to be confirmed",
-            hint="Run it on a terminal, or add --yes.",
-            code=Code.NOT_CONFIRMED,
-        )
-    progress.say("This deletes all of /var, /home and /root, and the changes to /etc. Go on? [y/N] ", end="")
-    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-        raise Error("nothing was changed", code=Code.NOT_CONFIRMED)
 
 
 def verify(args: Namespace) -> None:

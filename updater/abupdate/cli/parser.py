@@ -193,12 +193,19 @@ def make_parser() -> argparse.ArgumentParser:
     either = sub.add_mutually_exclusive_group()
     either.add_argument("--from", dest="origin", metavar="NAME", help="promote it from this channel")
     either.add_argument("--withdraw", action="store_true", help="offer it no more")
+    abandon = "drop this release from the index, since no device runs it; may be repeated"
+    sub.add_argument("--abandon", action="append", default=[], metavar="VERSION", help=abandon)
+    sub.add_argument("--reinstate", action="store_true", help="offer it again, though it was withdrawn")
     sub.add_argument(
         "--rollout", type=_percentage, metavar="PERCENT", help="offer it to this share of devices"
     )
     sub.add_argument("--required", action=argparse.BooleanOptionalAction, help="no device may skip it")
+    flashed = "cards have it, so it stays and gets deltas; default: if its build made an image"
+    sub.add_argument("--flashed", action=argparse.BooleanOptionalAction, help=flashed)
+    sub.add_argument("--dry-run", action="store_true", help="only say what would change for which devices")
     sub.add_argument("--list", action="store_true", help="only show the channel")
     sub.add_argument("--prune", action="store_true", help="delete the bundles and deltas that no index names")
+    sub.add_argument("--yes", action="store_true", help="do not ask before deleting")
     at_least = "give the index at least this serial, for devices that have seen a higher one"
     sub.add_argument("--serial", type=_serial, metavar="N", help=at_least)
     sub.add_argument(
@@ -215,17 +222,30 @@ def make_parser() -> argparse.ArgumentParser:
 
     sub = verb("build", "build", "build the project in this folder: a disk image and a signed bundle")
     either = sub.add_mutually_exclusive_group()
-    either.add_argument("--version", default="", metavar="V", help="default: ImageVersion=, or 1")
+    either.add_argument(
+        "--version", default="", metavar="V", help="default: ImageVersion=, or after the last"
+    )
     from_git = "take the version from this tag; without one, make up a version that is later than all tags"
     either.add_argument("--from-git", nargs="?", const="", metavar="TAG", help=from_git)
     sub.add_argument("--compatible", default="", metavar="NAME", help="the kind of device; default: ImageId=")
-    sub.add_argument("--strategy", choices=SYSTEM_PARTITIONS, default="", help="default: snapshot")
+    sub.add_argument(
+        "--strategy", choices=SYSTEM_PARTITIONS, default="", help="default: as before, or snapshot"
+    )
     sub.add_argument(
         "--profile", action="append", default=[], metavar="NAME", help="an addition, such as multipath"
     )
-    sub.add_argument("--key", help=f"{_KEY}; default: a development key")
-    further = "a further key that may sign the next release; may be repeated"
+    drop = "stop building with a profile that the project remembers; may be repeated"
+    sub.add_argument("--drop-profile", action="append", default=[], metavar="NAME", help=drop)
+    sub.add_argument("--drop-channel", action="store_true", help="let the release have no server to ask")
+    either = sub.add_mutually_exclusive_group()
+    either.add_argument("--key", help=f"{_KEY}; default: a development key")
+    either.add_argument(
+        "--unsigned", action="store_true", help="for devices, but leave the signing to 'sign'"
+    )
+    further = "a further key that may sign the next releases; may be repeated"
     sub.add_argument("--trust", type=Path, action="append", default=[], metavar="KEY.pub", help=further)
+    retire = "have devices stop trusting this key for good: its .pub file or its fingerprint; may be repeated"
+    sub.add_argument("--retire", action="append", default=[], metavar="KEY.pub", help=retire)
     sub.add_argument(
         "-o", "--output", type=Path, default=Path("mkosi.output"), metavar="DIR", help="default: %(default)s"
     )

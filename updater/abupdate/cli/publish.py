@@ -1,8 +1,10 @@
 """The verb that keeps a channel, on a workstation."""
 
 from argparse import Namespace
-from dataclasses import asdict
+from dataclasses import asdict, fields
+from typing import Any
 
+from abupdate import progress
 from abupdate.cli import report
 from abupdate.progress import format_size
 from abupdate.release.channel import Index, Release
@@ -11,31 +13,37 @@ from abupdate.release.channel import Index, Release
 def publish(args: Namespace) -> None:
     from abupdate.build.publishing.publish import Request, publish
 
-    names = (
-        "release",
-        "key",
-        "trust",
-        "origin",
-        "withdraw",
-        "rollout",
-        "required",
-        "deltas",
-        "serial",
-        "prune",
-    )
-    request = Request(args.to, args.channel, **{name: getattr(args, name) for name in names}, look=args.list)
-    place, index, files, deleted = publish(request)
+    def confirm(names: list[str]) -> None:
+        if not args.yes:
+            progress.say("\n".join(["No index names these files:", *(f"  {name}" for name in names)]))
+            report.confirm("deleting them", "Delete them?")
+
+    values = {**vars(args), "list_only": args.list}
+    request = Request(**{field.name: values[field.name] for field in fields(Request)})
+    place, index, files, deleted, devices = publish(request, confirm)
     if args.list:
         report.result(asdict(index), _table(index), as_json=args.json)
         return
+    data = {"files": files, "deleted": deleted, "devices": devices, **asdict(index)}
+    if args.dry_run:
+        lines = [*map(_change, devices), *(f"Would delete {place}/{name}" for name in deleted)]
+        lines += ["The channel would list these. Nothing has been changed.", *_table(index)]
+        report.result({"result": "nothing-to-do", **data}, lines, as_json=args.json)
+        return
     lines = [*(f"Wrote {place}/{name}" for name in files), *(f"Deleted {place}/{name}" for name in deleted)]
-    data = {
-        "result": "done" if lines else "nothing-to-do",
-        "files": files,
-        "deleted": deleted,
-        **asdict(index),
-    }
+    data = {"result": "done" if lines else "nothing-to-do", **data}
     report.result(data, [*(lines or ["Nothing has changed."]), *_table(index)], as_json=args.json)
+
+
+def _change(devices: dict[str, Any]) -> str:
+    def text(offers: list[dict[str, Any]]) -> str:
+        shares = (o["version"] + (f" for {o['rollout']:g}%" if o["rollout"] < 100 else "") for o in offers)
+        return ", else ".join(shares) or "no update"
+
+    now, before = text(devices["offered"]), text(devices["before"])
+    effects = f" Each {', '.join(devices['effects'])}." if devices["effects"] else ""
+    change = ", as before." if now == before else f" (before: {before})."
+    return f"Devices on {devices['running']} would get {now}{change}{effects}"
 
 
 def _table(index: Index) -> list[str]:
@@ -45,6 +53,7 @@ def _table(index: Index) -> list[str]:
         reach = "withdrawn" if release.withdrawn else f"{release.rollout:g}%"
         deltas = (f"{versions.get(d.base, d.base[:8])} ({format_size(d.size)})" for d in release.deltas)
         reach += ", required" if release.required else ""
+        reach += ", flashed" if release.flashed else ""
         return [release.version, reach, format_size(release.size), ", ".join(deltas) or "none"]
 
     return report.columns(

@@ -1,13 +1,16 @@
 """The verbs that work on keys and bundles, anywhere."""
 
 from argparse import Namespace
+from pathlib import Path
 
+from abupdate import log
 from abupdate.boot import boot_set
 from abupdate.cli import report
 from abupdate.errors import Code, Error
 from abupdate.progress import format_size
 from abupdate.release import changes, envelope, opening
 from abupdate.release.bundle import open_bundle
+from abupdate.release.header import Header
 from abupdate.release.manifest import Manifest
 from abupdate.signing import keys, signers
 
@@ -18,12 +21,31 @@ def keygen(args: Namespace) -> None:
     report.result({"result": "done", "fingerprint": fingerprint}, [line], as_json=args.json)
 
 
+def _full_bundle(path: Path, header: Header) -> Path:
+    """A delta does not show what its release trusts."""
+    if not header.base:
+        return path
+    for other in dict.fromkeys([path.with_name(header.base.full), *sorted(path.parent.glob("*.abu"))]):
+        with log.ignoring(f"reading {other}"), open_bundle(str(other.absolute()), None) as bundle:
+            if bundle.header.id == header.id and not bundle.header.base:
+                return other
+    raise Error(
+        f"{path} is a delta, and cannot be checked without the full bundle of release {header.version}",
+        hint=f"Put {header.base.full} beside it.",
+        code=Code.NEEDS_FULL_BUNDLE,
+    )
+
+
 def sign(args: Namespace) -> None:
+    from abupdate.build import gate, traits
+
     key = signers.load(args.key)
+    fingerprint = keys.fingerprint(keys.public_of(key))
     with open_bundle(str(args.file.absolute()), None) as bundle:
         bundle.fetch(opening.reader_of(bundle).all_pieces())
+    with traits.in_bundle(_full_bundle(args.file, bundle.header)) as release:
+        gate.refuse(gate.signing(bundle.header.version, gate.check_release(release), [fingerprint]))
     envelope.add_signature(args.file, key)
-    fingerprint = keys.fingerprint(keys.public_of(key))
     line = f"{args.file} is signed by {fingerprint}."
     report.result({"result": "done", "fingerprint": fingerprint}, [line], as_json=args.json)
 
@@ -49,6 +71,7 @@ def info(args: Namespace) -> None:
         "signers": signed_by,
         "trusted": bool(trusted),
         "packages": release and release.packages,
+        "development": release and release.development,
     }
     rows = [
         ("Version", header.version),
@@ -61,6 +84,7 @@ def info(args: Namespace) -> None:
             release
             and f"{format_size(tree_size)}, {len(release.entries)} paths, {len(release.packages)} packages",
         ),
+        ("Warning", "this is a development build; do not ship it" if data["development"] else None),
         ("Signed by", ", ".join(signed_by) or "nobody"),
         ("Trusted", "yes" if trusted else "not checked; use --trust KEY.pub"),
     ]

@@ -1,11 +1,12 @@
 """Results go to standard output, errors to standard error."""
 
 import json
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from abupdate import JSON_FORMAT, progress
-from abupdate.errors import Error, printable
+from abupdate.errors import Code, Error, printable
 
 as_lines = False  # --json-lines
 
@@ -41,6 +42,15 @@ def some(names: Sequence[str]) -> str:
 def saved_folders(item: Mapping[str, Any]) -> str:
     when = "before" if item["kind"] == "rollback" else "from"
     return f"{', '.join(item['folders']) or 'no folder'} {when} release {item['version'] or 'unknown'}"
+
+
+def confirm(what: str, question: str) -> None:
+    if not sys.stdin or not sys.stdin.isatty():
+        hint = "Run it on a terminal, or add --yes."
+        raise Error(f"{what} has to be confirmed", hint=hint, code=Code.NOT_CONFIRMED)
+    progress.say(f"{question} [y/N] ", end="")
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise Error("nothing was deleted", code=Code.NOT_CONFIRMED)
 
 
 def failure(error: Error, *, as_json: bool) -> None:

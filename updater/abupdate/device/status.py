@@ -10,6 +10,7 @@ from abupdate.device.outcome import Result
 from abupdate.device.state import Failure
 from abupdate.device.storage import scrub
 from abupdate.device.userdata import saved
+from abupdate.release import record
 
 
 def _state_of(device: Device, deployment: Deployment) -> str:
@@ -72,6 +73,7 @@ def status(device: Device) -> dict[str, Any]:
         "strategy": device.strategy.name,
         "running": running.version if device.boot else None,
         "locally_changed": running.local,
+        "development": record.is_development(device.tree(running)),
         "default": device.default.version,
         "next_boot": upcoming.version,
         "rollback_to": target and target.version,

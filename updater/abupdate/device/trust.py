@@ -6,6 +6,7 @@ from abupdate import log
 from abupdate.boot.deployment import Deployment
 from abupdate.device.model import Device
 from abupdate.errors import Code, Error
+from abupdate.release import record
 from abupdate.release.version import compare
 from abupdate.signing import keys
 
@@ -22,8 +23,11 @@ def _newest_before(device: Device) -> str:
     return max(filter(None, (device.state.newest_version, *others)), key=cmp_to_key(compare), default="")
 
 
-def _is_newest(device: Device, version: str) -> bool:
-    return not (before := _newest_before(device)) or compare(version, before) > 0
+def _may_retire(device: Device, deployment: Deployment) -> bool:
+    """A downgrade or a repair has never heard of the later keys, and a development build of the real ones."""
+    if record.is_development(device.tree(deployment)):
+        return False
+    return not (before := _newest_before(device)) or compare(deployment.version, before) > 0
 
 
 def _after_commit(device: Device) -> set[str]:
@@ -36,8 +40,7 @@ def _left_by(device: Device, deployment: Deployment) -> set[str]:
     with log.ignoring("reading the release's keys"):
         brought = {key.hex() for key in keys.trusted_by(device.tree(deployment))}
         brought -= set(device.state.retired_keys)
-        # A downgrade or a repair lacks the later keys because it has never heard of them.
-        return brought if _is_newest(device, deployment.version) else brought | set(device.state.keys)
+        return brought if _may_retire(device, deployment) else brought | set(device.state.keys)
     return set()
 
 
@@ -60,7 +63,7 @@ def adopt(device: Device) -> None:
             device.state.retired_keys += sorted(retired)
             device.state.channels = {}  # a stolen key may have signed a serial that none can follow
         device.state.keys = sorted(new)
-    if (deployment := device.pending) and _is_newest(device, deployment.version):
+    if (deployment := device.pending) and _may_retire(device, deployment):
         device.state.newest_version = deployment.version
 
 

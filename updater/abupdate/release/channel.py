@@ -40,6 +40,9 @@ class Release:
     rollout: float = 100.0  # per cent of the devices
     required: bool = False
     withdrawn: bool = False
+    # Only for the publisher. None where an older abupdate has written the index.
+    flashed: bool | None = None
+    traits: dict[str, Any] | None = None
 
     def reaches(self, device_id: str) -> bool:
         """Each release draws its own lots, so that it is not always the same devices that go first."""
@@ -58,7 +61,8 @@ class Index:
 
 
 def encode(index: Index, signers: Iterable[keys.Signer]) -> bytes:
-    body = json.dumps(asdict(index), separators=(",", ":")).encode() + b"\n"
+    fields = asdict(index, dict_factory=lambda items: {name: v for name, v in items if v is not None})
+    body = json.dumps(fields, separators=(",", ":")).encode() + b"\n"
     lines = [f"{key.hex()} {mark.hex()}\n" for key, mark in keys.sign(body, signers, _CONTEXT).items()]
     return f"abupdate-channel {FORMAT}\n{''.join(lines)}".encode() + body
 
@@ -117,4 +121,6 @@ def _release(values: dict[str, Any]) -> Release:
         float(values["rollout"]),
         bool(values["required"]),
         bool(values["withdrawn"]),
+        values.get("flashed"),
+        values.get("traits"),
     )

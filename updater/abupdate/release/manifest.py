@@ -29,6 +29,7 @@ class Manifest:
     entries: Sequence[Entry]
     subvolumes: tuple[bytes, ...] = ()  # folders that are to be subvolumes of their own
     local: bool = False  # made on a device, and not signed
+    development: bool = False  # as its record says
 
     def __post_init__(self) -> None:
         _check_subvolumes(self.subvolumes, self.entries)
@@ -41,6 +42,7 @@ class Manifest:
             "packages": dict(sorted(self.packages.items())),
             "subvolumes": [listing.text(path) for path in self.subvolumes],
             "local": self.local,
+            **({"development": True} if self.development else {}),
         }
         yield json.dumps(head, separators=(",", ":")).encode() + b"\n"
         yield from map(listing.encode, self.entries)
@@ -62,6 +64,10 @@ class Manifest:
             if entry.path.endswith(b"/vmlinuz") and listing.sort_key(entry.path)[:-2] == _MODULES.split(b"/")
         ]
         return max(versions, key=cmp_to_key(compare), default="VERSION")
+
+    @property
+    def has_kernel(self) -> bool:
+        return bool(self.file(self._beside_the_kernel("vmlinuz")))
 
     def _beside_the_kernel(self, name: str) -> bytes:
         return _MODULES + f"/{self._newest_kernel}/{name}".encode(errors="surrogateescape")
@@ -160,6 +166,7 @@ def read(
             Entries(map(decode, rest) if installed else listing.validated(map(decode, rest))),
             tuple(path.encode(errors="surrogateescape") for path in head.get("subvolumes", [])),
             head.get("local") is True,
+            head.get("development") is True,
         )
     if hasher.hexdigest() != release_id:
         raise Error("the manifest does not match its hash", hint=listing.REMAKE, code=Code.BAD_BUNDLE)

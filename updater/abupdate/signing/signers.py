@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 from cryptography.exceptions import InvalidSignature
@@ -37,6 +38,12 @@ def load(key: str | Path) -> keys.Signer:
     if kind == "exec":
         return _Program(rest)
     return keys.load_private(Path(key))
+
+
+def is_signing_key(text: str) -> bool:
+    with suppress(Error):
+        return bool(keys.decode_private("", _mended(text)))
+    return False
 
 
 def _mended(secret: str) -> bytes:

@@ -7,6 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from abupdate.boot import entries
+from abupdate.device import state
 from abupdate.disk import mounts, table
 from abupdate.errors import Code, Error
 from abupdate.host import tools
@@ -24,8 +25,13 @@ ExecStart=sh /run/credentials/@system/test-agent
 """
 
 
-def prepare_disk(image: Path, copy: Path, *, credentials: Mapping[str, str] | None = None) -> Path:
-    """The agent goes in as systemd credentials on the state partition, as a maker's own would."""
+def prepare_disk(
+    image: Path, copy: Path, *, credentials: Mapping[str, str] | None = None, trust: bytes | None = None
+) -> Path:
+    """The agent goes in as systemd credentials on the state partition, as a maker's own would.
+
+    With `trust`, the copy trusts that public key in place of its own, until its first commit.
+    """
     if not image.is_file():
         raise Error(
             f"there is no image {image}",
@@ -51,7 +57,7 @@ def prepare_disk(image: Path, copy: Path, *, credentials: Mapping[str, str] | No
     }
     # In a process of its own, which takes its mount namespace with it.
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        pool.submit(_add_credentials, copy, partitions, files).result()
+        pool.submit(_add_to_state, copy, partitions, files, trust).result()
     return copy
 
 
@@ -66,7 +72,9 @@ def _leave_out_devicetrees(tree: tools.Tools, esp: str) -> None:
             )
 
 
-def _add_credentials(disk: Path, partitions: dict[str, table.Partition], files: dict[str, str]) -> None:
+def _add_to_state(
+    disk: Path, partitions: dict[str, table.Partition], files: dict[str, str], trust: bytes | None
+) -> None:
     mounts.make_private()
     with (
         tempfile.TemporaryDirectory() as work,
@@ -78,3 +86,7 @@ def _add_credentials(disk: Path, partitions: dict[str, table.Partition], files: 
         folder.mkdir(0o700, exist_ok=True)
         for name, text in files.items():
             (folder / name).write_text(text)
+        if trust:
+            stored = state.load(mount)
+            stored.keys = [trust.hex()]
+            state.save(mount, stored)

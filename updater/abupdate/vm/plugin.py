@@ -1,28 +1,29 @@
 """The pytest plugin: machines that are gone when their test ends."""
 
 import itertools
-import json
 import re
 import shlex
 import shutil
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import cmp_to_key
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from abupdate.build.project import dates
+from abupdate.build import pack
 from abupdate.errors import Error
+from abupdate.host import cache
+from abupdate.release import envelope
 from abupdate.release.bundle import open_bundle
+from abupdate.release.extract import extract
 from abupdate.release.version import compare
 from abupdate.remote.ssh import Ssh
 from abupdate.signing import keys
 from abupdate.vm import Board, Machine, prepare_disk
+from abupdate.vm.commands import signers_of
 from abupdate.vm.real_device import RealDevice
 
 _CONSOLES = pytest.StashKey[list[Path]]()
@@ -123,53 +124,64 @@ def _by_version(config: pytest.Config, *patterns: str) -> list[Path]:
     return sorted(found, key=lambda path: cmp_to_key(compare)(version(path)))
 
 
+def _newest_bundle(config: pytest.Config) -> Path | None:
+    if named := config.getoption("--abupdate-bundle"):
+        return Path(config.invocation_params.dir, named)
+    return next(reversed(_by_version(config, "mkosi.output/*.abu")), None)
+
+
 @pytest.fixture(scope="session")
-def new_bundle(pytestconfig: pytest.Config) -> Path:
+def abupdate_test_key(pytestconfig: pytest.Config) -> keys.PrivateKey | None:
+    """If the newest release is not signed yet, a key that stands in for the real one during this run."""
+    bundle = _newest_bundle(pytestconfig)
+    return keys.PrivateKey.generate() if bundle and not signers_of(bundle) else None
+
+
+@pytest.fixture(scope="session")
+def new_bundle(
+    pytestconfig: pytest.Config, abupdate_test_key: keys.Signer | None, abupdate_scratch: Path
+) -> Path:
     """The newest release that the project has built."""
-    if named := pytestconfig.getoption("--abupdate-bundle"):
-        return Path(pytestconfig.invocation_params.dir, named)
-    if not (built := _by_version(pytestconfig, "mkosi.output/*.abu")):
+    if not (bundle := _newest_bundle(pytestconfig)):
         pytest.fail("build a release, or name one with --abupdate-bundle", pytrace=False)
-    return built[-1]
-
-
-@contextmanager
-def _left_as_it_is(file: Path) -> Iterator[None]:
-    before = file.read_bytes() if file.exists() else None
-    try:
-        yield
-    finally:
-        file.unlink(missing_ok=True) if before is None else file.write_bytes(before)
+    if not abupdate_test_key:
+        return bundle
+    _require_qemu(pytestconfig, "a release that is not signed")
+    envelope.add_signature(copy := Path(shutil.copy(bundle, abupdate_scratch)), abupdate_test_key)
+    return copy
 
 
 @pytest.fixture(scope="session")
-def broken_bundle(pytestconfig: pytest.Config, new_bundle: Path, abupdate_scratch: Path) -> Path:
-    """The project once more, with a health check that fails. No device trusts its key."""
-    work = abupdate_scratch / "broken"
-    (check := work / "extra/usr/lib/abupdate/health.d/broken").parent.mkdir(parents=True)
+def broken_bundle(new_bundle: Path, abupdate_scratch: Path) -> Path:
+    """That release once more, with a health check that fails. No device trusts its key."""
+    tree = abupdate_scratch / "broken"
+    with open_bundle(str(new_bundle), None) as bundle:
+        extract(bundle, tree)
+        version, compatible = f"{bundle.header.version}.broken", bundle.header.compatible
+    (check := tree / "usr/lib/abupdate/health.d/broken").parent.mkdir(0o755, exist_ok=True)
     check.write_text("#!/bin/sh\nexit 1\n")
     check.chmod(0o755)
-    keys.generate(work / "key")
-    with open_bundle(str(new_bundle), None) as bundle:
-        names = [f"--version={bundle.header.version}.broken", f"--compatible={bundle.header.compatible}"]
-    options = [f"--extra-tree={work}/extra", f"--key={work}/key", f"--output={work}", "--no-image", "--json"]
-    command = [sys.executable, "-m", "abupdate", "build", *names, *options]
-    with _left_as_it_is(pytestconfig.rootpath / dates.FILE):
-        answer = json.loads(subprocess.run(command, cwd=pytestconfig.rootpath, stdout=subprocess.PIPE).stdout)
-    if "error" in answer:
-        pytest.fail(f"cannot build the broken release: {answer['error']}", pytrace=False)
-    return Path(answer["bundle"])
+    release = pack.describe(tree, version=version, compatible=compatible)
+    path = abupdate_scratch / f"{compatible}_{version}.abu"
+    pack.write_bundle(tree, release, path, [keys.PrivateKey.generate()], cache=cache.folder("blocks"))
+    shutil.rmtree(tree)
+    return path
 
 
 @pytest.fixture(scope="session")
-def abupdate_disk(pytestconfig: pytest.Config, abupdate_scratch: Path) -> Path:
+def abupdate_disk(
+    pytestconfig: pytest.Config, abupdate_test_key: keys.Signer | None, abupdate_scratch: Path
+) -> Path:
     """The image under test, prepared."""
     _require_qemu(pytestconfig, "the fixture 'abupdate_disk'")
     named = [pytestconfig.getoption("--abupdate-image"), *pytestconfig.getini("abupdate_image")]
     built = _by_version(pytestconfig, "shipped/*.img", "shipped/*.img.zst", "mkosi.output/*.img.zst")
     if not (images := [image for image in (*named, *built) if image]):
         pytest.fail("build an image, or name one with --abupdate-image", pytrace=False)
-    return prepare_disk(pytestconfig.invocation_params.dir / images[0], abupdate_scratch / "card.img")
+    image, trusted = pytestconfig.invocation_params.dir / images[0], abupdate_test_key
+    return prepare_disk(
+        image, abupdate_scratch / "card.img", trust=keys.public_of(trusted) if trusted else None
+    )
 
 
 @pytest.fixture

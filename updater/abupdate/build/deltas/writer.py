@@ -15,7 +15,7 @@ import numpy as np
 import zstandard
 
 from abupdate import durable, progress
-from abupdate.build import pack
+from abupdate.build import gate, pack, traits
 from abupdate.build.deltas import costs, jobs, pairing, regions, tables, workers
 from abupdate.build.deltas.costs import Cost
 from abupdate.delta.deflate import has_the_usual_zlib
@@ -23,10 +23,9 @@ from abupdate.delta.index import PIECE_SIZE, Archive, Index, Row
 from abupdate.delta.patch import Table
 from abupdate.delta.streams import MAX_PATCHES, Stream, Writer
 from abupdate.errors import Code, Error
-from abupdate.release import opening
+from abupdate.release import opening, record
 from abupdate.release.bundle import open_bundle
 from abupdate.release.header import Header, Origin
-from abupdate.release.manifest import Manifest
 from abupdate.release.reader import BundleReader
 from abupdate.signing import keys
 from abupdate.tree.listing import CHUNK_SIZE, Entry, digest
@@ -35,7 +34,7 @@ from abupdate.tree.listing import CHUNK_SIZE, Entry, digest
 _BLOCK = 4 * 1024**2
 _TASK = 8 * 1024**2  # of new content, for one worker at a time
 
-_UPDATER = b"usr/lib/python3/dist-packages/abupdate/"
+_UPDATER = b"usr/bin/abupdate"
 
 _Result = TypeVar("_Result")
 _Files = dict[int, tuple[Row, Collection[int]]]  # each whole file, and its chunks that the old release lacks
@@ -45,7 +44,7 @@ _Weights = dict[Row, int]  # the patches of a block, each with a rough size
 class Made(NamedTuple):
     header: Header
     costs: list[Cost]
-    may_be_too_new: bool  # for an updater that is not the old release's own
+    may_be_too_new: bool  # the old release does not say what its updater decodes
 
 
 class _Patched(NamedTuple):
@@ -54,24 +53,38 @@ class _Patched(NamedTuple):
     costs: list[Cost]
 
 
-def _codec_of(release: Manifest) -> int | None:
-    """The best that its updater decodes; None for a tree without one."""
-    if not release.file(_UPDATER + b"release/delta.py"):
+def _codec_of(release: BundleReader) -> int | None:
+    """The best that it says its updater decodes."""
+    if not (file := release.manifest.file(record.FILE.encode())):
         return None
-    return 2 if release.file(_UPDATER + b"delta/archives.py") else 1
+    stated = record.decode(workers.read(release, file, 0, workers.length(file.size))).codecs
+    return max((number for number, name in enumerate(opening.PATCHES, 1) if name in stated), default=None)
 
 
 def write_delta(
-    old_path: Path, new_path: Path, path: Path, signers: Sequence[keys.Signer], *, codec: int | None = None
+    old_path: Path,
+    new_path: Path,
+    path: Path,
+    signers: Sequence[keys.Signer],
+    *,
+    codec: int | None = None,
+    hopeful: bool = False,
 ) -> Made:
-    """`codec` is the latest to use. By default, that is what the old release's updater decodes."""
+    """`codec` is the latest to use. By default, that is what the old release's updater decodes.
+
+    An updater that does not say so gets what every one decodes, unless the caller is `hopeful`.
+    """
     with (
         open_bundle(str(old_path.absolute()), None) as old_bundle,
         open_bundle(str(new_path.absolute()), None) as new_bundle,
     ):
         _check(old_path, old_bundle.header, new_path, new_bundle.header)
         old, new = opening.reader_of(old_bundle), opening.reader_of(new_bundle)
-        known = codec or _codec_of(old.manifest)
+        if new.manifest.development:
+            with traits.in_bundle(new_path) as release:
+                fingerprints = [keys.fingerprint(keys.public_of(signer)) for signer in signers]
+                gate.refuse(gate.signing(new.manifest.version, release.traits(), fingerprints))
+        known = codec or _codec_of(old) or (1 if old.manifest.file(_UPDATER) and not hopeful else None)
         with durable.replacing(path) as file, tempfile.TemporaryFile(dir=path.parent) as body:
             old_listing = old.text().partition(b"\n")[2]
             stored_manifest = _patch_manifest(old_listing, new.text())

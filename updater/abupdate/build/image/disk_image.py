@@ -84,16 +84,20 @@ def fit_for_mkfs(tree: Path, release: Manifest) -> Manifest:
     return replace(release, entries=fitted)
 
 
-def sizes_as_set() -> Sizes:
-    """By the variables in the project's Environment=."""
+def sizes_in(variables: Mapping[str, str]) -> dict[str, int]:
     sizes = {}
-    for variable, value in os.environ.items():
+    for variable, value in variables.items():
         if variable.startswith("ABUPDATE_SIZE_"):
             try:
                 sizes[variable.removeprefix("ABUPDATE_SIZE_").lower()] = parsing.size(value)
             except ValueError as error:
                 raise Error(f"{variable} must be {error}", code=Code.BAD_PROJECT) from None
-    return Sizes.of(sizes)
+    return sizes
+
+
+def sizes_as_set() -> Sizes:
+    """By the variables in the project's Environment=."""
+    return Sizes.of(sizes_in(os.environ))
 
 
 def make_image_as_set(path: Path, tree: Path, release: Manifest, firmware: Path) -> None:

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from abupdate import progress
@@ -35,6 +35,12 @@ Include=kit
 [Content]
 FinalizeScripts=
 """
+# Scripts find no other process in /proc, such as one whose environment holds a key. unshare passes on no
+# signal, so a shell stands before it, whose end is the end of mkosi.
+_APART = (
+    *("setpriv", "--pdeathsig=TERM", "sh", "-c", '"$@"; exit', "sh", "setpriv", "--pdeathsig=KILL"),
+    *("unshare", "--pid", "--fork", "--kill-child=TERM", "--mount-proc"),
+)
 
 
 def sources() -> list[Path]:
@@ -75,28 +81,45 @@ class Workspace:
         # For a script inside the release, which has to reach the same servers as this machine.
         run(*self.tools.command("cp", "/etc/ssl/certs/ca-certificates.crt", self.kit))
         self._environment = tools.environment()
+        self.needed: list[str] = []  # the packages of abupdate's profiles, once the settings are read
+        self._lost: list[str] = []
 
     def options(self, profiles: Iterable[str]) -> list[str]:
         """Those that make mkosi read both configurations."""
         named = [f"--profile={name}" for name in ("", *dict.fromkeys(profiles))]
+        named += [f"--package={name}" for name in self._lost]
         return [f"--directory={self.project}", f"--include={self.folder}", *named]
 
-    def settings(self, profiles: list[str]) -> Settings:
+    def is_ours(self, profile: str) -> bool:
+        return (self.kit / "mkosi.profiles" / profile).is_dir()
+
+    def settings(
+        self, profiles: list[str], remembered: Callable[[str], Sequence[str]] = lambda image_id: ()
+    ) -> Settings:
         """The project's own profiles come after abupdate's configuration, which is therefore read again."""
         found = self._summary([option for option in self.options([]) if option != "--profile="])
         if wanted := [*found["Profiles"], *profiles]:
-            self._check_profiles(wanted)
-            found = self._summary(self.options(wanted))
+            found = self._with_profiles(wanted)
+        if more := [name for name in remembered(found["ImageId"]) if name not in wanted]:
+            progress.say(f"Building with the profile {', '.join(more)}, as before")
+            found = self._with_profiles(wanted := [*wanted, *more])
+        ours = [f"--profile={name}" for name in dict.fromkeys(wanted) if self.is_ours(name)]
+        own = self._summary([f"--directory={self.folder / 'scratch'}", f"--include={self.folder}", *ours])
+        # A bare Packages= empties the list, and with it what the profiles have put there.
+        self.needed = own["Packages"]
+        self._lost = [name for name in self.needed if name not in found["Packages"]]
         # Environment=NAME asks for the caller's value.
         unset = [name for name, value in found["Environment"].items() if not value and name in os.environ]
-        if unset:
-            self._environment |= {name: os.environ[name] for name in unset}
+        self._environment |= {name: os.environ[name] for name in unset}
+        if unset or self._lost:
             found = self._summary(self.options(wanted))
         settings.check_decided(found)
-        own = self._summary([f"--directory={self.folder / 'scratch'}", f"--include={self.folder}"])
-        useless = list(settings.without_effect(found, own, self.project))
-        findings.report(useless)
+        findings.report([*settings.without_effect(found, own, self.project), *settings.unsafe(found, own)])
         return found
+
+    def _with_profiles(self, names: list[str]) -> Settings:
+        self._check_profiles(names)
+        return self._summary(self.options(names))
 
     def _summary(self, options: list[str]) -> Settings:
         command = self.tools.command("mkosi", "--json", *options, "summary")
@@ -119,7 +142,7 @@ class Workspace:
         if unknown := [name for name in names if name not in known]:
             raise Error(
                 f"there is no profile {unknown[0]!r}",
-                hint=f"There is: {', '.join(known)}.",
+                hint=f"There is: {', '.join(known)}. To give up one that was in use, add --drop-profile.",
                 code=Code.BAD_PROJECT,
             )
 
@@ -133,7 +156,7 @@ class Workspace:
             "package-cache-dir": self.packages,
         }
         named = [f"--{name}={value}" for name, value in {**common, **more}.items()]
-        command = self.tools.command(*under, "mkosi", "--force", *options, *named, "build")
+        command = self.tools.command(*under, *_APART, "mkosi", "--force", *options, *named, "build")
         run_logged("the build", command, self.log, environment=self._environment, watch=_Steps().show)
 
 

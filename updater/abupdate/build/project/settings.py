@@ -8,6 +8,7 @@ from typing import Any
 from abupdate.build.project.findings import Finding
 from abupdate.errors import Code, Error, printable
 from abupdate.host import tools
+from abupdate.signing import signers
 
 Settings = dict[str, Any]  # as 'mkosi summary' gives them
 
@@ -57,10 +58,10 @@ _WAYS_OUT = {
 }
 
 
-def _line_of(name: str, found: Settings) -> str:
+def _line_of(name: str, found: Settings, *, empty: bool = False) -> str:
     for file in map(Path, reversed(found["Files"])):
         for number, line in enumerate(file.read_text().splitlines(), 1):
-            if re.match(rf"\s*@?{name}\s*=", line):
+            if re.match(rf"\s*@?{name}\s*=" + empty * r"\s*(#|$)", line):
                 return f"{file}, line {number}"
     return ""
 
@@ -86,3 +87,17 @@ def without_effect(found: Settings, own: Settings, project: Path) -> Iterator[Fi
             place = _line_of(name, found) or (value if str(value).startswith("/") else "the project")
             way_out = next(text for pattern, text in _WAYS_OUT.items() if re.match(pattern, name))
             yield Finding(printable(f"{place}: {name}= has no effect in abupdate"), way_out)
+
+
+def unsafe(found: Settings, own: Settings) -> Iterator[Finding]:
+    """What would take a part of abupdate out of the release, or hand a key to the project's scripts."""
+    for name in ("ExtraTrees", "PrepareScripts", "PostInstallationScripts", "PostOutputScripts"):
+        if any(item not in found[name] for item in own[name]):
+            message = f"{_line_of(name, found, empty=True)}: an empty {name}= also drops abupdate's own"
+            yield Finding(printable(message), "Take that line out, or put the first value on it.")
+    for name, value in found["Environment"].items():
+        if signers.is_signing_key(value):
+            yield Finding(
+                printable(f"Environment= would give the signing key in {name} to the project's scripts"),
+                "Take it out. Build with --unsigned, and then run 'abupdate sign'.",
+            )

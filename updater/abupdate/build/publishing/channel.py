@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
@@ -11,8 +11,10 @@ from functools import cmp_to_key
 from pathlib import Path
 
 from abupdate import durable, progress
+from abupdate.build import gate, traits
 from abupdate.build.publishing import serials
 from abupdate.build.publishing.folder import Folder, name_for
+from abupdate.build.traits import Traits
 from abupdate.errors import Code, Error, explain
 from abupdate.release import channel, envelope, opening, version
 from abupdate.release.bundle import open_bundle
@@ -24,20 +26,22 @@ _LISTED = 10
 
 
 class Channel:
-    """Nothing that devices see changes before `save`."""
+    """Nothing in the folder changes before `store`, and nothing that devices see before `save`."""
 
     def __init__(
-        self, folder: Folder, name: str, signers: Sequence[keys.Signer], trust: Collection[bytes]
+        self, folder: Folder, name: str, signers: Sequence[keys.Signer], trust: Collection[bytes] | None
     ) -> None:
+        """With `trust` None, any index is read: that is for a dry run without a key."""
         self._folder, self._signers = folder, signers
         self._own = {keys.public_of(signer) for signer in signers}
-        self._trusted = self._own | set(trust)
+        self._trusted = None if trust is None else self._own | set(trust)
         self._has_new_signer = False  # whom an index that was read does not have
         self.path = self._path(name)
         self.index = self._read(name) if self.path.exists() else Index(name, "")
-        self._saved = deepcopy(self.index)
+        self._signed_by = channel.signers_of(self.path.read_bytes()) if self.path.exists() else set()
+        self.saved = deepcopy(self.index)
         self.added: list[str] = []
-        self._bundle_date: float | None = None
+        self._incoming: tuple[Path, Release] | None = None
         if not self.path.exists() and _portable(name) != name:
             progress.warn(
                 f"some hosts would rename {self.path.name}; a name such as {_portable(name)} is safe"
@@ -86,21 +90,21 @@ class Channel:
                 )
             known = self._admit(header.compatible, header.version, header.id)
             opened.fetch(opening.reader_of(opened).all_pieces())
-        if self._own.isdisjoint(opened.signers):
-            progress.warn("the index gets another key than the bundle has; devices have to trust both")
-        self._bundle_date = bundle.stat().st_mtime
+        with traits.in_bundle(bundle) as content:
+            found = gate.check_release(content)
+        if not opened.signers:
+            hint = "Sign it with 'abupdate sign'."
+            raise Error(f"{bundle} is not signed, so no device takes it", hint=hint, code=Code.UNTRUSTED)
+        gate.refuse(gate.signing(header.version, found, found.signers))
         name = name_for(bundle, _portable(f"{header.compatible}_{header.version}"))
-        is_there = self._folder.holds(name, opened.size)
-        if not is_there or self._folder.is_remote:  # this copy then serves for the deltas
-            with bundle.open("rb") as source, durable.replacing(self._folder.path / name) as file:
-                shutil.copyfileobj(source, file)
-        if not is_there:
-            self.added.append(name)
-        release = Release(header.version, header.id, name, opened.size)
+        release = Release(header.version, header.id, name, opened.size, traits=found.encode())
+        release.flashed = header.imaged or None
+        self._incoming = bundle, release
         # With a further signature it is another file, to which the old deltas do not lead.
         return self._list(known, release, keep_deltas=bool(known and known.file == name))
 
-    def promote(self, wanted: str, origin: str) -> Release:
+    def promote(self, wanted: str, origin: str) -> list[Release]:
+        """Returns it, after the releases that devices may not skip on their way to it."""
         other = self._read(origin)
         release = self.named(wanted, other)
         if release.withdrawn:
@@ -109,13 +113,105 @@ class Channel:
                 hint="Publish its bundle instead.",
                 code=Code.INVALID_ARGUMENT,
             )
+        _settle_flashed(other)
+        older = other.releases[: other.releases.index(release)]
+        listed = {own.version: own for own in self.index.releases}
+        for flashed in (r for r in older if r.flashed and not r.required and r.version not in listed):
+            if not any(version.compare(own, flashed.version) > 0 for own in listed):
+                # Not on offer. Cards that have it will ask here, so it counts, and gets its deltas.
+                self._bring(other, replace(flashed, rollout=0.0))
+        required = [r for r in older if r.required and not r.withdrawn]
+        required = [r for r in required if not (r.version in listed and listed[r.version].withdrawn)]
+        brought = [self._bring(other, replace(r, rollout=0.0)) for r in required]
+        for step in brought:
+            step.required = True
+        return [*brought, self._bring(other, replace(release, rollout=100.0))]
+
+    def _bring(self, origin: Index, release: Release) -> Release:
         if not self._folder.holds(release.file, release.size):
             hint = "Fetch it from the server, or publish the bundle."
             raise Error(
                 f"{self._folder.name}/{release.file} is missing or damaged", hint=hint, code=Code.NOT_FOUND
             )
-        known = self._admit(other.compatible, release.version, release.id)
-        return self._list(known, replace(release, rollout=100.0), keep_deltas=False)
+        known = self._admit(origin.compatible, release.version, release.id)
+        return self._list(known, release, keep_deltas=False)
+
+    def abandon(self, versions: Sequence[str]) -> None:
+        releases, named = self.index.releases, list(map(self.named, versions))
+        for release in [release for release in releases if release in named]:
+            if releases == [release]:
+                hint = f"Delete {self._folder.name}/{self.path.name} instead."
+                raise Error(f"{release.version} is the only release", hint=hint, code=Code.INVALID_ARGUMENT)
+            if release.required and not release.withdrawn and release is not releases[0]:
+                hint = "Abandon the older releases too, or use --no-required."
+                raise Error(
+                    f"devices may not skip release {release.version}", hint=hint, code=Code.NOT_ALLOWED
+                )
+            releases.remove(release)
+
+    def widen_up_to(self, release: Release) -> None:
+        """A device reaches a release only through the required ones before it."""
+        for step in self.index.releases[: self.index.releases.index(release)]:
+            if step.required and not step.withdrawn and not release.withdrawn:
+                step.rollout = max(step.rollout, release.rollout)
+
+    def check(self, named: Sequence[Release], *, only_warn: bool) -> None:
+        """Settles what the index lists, and raises if that cuts off a device which is not cut off already.
+
+        `named` are the releases that the command is about.
+        """
+        index = self.index
+        if not index.compatible:
+            raise Error(
+                f"{self._folder.name} has no channel {index.channel}",
+                hint="Publish a bundle first.",
+                code=Code.NOT_FOUND,
+            )
+        _settle_flashed(index)
+        for_all = [r for r in index.releases if r.rollout >= 100 and not r.withdrawn][-1:]
+        kept = [*index.releases[-_LISTED:], *for_all, *named]
+        index.releases = [
+            r for r in index.releases if r in kept or r.flashed or (r.required and not r.withdrawn)
+        ]
+        if not only_warn or self._has_new_signer:  # a withdrawal must not wait for downloads
+            self._learn_traits()
+        before, signers = (list(map(keys.fingerprint, s)) for s in (self._signed_by, self._own))
+        for release in named:
+            if (found := Traits.decode(release.traits or {})).development_key:
+                gate.refuse(gate.signing(release.version, found, signers))
+        signers = signers or before or list(Traits.decode(index.releases[-1].traits or {}).signers)
+        old = set(gate.in_channel(self.saved, before))
+        # Those that the change itself causes, whoever signs.
+        tolerated = set(gate.in_channel(index, before)) if only_warn else set()
+        problems = list(gate.in_channel(index, signers))
+        gate.refuse(problem for problem in problems if problem not in old | tolerated)
+        for problem in problems:
+            progress.warn(f"{problem.message}. {problem.hint}")
+
+    def _learn_traits(self) -> None:
+        """From the bundles, where an older abupdate has written the index."""
+        for release in (release for release in self.index.releases if release.traits is None):
+            if not self._folder.fetch(release.file):
+                progress.warn(
+                    f"release {release.version} is not checked: {release.file} is missing or damaged"
+                )
+                continue
+            with traits.in_bundle(self._folder.path / release.file) as content:
+                release.traits = content.traits().encode()
+            for earlier in (earlier for earlier in self.saved.releases if earlier.file == release.file):
+                earlier.traits = release.traits
+
+    def store(self) -> None:
+        """Copies the added bundle into the folder."""
+        if not self._incoming:
+            return
+        bundle, release = self._incoming
+        is_there = self._folder.holds(release.file, release.size)
+        if not is_there or self._folder.is_remote:  # this copy then serves for the deltas
+            with bundle.open("rb") as source, durable.replacing(self._folder.path / release.file) as file:
+                shutil.copyfileobj(source, file)
+        if not is_there:
+            self.added.append(release.file)
 
     def _admit(self, compatible: str, new: str, release_id: str) -> Release | None:
         if self.index.compatible not in ("", compatible):
@@ -138,40 +234,47 @@ class Channel:
         releases = self.index.releases
         if known:
             release.rollout, release.required = known.rollout, known.required
+            release.withdrawn = known.withdrawn
+            release.flashed = release.flashed if known.flashed is None else known.flashed
             release.deltas = known.deltas if keep_deltas else release.deltas
             releases.remove(known)
         releases.append(release)
         releases.sort(key=lambda listed: cmp_to_key(version.compare)(listed.version))
-        if release is not releases[-1]:
-            progress.warn(f"release {release.version} is older than the channel's {releases[-1].version}")
         return release
 
-    def make_deltas(self, release: Release, count: int) -> None:
-        """From the last `count`, and from those on which devices may have stayed."""
+    def make_deltas(self, release: Release, count: int, unlisted: Mapping[str, Path]) -> None:
+        """From the last `count`, from those on which devices may have stayed, and from those on cards.
+
+        `unlisted` has the bundles, by their IDs, of further releases that were flashed.
+        """
         older = self.index.releases[: self.index.releases.index(release)]
         # Of the last few, every one may have failed its trials, or have reached few devices.
         stayed = [r for r in older if r.rollout >= 100 and not r.withdrawn][-1:]
         stayed += [r for r in older if r.required][-1:]
-        wanted = [r for r in older if count and (r in older[-count:] or r in stayed)]
-        for base in wanted:
-            known = [delta for delta in release.deltas if delta.base == base.id]
+        wanted = {r.id: r.file for r in older if r in older[-count:] or r in stayed or r.flashed}
+        for base in {**unlisted, **wanted} if count else ():
+            known = [delta for delta in release.deltas if delta.base == base]
             if known and all(self._folder.holds(delta.file, delta.size) for delta in known):
                 continue
             release.deltas = [delta for delta in release.deltas if delta not in known]
-            if lost := next((r.file for r in (base, release) if not self._folder.fetch(r.file)), None):
-                progress.warn(f"no delta from {base.version}: {lost} is missing or damaged")
+            needed = filter(None, (wanted.get(base), release.file))
+            if lost := next((name for name in needed if not self._folder.fetch(name)), None):
+                progress.warn(f"a delta to {release.version} is left out: {lost} is missing or damaged")
             else:
-                release.deltas += self._deltas(base, release)
+                old = self._folder.path / wanted[base] if base in wanted else unlisted[base]
+                release.deltas += self._deltas(old, release)
 
-    def _deltas(self, base: Release, release: Release, codec: int | None = None) -> list[Delta]:
-        """The first is one that every device on `base` can decode: abupdate 0.1.0 looks at no other."""
+    def _deltas(self, old: Path, release: Release, codec: int | None = None) -> list[Delta]:
+        """The first is one that every device on `old` can decode: the oldest updater looks at no other."""
         from abupdate.build.deltas import costs, writer
 
+        with open_bundle(str(old.absolute()), None) as opened:
+            base = opened.header
         progress.say(f"Making the delta from {base.version} to {release.version}")
-        old, new, draft = (self._folder.path / name for name in (base.file, release.file, ".delta"))
+        new, draft = (self._folder.path / name for name in (release.file, ".delta"))
         deltas = []
         try:
-            made = writer.write_delta(old, new, draft, self._signers, codec=codec)
+            made = writer.write_delta(old, new, draft, self._signers, codec=codec, hopeful=True)
             # So that a device can take any delta that it is offered for its cheapest route.
             if (size := draft.stat().st_size) < _cost_by_blocks(old, new):
                 stem = f"{self.index.compatible}_{release.version}_from_{base.version}"
@@ -180,14 +283,15 @@ class Channel:
             draft.unlink(missing_ok=True)
         for line in costs.table(made.costs):
             progress.say(line)
-        return [*(self._deltas(base, release, codec=1) if made.may_be_too_new else []), *deltas]
+        return [*(self._deltas(old, release, codec=1) if made.may_be_too_new else []), *deltas]
 
     def sign_deltas(self, *, thorough: bool) -> None:
         """A device that trusts the index has to trust its deltas: an older updater tries nothing else."""
         if self._folder.is_remote and not (thorough or self._has_new_signer):
             return  # each has had these signatures since its index got them, and need not be fetched
         for release in self.index.releases:
-            for delta in [] if release.withdrawn else release.deltas:
+            is_development = Traits.decode(release.traits or {}).development_key
+            for delta in [] if release.withdrawn or is_development else release.deltas:
                 try:
                     self._sign(delta)
                 except (Error, OSError) as error:
@@ -223,24 +327,22 @@ class Channel:
     def save(self, serial: int | None = None) -> bool:
         """Returns whether the index has changed. Its serial is then at least `serial`."""
         index = self.index
-        if not index.compatible:
-            raise Error(
-                f"{self._folder.name} has no channel {index.channel}",
-                hint="Publish a bundle first.",
-                code=Code.NOT_FOUND,
-            )
-        for_all = [r for r in index.releases if r.rollout >= 100 and not r.withdrawn][-1:]
-        kept = [*index.releases[-_LISTED:], *for_all]
-        index.releases = [r for r in index.releases if r in kept or (r.required and not r.withdrawn)]
         with suppress(FileNotFoundError):
-            is_same = index == self._saved and index.serial >= (serial or 0)
+            is_same = index == self.saved and index.serial >= (serial or 0)
             if is_same and self.path.read_bytes() == channel.encode(index, self._signers):
                 return False
-        index.serial = serials.following(index.serial, serial, bundle_date=self._bundle_date)
+        bundle_date = self._incoming[0].stat().st_mtime if self._incoming else None
+        index.serial = serials.following(index.serial, serial, bundle_date=bundle_date)
         durable.write(self.path, channel.encode(index, self._signers))
         # nginx makes its ETag from the size and the second, so no two indexes may share a second.
         os.utime(self.path, (index.serial % 2**32,) * 2)
         return True
+
+
+def _settle_flashed(index: Index) -> None:
+    """Devices have started from some release. If nobody has said which, that is the oldest."""
+    if index.releases and all(release.flashed is None for release in index.releases):
+        index.releases[0].flashed = True
 
 
 def _portable(name: str) -> str:

@@ -10,7 +10,6 @@ from pathlib import Path
 from abupdate import log
 from abupdate.build.publishing import aws
 from abupdate.build.publishing.location import Location
-from abupdate.build.publishing.location import is_remote as is_remote
 from abupdate.build.publishing.server import Server, Stored
 from abupdate.errors import Code, Error
 from abupdate.process import Argument, run

@@ -1,0 +1,130 @@
+"""Could devices take this release, and then the next? `build`, `bundle`, `sign` and `publish` ask here."""
+
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from abupdate.boot import boot_set, entries
+from abupdate.boot.deployment import Deployment
+from abupdate.build.traits import CHANNEL, Opened, Traits
+from abupdate.device.lifecycle import startup
+from abupdate.device.userdata import declared
+from abupdate.errors import Code, Error
+from abupdate.release.channel import Index, Release
+
+_ABANDON = "If no device runs {0} any more, add --abandon {0}."
+
+
+class Problem(NamedTuple):
+    message: str
+    hint: str
+    code: Code
+
+    def as_error(self) -> Error:
+        return Error(self.message, hint=self.hint, code=self.code)
+
+
+def refuse(problems: Iterator[Problem]) -> None:
+    if first := next(problems, None):
+        raise first.as_error()
+
+
+def check_release(release: Opened) -> Traits:
+    """Raises for whatever a device would refuse in it. A tree with no kernel and no key is for no device."""
+    manifest, traits = release.manifest, release.traits()
+    if traits.keys or manifest.has_kernel:
+        entries.make(Deployment.of(manifest, "", number=1, partition="system"), manifest, release.start_of)
+        if own := boot_set.BootSet.of(release.tree):
+            own.config(boot_set.SLOTS[0])
+        startup.check_updatable(release.tree)
+        declared.read(release.tree)
+        release.settings(None)
+    return traits
+
+
+def signing(version: str, traits: Traits, signers: Collection[str]) -> Iterator[Problem]:
+    """A signature lets the release onto each device that trusts its key."""
+    for key in signers:
+        if traits.development_key not in ("", key):
+            yield Problem(
+                f"release {version} is a development build, so the key {key} may not vouch for it",
+                "Build it with --key or --unsigned.",
+                Code.NOT_ALLOWED,
+            )
+        elif traits.keys and key not in traits.keys and f"key:{key}" not in traits.gives_up:
+            yield Problem(
+                f"release {version} does not trust the key {key}, so devices would retire that key for good",
+                f"Build it with --trust KEY.pub, or else with --retire {key}.",
+                Code.NOT_ALLOWED,
+            )
+
+
+def _described(holding: str) -> tuple[str, str]:
+    """Its name, and the option that gives it up."""
+    kind, _, name = holding.partition(":")
+    if kind == CHANNEL:
+        return "the Channel= or HawkBit= setting", "--drop-channel"
+    return f"the {kind} {name}", f"--retire {name}" if kind == "key" else f"--drop-profile {name}"
+
+
+def losses(running: str, old: Traits, version: str, new: Traits) -> Iterator[Problem]:
+    """What the devices would lose, though nobody has asked for it. `running` names what they run."""
+    for holding in sorted(old.holdings - new.holdings - set(new.gives_up)):
+        if not (new.development_key and holding.startswith("key:")):  # that retires none
+            name, option = _described(holding)
+            yield Problem(
+                f"release {version} lacks {name}, which {running} has",
+                f"Build it with that, or give it up with 'abupdate build {option}'.",
+                Code.NOT_UPDATABLE,
+            )
+
+
+def _traits(release: Release) -> Traits:
+    return Traits.decode(release.traits or {})
+
+
+def offers(index: Index, running: Release) -> list[Release]:
+    """What a device on that release may take next, the newest first. It takes the first that reaches it."""
+    found: list[Release] = []
+    for release in index.releases[index.releases.index(running) + 1 :]:
+        if not release.withdrawn:
+            found = [release, *found] if release.rollout else found
+            if release.required:
+                break
+    return found[: next((at + 1 for at, release in enumerate(found) if release.rollout >= 100), None)]
+
+
+def in_channel(index: Index, signers: Collection[str]) -> Iterator[Problem]:
+    """Any release that is listed may be running somewhere, even a withdrawn one."""
+    for running in reversed(index.releases):
+        if not (old := _traits(running)).keys:
+            continue
+        trusted, abandon = " or ".join(old.keys), _ABANDON.format(running.version)
+        if set(old.keys).isdisjoint(signers):
+            yield Problem(
+                f"devices on release {running.version} would refuse this channel: they trust only {trusted}",
+                f"Add that key with a further --key. {abandon}",
+                Code.UNTRUSTED,
+            )
+        for offer in offers(index, running):
+            if offer.traits is None:
+                continue
+            if set(old.keys).isdisjoint((new := _traits(offer)).signers):
+                yield Problem(
+                    f"devices on release {running.version} would refuse {offer.version}: "
+                    f"it is not signed by {trusted}",
+                    f"Add that signature with 'abupdate sign', and publish the bundle. {abandon}",
+                    Code.UNTRUSTED,
+                )
+            yield from losses(f"release {running.version}", old, offer.version, new)
+
+
+def effects(running: Release, offer: Release) -> list[str]:
+    """What changes on a device, beside its files."""
+    if running.traits is None or offer.traits is None:
+        return []
+    old, new = _traits(running), _traits(offer)
+    found = [f"loses {_described(holding)[0]}" for holding in sorted(old.holdings - new.holdings)]
+    found += [f"gains {_described(holding)[0]}" for holding in sorted(new.holdings - old.holdings)]
+    if old.server and new.server not in ("", old.server):
+        found.append("takes updates from another address")
+    return found
