@@ -56,7 +56,7 @@ class Runner:
 
     def __init__(self, disk, own_cache):
         self.disk, self.project, self._cache, self.peak = disk, disk / "home/app", own_cache, 0
-        for name in ("etc", "overlay", "bin", "tmp", "home/temp"):
+        for name in ("etc", "overlay", "bin", "tmp", "home/temp", "home/app"):
             (disk / name).mkdir(parents=True)
         (disk / "tmp").chmod(0o1777)
         subprocess.run(
@@ -86,26 +86,48 @@ class Runner:
     def _steps(self, job):
         for step in job["steps"]:
             if step.get("uses", "").startswith("./"):
-                yield from self._read(f"{step['uses']}/action.yml")["runs"]["steps"]
-            elif "run" in step:
+                inputs = {f"inputs.{name}": text for name, text in step.get("with", {}).items()}
+                for inner in self._read(f"{step['uses']}/action.yml")["runs"]["steps"]:
+                    yield {
+                        **inner,
+                        "env": {name: _expanded(text, inputs) for name, text in inner["env"].items()},
+                    }
+            else:
                 yield step
 
+    def _act(self, step, context):
+        """What GitHub's own actions do. A checkout starts each job, which has a new machine."""
+        given = {name: _expanded(str(text), context) for name, text in step.get("with", {}).items()}
+        if "checkout" in step["uses"]:
+            script = "cd .. && sudo rm -rf app temp/venv && git clone -q origin.git app"
+            script += ' && git -C app checkout -q "$REF"'
+            self.shell(script, {"REF": given.get("ref") or context["github.ref_name"]})
+        elif "upload" in step["uses"]:
+            self.shell("mkdir ../artifact && cp $FILES ../artifact", {"FILES": given["path"]})
+        else:
+            self.shell('cp -rT ../artifact "$PLACE"', {"PLACE": given["path"]})
+
     def trigger(self, context):
-        """Runs the jobs of one event, and returns what they have printed."""
-        workflow = self._read(".github/workflows/release.yml")
-        context, printed = dict(context), ""
+        """Runs the jobs of one event, and returns what they have printed.
+
+        As GitHub does with an environment's secrets, it gives those only to a job that names one.
+        """
+        workflow, printed = self._read(".github/workflows/release.yml"), ""
+        context = {"github.event.repository.default_branch": "main", "github.ref_name": "main", **context}
+        commit = self.shell('git -C ../origin.git rev-parse "$REF"', {"REF": context["github.ref_name"]})
+        github = {"GITHUB_REF_NAME": context["github.ref_name"], "GITHUB_SHA": commit.strip()}
         for job in (job for job in workflow["jobs"].values() if _value(job["if"], context)):
-            for step in (step for step in self._steps(job) if _value(step.get("if", "'yes'"), context)):
-                variables = {
-                    name: _expanded(text, context)
-                    for name, text in {**workflow["env"], **step.get("env", {})}.items()
-                }
-                printed += self.shell(
-                    step["run"], {**variables, "GITHUB_REF_NAME": context.get("github.ref_name", "")}
-                )
+            seen = {n: text for n, text in context.items() if "environment" in job or "secrets." not in n}
+            for step in (step for step in self._steps(job) if _value(step.get("if", "'yes'"), seen)):
+                if "uses" in step:
+                    self._act(step, seen)
+                    continue
+                variables = {**workflow["env"], **step.get("env", {})}
+                variables = {name: _expanded(text, seen) for name, text in variables.items()}
+                printed += self.shell(step["run"], variables | github)
                 if (output := self.disk / "home/temp/output").exists():
                     pairs = (line.split("=") for line in output.read_text().splitlines())
-                    context |= {f"steps.{step['id']}.outputs.{name}": value for name, value in pairs}
+                    seen |= {f"steps.{step['id']}.outputs.{name}": value for name, value in pairs}
                     output.unlink()
         return printed
 

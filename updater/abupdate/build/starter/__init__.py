@@ -1,13 +1,10 @@
 """`abupdate init`: a new appliance's project."""
 
-import json
 import os
-from contextlib import suppress
-from importlib import metadata
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from abupdate.build.image import workspace
+from abupdate.build.starter import origin
 from abupdate.errors import Code, Error
 from abupdate.release.version import check_name
 
@@ -21,19 +18,6 @@ _FILES = {
     "workflow.yml": ".github/workflows/release.yml",
     "install.yml": ".github/actions/install/action.yml",
 }
-
-
-def _origin() -> str:
-    """Where pip took abupdate from, without any login. The name alone would fetch a stranger's package."""
-    with suppress(metadata.PackageNotFoundError):
-        if text := metadata.distribution("abupdate").read_text("direct_url.json"):
-            record = json.loads(text)
-            parts = urlsplit(str(record["url"]))
-            url = parts._replace(netloc=parts.netloc.rpartition("@")[2]) if "http" in parts.scheme else parts
-            if vcs := record.get("vcs_info"):
-                return f"{vcs['vcs']}+{url.geturl()}@{vcs['commit_id']}"
-            return url.geturl()
-    return workspace.sources()[1].parent.as_uri()
 
 
 def _files(template: str | None) -> dict[str, Path]:
@@ -58,11 +42,16 @@ def write_project(folder: Path, template: str | None = None) -> list[Path]:
     files = {folder / path: source for path, source in _files(template).items()}
     if taken := [path for path in files if os.path.lexists(path)]:
         raise Error(f"{taken[0]} exists already", hint="Name a new folder.", code=Code.ALREADY_EXISTS)
+    url = origin.public_url()
+    requirement = f"abupdate @ {url}" if url else f"./{origin.WHEEL}"
     hostname = "-".join("".join(c if c.isalnum() else " " for c in name.lower()).split())
     for path, source in files.items():
         text = source.read_text().replace("@NAME@", name).replace("@HOSTNAME@", hostname)
         path.parent.mkdir(parents=True, exist_ok=True)
         # With the caller's umask, like their own files. The build tells that umask from mkosi.conf.
         path.touch(0o777 if text.startswith("#!") else 0o666)
-        path.write_text(text.replace("@ORIGIN@", _origin()))
-    return list(files)
+        path.write_text(text.replace("@ORIGIN@", requirement))
+    if url:
+        return list(files)
+    (folder / origin.WHEEL).write_bytes(origin.wheel())
+    return [*files, folder / origin.WHEEL]

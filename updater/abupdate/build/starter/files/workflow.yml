@@ -1,5 +1,8 @@
-# A branch is built and tested. A tag such as v1.1 or v1.1-rc1 is also published, to the channel beta.
+# A branch is built and tested. A tag such as v1.1 or v1.1-rc1 is also signed, and published to the channel beta.
 # A manual run promotes a release to stable. A weekly run proposes newer packages.
+#
+# In the repository's settings, make the environment "release", with required reviewers, and give it the secrets.
+# Never add them to the repository itself, where a workflow on any branch could read them.
 #
 # Secrets:    SIGNING_KEY; for S3, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY
 # Variables:  PUBLISH_TO      such as s3://bucket/@HOSTNAME@; without it, a tag is only built and tested
@@ -10,6 +13,8 @@ name: release
 
 on:
   push:
+    branches: ["**"]
+    tags: ["v[0-9]*"]
   schedule:
     - cron: "23 4 * * 1"
   workflow_dispatch:
@@ -51,38 +56,68 @@ jobs:
       - name: Build the release
         if: github.ref_type == 'tag'
         env:
-          SIGNING_KEY: ${{ secrets.SIGNING_KEY }}
           SHIPPED_IMAGE: ${{ vars.SHIPPED_IMAGE }}
         run: |
-          sudo --preserve-env=SIGNING_KEY abupdate build --locked --from-git "$GITHUB_REF_NAME" --key env:SIGNING_KEY
-          rm mkosi.output/*.img
+          sudo abupdate build --locked --from-git "$GITHUB_REF_NAME" --unsigned --no-image
           sudo abupdate baseline --image "$SHIPPED_IMAGE" --channel "$CHANNEL"
 
       - name: Test the update and the fallback
         run: sudo pytest
 
-      - name: Publish to beta
-        if: github.ref_type == 'tag' && vars.PUBLISH_TO
-        env:
-          SIGNING_KEY: ${{ secrets.SIGNING_KEY }}
-          AWS_ACCESS_KEY_ID: ${{ secrets.AWS_ACCESS_KEY_ID }}
-          AWS_SECRET_ACCESS_KEY: ${{ secrets.AWS_SECRET_ACCESS_KEY }}
-        run: abupdate publish mkosi.output/*.abu --to "$PUBLISH_TO" --channel beta --key env:SIGNING_KEY
-
       - uses: actions/upload-artifact@v6
         if: github.ref_type == 'tag'
         with:
           name: release
-          path: mkosi.output/
+          path: |
+            mkosi.output/*.abu
+            mkosi.output/*.cdx.json
+          retention-days: 30 # as long as a job can wait for its review
+
+  # This job and the next have the key. They run nothing of the project's, and take abupdate from the default branch.
+  publish:
+    needs: build
+    if: github.ref_type == 'tag' && github.event_name == 'push' && vars.PUBLISH_TO
+    runs-on: ubuntu-24.04
+    environment: release
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          ref: ${{ github.event.repository.default_branch }}
+          fetch-depth: 0
+          persist-credentials: false
+
+      - name: Check that the tag is on the default branch
+        run: git merge-base --is-ancestor "$GITHUB_SHA" HEAD
+
+      - uses: ./.github/actions/install
+        with:
+          only: abupdate
+      - uses: actions/download-artifact@v7
+        with:
+          name: release
+          path: mkosi.output
+
+      - name: Sign, and publish to beta
+        env:
+          SIGNING_KEY: ${{ secrets.SIGNING_KEY }}
+          AWS_ACCESS_KEY_ID: ${{ secrets.AWS_ACCESS_KEY_ID }}
+          AWS_SECRET_ACCESS_KEY: ${{ secrets.AWS_SECRET_ACCESS_KEY }}
+        run: |
+          abupdate sign mkosi.output/*.abu --key env:SIGNING_KEY
+          abupdate publish mkosi.output/*.abu --to "$PUBLISH_TO" --channel beta --key env:SIGNING_KEY
 
   promote:
     if: github.event_name == 'workflow_dispatch'
     runs-on: ubuntu-24.04
+    environment: release
     steps:
       - uses: actions/checkout@v6
         with:
+          ref: ${{ github.event.repository.default_branch }}
           persist-credentials: false
       - uses: ./.github/actions/install
+        with:
+          only: abupdate
 
       - name: Promote to stable
         env:
