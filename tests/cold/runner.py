@@ -59,9 +59,6 @@ class Runner:
         for name in ("etc", "overlay", "bin", "tmp", "home/temp", "home/app"):
             (disk / name).mkdir(parents=True)
         (disk / "tmp").chmod(0o1777)
-        subprocess.run(
-            ["cp", tools.tree_of(containers.PACKAGES).tree / "usr/bin/rclone", disk / "bin"], check=True
-        )
         put(disk, "bin/gh", '#!/bin/sh\necho "$@" >>"$RUNNER_TEMP/gh"\n', 0o755)  # there is no GitHub
 
     def shell(self, script, variables):

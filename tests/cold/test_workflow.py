@@ -106,7 +106,7 @@ def test_a_tag_reaches_a_provisioned_card(tmp_path, record_property):
         "devices.csv",
         "DeviceID,Hostname,Address,text:app/token:app\npole-7,seven,10.0.2.77/24,its own\n",
     )
-    image = tmp_path / "www/app_1.0.img"
+    run("cp", "--sparse=always", tmp_path / "www/app_1.0.img", image := tmp_path / "www/flashed.img")
     provision = ["python3", "-m", "abupdate", "provision", "--disk", image, "--csv", sheet, "--json"]
     record = json.loads(run(*tools.ensure().command(*provision)))
     with hosts.s3(tmp_path / "public", login=False) as (public, anyone):

@@ -123,21 +123,17 @@ def background(*command: Argument) -> Iterator[subprocess.Popen[bytes]]:
 
 
 @contextmanager
-def connected(*command: Argument, errors: IO[bytes]) -> Iterator[subprocess.Popen[bytes]]:
-    """Runs a program in the user's environment, for the block to talk to. It is to end with its input."""
+def connected(*command: Argument, link: int, errors: IO[bytes]) -> Iterator[subprocess.Popen[bytes]]:
+    """Runs a program in the user's environment, with the socket `link` as its input and output."""
     log.program(command)
     try:
-        program = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors, env=os.environ
-        )
+        program = subprocess.Popen(command, stdin=link, stdout=link, stderr=errors)
     except FileNotFoundError:
         raise _missing(os.fspath(command[0])) from None
     try:
         yield program
     finally:
-        assert program.stdin
-        with suppress(BrokenPipeError, subprocess.TimeoutExpired):
-            program.stdin.close()
+        with suppress(subprocess.TimeoutExpired):
             program.wait(_FAREWELL)
         _end(program)
 

@@ -276,9 +276,8 @@ def test_a_large_upload_that_fails_leaves_no_parts(tmp_path, monkeypatch):
     with hosts.s3(tmp_path / "s3") as (bucket, direct), s3_quirks.imitating("b2", direct) as mock:
         monkeypatch.setattr(os, "environ", mock.environment)
         begun = b"<InitiateMultipartUploadResult><UploadId>7</UploadId></InitiateMultipartUploadResult>"
-        # S3 may report a failure of the last request under status 200.
-        mock.next_answers += [(200, begun), (200, b""), (200, b""), (200, b"<Error/>"), (204, b"")]
-        with pytest.raises(Error, match="is no CompleteMultipartUpload"):
+        mock.next_answers += [(200, begun), (403, b"<Error><Code>AccessDenied</Code></Error>"), (204, b"")]
+        with pytest.raises(Error, match="AccessDenied"):
             server_at(TO).upload(put(tmp_path, "large", bytes(s3.PART + 1)), "large", caching="no-store")
         assert (mock.last, list(bucket.iterdir())) == ("DELETE /updates/box/large?uploadId=7", [])
 
@@ -289,7 +288,7 @@ def test_a_listing_is_whole_or_fails(tmp_path, monkeypatch):
         put(bucket, "box/inner/file", "")
         monkeypatch.setattr(os, "environ", mock.environment)
         mock.next_answers += [(503, b""), (200, b"<html>Welcome</html>")]
-        with pytest.raises(Error, match="is no ListBucketResult"):
+        with pytest.raises(Error, match="is no listing"):
             server_at(TO).list()
         assert sorted(server_at(TO).list()) == names
 

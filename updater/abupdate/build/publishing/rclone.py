@@ -1,4 +1,4 @@
-"""Reaching a server's folder through rclone. Its settings travel in the environment, which no log shows."""
+"""A folder on a remote of the user's own rclone configuration."""
 
 import json
 import os
@@ -8,7 +8,6 @@ from datetime import datetime
 from pathlib import Path
 
 from abupdate import log
-from abupdate.build.publishing import aws
 from abupdate.build.publishing.location import Location
 from abupdate.build.publishing.server import Server, Stored
 from abupdate.errors import Code, Error
@@ -18,25 +17,9 @@ _SECRET = re.compile("(AWS|RCLONE)_.*(SECRET|TOKEN|PASS|ACCESS_KEY|KEY_PEM|_KEY$
 _NO_FOLDER = 3  # rclone's exit status
 
 
-def remote(location: Location) -> Server:
-    return Rclone(location.name, f"{location.host}:{location.path}", {})
-
-
-def bucket(location: Location, endpoint: str) -> Server:
-    settings = {
-        "ENV_AUTH": "true",
-        "NO_CHECK_BUCKET": "true",
-        "PROVIDER": "Other" if endpoint else "AWS",
-        "ENDPOINT": endpoint,
-        "REGION": aws.region(),
-    }
-    variables = {f"RCLONE_S3_{key}": text for key, text in settings.items() if text}
-    return Rclone(location.name, f":s3:{location.host}/{location.path}", variables)
-
-
 class Rclone(Server):
-    def __init__(self, name: str, root: str, variables: Mapping[str, str]) -> None:
-        self.name, self._root, self._environment = name, root, {**variables, **os.environ}
+    def __init__(self, location: Location) -> None:
+        self.name, self._root = location.name, f"{location.host}:{location.path}"
         log.hide(text for name, text in os.environ.items() if _SECRET.match(name))
 
     def _path(self, name: str) -> str:
@@ -53,7 +36,7 @@ class Rclone(Server):
         ]
         options += ["--sftp-set-modtime=false", "--log-format="]
         options += ["--s3-no-head"]  # it would ask for the new object by its version, which R2 refuses
-        result = run("rclone", *options, *arguments, environment=self._environment, check=False)
+        result = run("rclone", *options, *arguments, environment=os.environ, check=False)
         if result.returncode == _NO_FOLDER and arguments[0] == "lsjson":
             return None
         if result.returncode:

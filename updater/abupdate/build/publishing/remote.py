@@ -10,11 +10,10 @@ from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 
 from abupdate import log, progress
-from abupdate.build.publishing import aws, location, rclone
+from abupdate.build.publishing import location
 from abupdate.build.publishing.folder import Folder
-from abupdate.build.publishing.s3 import S3
+from abupdate.build.publishing.rclone import Rclone
 from abupdate.build.publishing.server import Server, Stored
-from abupdate.build.publishing.sftp import Sftp
 from abupdate.errors import Code, Error
 from abupdate.release import channel
 
@@ -93,15 +92,16 @@ class Lease:
 
 
 def server_at(url: str) -> Server:
-    place = location.parse(url)
-    if place.scheme == "ssh":
+    """The libraries are slow to load, so only one is."""
+    if (place := location.parse(url)).scheme == "ssh":
+        from abupdate.build.publishing.sftp import Sftp
+
         return Sftp(place)
-    if place.scheme == "rclone":
-        return rclone.remote(place)
-    # rclone has AWS's own library, which knows its regions, its roles and its other ways to log in.
-    if (endpoint := aws.endpoint()) and (key := aws.key()):
-        return S3(place, endpoint, key)
-    return rclone.bucket(place, endpoint)
+    if place.scheme == "s3":
+        from abupdate.build.publishing.s3 import S3
+
+        return S3(place)
+    return Rclone(place)
 
 
 class RemoteFolder(Folder):

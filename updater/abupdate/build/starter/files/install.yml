@@ -1,5 +1,5 @@
 name: Install abupdate
-description: Installs what requirements.txt names, and rclone for publishing
+description: Installs what requirements.txt names
 
 inputs:
   only:
@@ -17,4 +17,3 @@ runs:
         python3 -m venv "$RUNNER_TEMP/venv"
         "$RUNNER_TEMP/venv/bin/pip" install -r "$RUNNER_TEMP/requirements.txt"
         sudo ln -sf "$RUNNER_TEMP"/venv/bin/{abupdate,pytest} /usr/local/bin/
-        command -v rclone || { sudo apt-get update && sudo apt-get install -y rclone; }
