@@ -12,7 +12,6 @@ from functools import reduce
 
 import yaml
 
-import containers
 from abupdate.host import cache, tools
 from trees import put
 

@@ -63,7 +63,7 @@ def stems(pattern, text):
 def test_it_fetches_only_the_bases_and_uploads_the_index_last(tmp_path, publish, bundle):
     with hosts.s3(tmp_path / "s3", login=False) as (bucket, environment):
         for version in "12":
-            publish(environment, bundle(version), channel="beta")
+            publish(environment, bundle(version), "--no-flashed", channel="beta")
         answer = publish(environment, bundle("3"), "--deltas=1", "--debug", channel="beta")
         assert stems(r"request: GET \S*/(box_\S+)", answer["said"]) == ["box_2"]
         uploads = stems(r"request: PUT \S*/([^./][^/\s]*)\n", answer["said"])
@@ -310,6 +310,7 @@ def test_the_login_comes_from_where_aws_tools_look(tmp_path, publish, bundle, so
         environment = without(mock.environment, *KEY)
         login = {"AccessKeyId": "maker", "SecretAccessKey": hosts.SECRET, "Version": 1}
         if source == "service":
+            login |= {"Token": "a-token", "Expiration": "2999-01-01T00:00:00Z"}
             mock.documents["/login"] = json.dumps(login).encode()
             environment["AWS_CONTAINER_CREDENTIALS_FULL_URI"] = f"{environment['AWS_ENDPOINT_URL']}/login"
         else:

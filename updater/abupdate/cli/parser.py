@@ -278,7 +278,9 @@ def make_parser() -> argparse.ArgumentParser:
     _add_apt_sources(sub)
 
     sub = verb("factory", "provision", "give a flashed card its identity, its network and its secrets")
-    sub.add_argument("--disk", type=Path, required=True, metavar="PATH", help="the card, or a copy of the image")
+    sub.add_argument(
+        "--disk", type=Path, required=True, metavar="PATH", help="the card, or a copy of the image"
+    )
     sub.add_argument("--id", metavar="ID", help="its device ID; default: its machine ID")
     sub.add_argument("--hostname", metavar="NAME", help="its host name")
     sub.add_argument("--setup", type=Path, metavar="FILE", help="further settings, written as in setup.txt")

@@ -1,6 +1,6 @@
 """A folder in S3, or in compatible storage, through AWS's own library.
 
-Not through rclone: that of Debian and Ubuntu sends an ACL and a signed Accept-Encoding, which some hosts refuse.
+Debian's rclone would send an ACL and a signed Accept-Encoding, which some hosts refuse.
 """
 
 import os
@@ -39,6 +39,9 @@ class S3(Server):
             if login := session.get_credentials():
                 log.hide(filter(None, login.get_frozen_credentials()))
             self._client = session.client("s3", config=_CONFIG)
+        self._client.meta.events.register(
+            "before-send", lambda request, **_: log.debug(f"request: {request.method} {request.url}")
+        )
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -48,7 +51,10 @@ class S3(Server):
         except (exceptions.BotoCoreError, exceptions.ClientError, Boto3Error, ValueError) as error:
             cause, code = str(error), Code.UNREACHABLE
             if isinstance(answer := error.__context__ or error, exceptions.ClientError):
-                cause, code = f"HTTP {answer.response['ResponseMetadata']['HTTPStatusCode']}: {answer}", Code.REFUSED
+                cause, code = (
+                    f"HTTP {answer.response['ResponseMetadata']['HTTPStatusCode']}: {answer}",
+                    Code.REFUSED,
+                )
             elif isinstance(error, exceptions.SSLError):
                 hint, code = "If the host has a CA of its own, name it in AWS_CA_BUNDLE.", Code.TLS_FAILED
             raise Error(f"{self.name}: {log.without_secrets(cause)}", hint=hint, code=code) from None
@@ -60,7 +66,9 @@ class S3(Server):
             for page in pages.paginate(Bucket=self._bucket, Prefix=self._prefix, Delimiter="/"):
                 if "IsTruncated" not in page:  # a web page must not pass for an empty folder
                     hint = "Check AWS_ENDPOINT_URL."
-                    raise Error(f"{self.name}: the host's answer is no listing", hint=hint, code=Code.BAD_ANSWER)
+                    raise Error(
+                        f"{self.name}: the host's answer is no listing", hint=hint, code=Code.BAD_ANSWER
+                    )
                 for item in page.get("Contents", []):
                     # A web console makes a folder as an object whose name ends with a slash.
                     if (name := item["Key"].removeprefix(self._prefix)) and "/" not in name:

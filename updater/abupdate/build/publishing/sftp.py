@@ -39,7 +39,9 @@ class Sftp(Server):
         self.name, self._host = location.name, location.host
         first, _, rest = location.path.partition("/")
         # A path that is not absolute starts in the home folder.
-        self._folder = PurePosixPath(rest.lstrip("/") if first == "~" else location.path and f"/{location.path}")
+        self._folder = PurePosixPath(
+            rest.lstrip("/") if first == "~" else location.path and f"/{location.path}"
+        )
         self._turn, self._stack = threading.Lock(), ExitStack()
         self._client: paramiko.SFTPClient | None = None
         self._failure: Error | None = None  # a further login would prompt again, and count towards a ban
@@ -49,10 +51,12 @@ class Sftp(Server):
         host, port = (address, "") if address[-1] == "]" or ":" not in address else address.rsplit(":", 1)
         login = [*(["-l", user] if user else []), *(["-p", port] if port else [])]
         command = ["ssh", *_OPTIONS, *login, "-s", "--", host.strip("[]"), "sftp"]
-        self._errors = self._stack.enter_context(tempfile.TemporaryFile())
+        self._errors = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         ours, theirs = socket.socketpair()
         with theirs:
-            self._ssh = self._stack.enter_context(process.connected(*command, link=theirs.fileno(), errors=self._errors))
+            self._ssh = self._stack.enter_context(
+                process.connected(*command, link=theirs.fileno(), errors=self._errors)
+            )
         return paramiko.SFTPClient(self._stack.enter_context(_Link(fileno=ours.detach())))
 
     @contextmanager
@@ -68,7 +72,9 @@ class Sftp(Server):
                 with suppress(subprocess.TimeoutExpired):
                     self._ssh.wait(5)
                 self._errors.seek(0)
-                cause = process.failure("ssh", self._ssh.returncode or 0, self._errors.read() or str(error).encode())
+                cause = process.failure(
+                    "ssh", self._ssh.returncode or 0, self._errors.read() or str(error).encode()
+                )
                 hint = "Check that 'sftp' can log in to that host, and that the host is in known_hosts."
                 self._failure = Error(f"{self.name}: {cause}", hint=hint, code=Code.UNREACHABLE)
                 raise self._failure from None
@@ -115,7 +121,7 @@ class Sftp(Server):
             try:
                 client.posix_rename(str(self._folder / draft), target)
             except OSError:
-                # Servers without that extension may replace a file so. Deleting it first could lose the index.
+                # Some servers replace a file so. Deleting it first could lose the index.
                 client.rename(str(self._folder / draft), target)
 
     def delete(self, name: str) -> None:
