@@ -109,6 +109,13 @@ def test_the_built_release_is_held_to_the_memory(choose, project, systems):
         with pytest.raises(Error, match=cause):
             choices.judge(chosen, request, slip, "ID")
 
+    memory.save(project, "box", known)
+    moving = choose("main", drop_channel="")
+    elsewhere = {"etc/abupdate/abupdate.conf": "Channel=https://example.org/stable"}
+    moved = systems.bundle("6", ["main", "own"], elsewhere, gives_up=moving.record.gives_up)
+    assert choices.judge(moving, request, moved, "ID").server not in ("", known.server)
+    assert choose("main").record.gives_up == (f"channel:{known.server}",)
+
 
 def test_a_development_image_is_named_so_and_replaces_no_flashed_release(choose, project, systems, tmp_path):
     def results(chosen, salt):

@@ -1,5 +1,6 @@
 """`bundle`, `sign`, `delta` and `publish` refuse what devices could not take, or not get past."""
 
+import hashlib
 import json
 
 import pytest
@@ -38,6 +39,8 @@ def publish(answer, systems, tmp_path):
     return run
 
 
+ADDRESS = hashlib.sha256(b"https://example.com/stable").hexdigest()[:8]
+MOVED = {"etc/abupdate/abupdate.conf": "Channel=https://example.com/beta"}
 UNFIT = {
     "cmdline is not valid": {"usr/lib/kernel/cmdline": "x" * 3000},
     "has no initrd": {"usr/lib/modules/6.1/initrd": None},
@@ -116,13 +119,16 @@ def test_nothing_is_lost_unless_the_release_gives_it_up(publish, systems, releas
     slips = {
         f"--retire {spare}": systems.bundle("2", profiles=["encrypted"]),
         "--drop-profile encrypted": systems.bundle("3", ["main", "spare"]),
+        f"--drop-channel {ADDRESS}'": systems.bundle("4.1", ["main", "spare"], MOVED, profiles=["encrypted"]),
         "--drop-channel": systems.bundle("4", ["main", "spare"], no_channel, profiles=["encrypted"]),
     }
     for option, slip in slips.items():
         assert option in publish(slip, status=1)["hint"]
-    meant = systems.bundle("5", files=no_channel, gives_up=[f"key:{spare}", "profile:encrypted", "channel"])
+    meant = systems.bundle(
+        "5", files=no_channel, gives_up=[f"key:{spare}", "profile:encrypted", f"channel:{ADDRESS}"]
+    )
     assert publish(meant)["devices"][-1]["effects"] == [
-        "loses the Channel= or HawkBit= setting",
+        f"loses the Channel= or HawkBit= address {ADDRESS}",
         f"loses the key {spare}",
         "loses the profile encrypted",
     ]
@@ -182,11 +188,11 @@ def test_a_dry_run_says_what_would_change_for_whom(cli, publish, systems, tmp_pa
     assert not (tmp_path / "site").exists()
     publish(first)
     publish(systems.bundle("2"))
-    moved = "Channel=https://example.org/stable"
+    moved = "Channel=https://example.com/stable/?token=another"
     third = systems.bundle("3", ["main", "new"], {"etc/abupdate/abupdate.conf": moved})
     publish(third, "--dry-run")
     command = ["publish", third, "--dry-run", "--rollout=10", "--to=site", "--channel=stable"]
-    effects = f"Each gains the key {systems.fingerprint('new')}, takes updates from another address."
+    effects = f"Each gains the key {systems.fingerprint('new')}."
     assert cli(*command, cwd=tmp_path).stdout.splitlines()[:3] == [
         "Devices on 3 would get no update, as before.",
         f"Devices on 2 would get 3 for 10% (before: no update). {effects}",

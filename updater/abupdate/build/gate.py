@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from abupdate.boot import boot_set, entries
 from abupdate.boot.deployment import Deployment
-from abupdate.build.traits import CHANNEL, Opened, Traits
+from abupdate.build.traits import Opened, Traits
 from abupdate.device.lifecycle import startup
 from abupdate.device.userdata import declared
 from abupdate.errors import Code, Error
@@ -61,8 +61,8 @@ def signing(version: str, traits: Traits, signers: Collection[str]) -> Iterator[
 def _described(holding: str) -> tuple[str, str]:
     """Its name, and the option that gives it up."""
     kind, _, name = holding.partition(":")
-    if kind == CHANNEL:
-        return "the Channel= or HawkBit= setting", "--drop-channel"
+    if kind == "channel":
+        return f"the Channel= or HawkBit= address {name}", f"--drop-channel {name}"
     return f"the {kind} {name}", f"--retire {name}" if kind == "key" else f"--drop-profile {name}"
 
 
@@ -124,7 +124,4 @@ def effects(running: Release, offer: Release) -> list[str]:
         return []
     old, new = _traits(running), _traits(offer)
     found = [f"loses {_described(holding)[0]}" for holding in sorted(old.holdings - new.holdings)]
-    found += [f"gains {_described(holding)[0]}" for holding in sorted(new.holdings - old.holdings)]
-    if old.server and new.server not in ("", old.server):
-        found.append("takes updates from another address")
-    return found
+    return found + [f"gains {_described(holding)[0]}" for holding in sorted(new.holdings - old.holdings)]

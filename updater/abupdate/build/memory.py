@@ -1,5 +1,6 @@
 """What a project's earlier builds were told, so that no later one has to be told again."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cmp_to_key
@@ -8,7 +9,7 @@ from pathlib import Path
 from abupdate import log
 from abupdate.build import lock, traits
 from abupdate.build.project import builds
-from abupdate.build.traits import CHANNEL, Opened, Traits
+from abupdate.build.traits import Opened, Traits
 from abupdate.errors import Code, Error
 from abupdate.release.bundle import open_bundle
 from abupdate.release.header import Header
@@ -43,9 +44,14 @@ class Memory:
         sizes = {f"ABUPDATE_SIZE_{name.upper()}": str(size) for name, size in self.sizes.items()}
         return sizes | ({"ABUPDATE_STRATEGY": self.strategy} if self.strategy else {})
 
-    def giving_up(self, retired: Iterable[str], profiles: Sequence[str], *, channel: bool) -> "Memory":
-        """A key is named by its file or its fingerprint."""
-        named = {f"key:{self._fingerprint(name)}" for name in retired} | ({CHANNEL} if channel else set())
+    def giving_up(self, retired: Iterable[str], profiles: Sequence[str], *, channel: str | None) -> "Memory":
+        """A key is named by its file or its fingerprint, and a channel by its hash, or "" for the last."""
+        named = {f"key:{self._fingerprint(name)}" for name in retired}
+        if channel is not None:
+            if not re.fullmatch("[0-9a-f]{8}", channel := channel or self.server):
+                hint = "Add the eight digits that 'abupdate publish' has named."
+                raise Error("the project remembers no such channel to drop", hint=hint, code=Code.NOT_FOUND)
+            named.add(f"channel:{channel}")
         for name in profiles:
             if name not in self.profiles and f"profile:{name}" not in self.given_up:
                 hint = f"It has: {', '.join(self.profiles) or 'none'}."
@@ -55,7 +61,7 @@ class Memory:
             self,
             keys={name: key for name, key in self.keys.items() if f"key:{name}" not in named},
             profiles=[name for name in self.profiles if name not in profiles],
-            server="" if channel else self.server,
+            server="" if channel == self.server else self.server,
             given_up=sorted({*self.given_up, *named}),
         )
 
@@ -92,7 +98,7 @@ class Memory:
             self,
             keys=dict.fromkeys(release.keys, "") | self.keys,
             server=release.server,
-            given_up=[name for name in self.given_up if name != CHANNEL or not release.server],
+            given_up=[name for name in self.given_up if name != f"channel:{release.server}"],
         )
 
 

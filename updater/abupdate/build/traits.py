@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from abupdate import log
 from abupdate.boot import boot_set
 from abupdate.device import config
 from abupdate.disk import initrd
-from abupdate.release import opening, record
+from abupdate.release import channel, opening, record
 from abupdate.release.bundle import open_bundle
 from abupdate.release.manifest import Manifest
 from abupdate.signing import keys
 from abupdate.tree import listing
 from abupdate.tree.listing import Entry
 
-CHANNEL = "channel"
 _SETTINGS = (config.RELEASE_FILE, config.LOCAL_FILE)
 _SMALL_FILES = (*_SETTINGS, record.FILE, initrd.TRIAL_DATA, f"{boot_set.FOLDER}/{boot_set.CONFIG}")
 
@@ -45,7 +45,8 @@ class Traits(NamedTuple):
     def holdings(self) -> set[str]:
         """What a later release has to keep, in the words of `gives_up`."""
         named = {f"key:{key}" for key in self.keys if key != self.development_key}
-        return named | {f"profile:{name}" for name in self.profiles} | ({CHANNEL} if self.server else set())
+        named |= {f"profile:{name}" for name in self.profiles}
+        return named | ({f"channel:{self.server}"} if self.server else set())
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Opened:
     def traits(self) -> Traits:
         signers = tuple(map(keys.fingerprint, self.signers))
         stated = record.of(self.tree) or self._unstated(signers)
-        server = self.settings([]).server.rstrip("/")
+        server = log.without_secrets(self.settings([]).server).rstrip("/").removesuffix(channel.SUFFIX)
         return Traits(
             tuple(sorted(map(keys.fingerprint, keys.trusted_by(self.tree)))),
             signers,

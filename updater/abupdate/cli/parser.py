@@ -236,7 +236,8 @@ def make_parser() -> argparse.ArgumentParser:
     )
     drop = "stop building with a profile that the project remembers; may be repeated"
     sub.add_argument("--drop-profile", action="append", default=[], metavar="NAME", help=drop)
-    sub.add_argument("--drop-channel", action="store_true", help="let the release have no server to ask")
+    drop = "let the release take updates from another address than the last, or from none"
+    sub.add_argument("--drop-channel", nargs="?", const="", metavar="HASH", help=drop)
     either = sub.add_mutually_exclusive_group()
     either.add_argument("--key", help=f"{_KEY}; default: a development key")
     either.add_argument(

@@ -16,7 +16,7 @@ class Record(NamedTuple):
     codecs: tuple[str, ...] = ()
     profiles: tuple[str, ...] = ()
     development_key: str = ""  # its fingerprint, in a development release
-    gives_up: tuple[str, ...] = ()  # each is key:FINGERPRINT, profile:NAME or channel
+    gives_up: tuple[str, ...] = ()  # each is key:FINGERPRINT, profile:NAME or channel:HASH
 
     def encode(self) -> bytes:
         return json.dumps({"format": FORMAT, **self._asdict()}, indent=1).encode() + b"\n"

@@ -91,10 +91,9 @@ def judge(choices: Choices, request: Request, bundle: Path, release_id: str) -> 
     """Raises unless devices could take the built release, and then the next. Returns what to remember."""
     with traits.in_bundle(bundle) as release:
         found = gate.check_release(release)
-    may_return = set() if request.drop_channel else {traits.CHANNEL}
-    if kept := sorted(found.holdings.intersection(found.gives_up) - may_return):
+    if kept := [key for key in found.keys if f"key:{key}" in found.gives_up]:
         hint = "Take it out of the project's files."
-        raise Error(f"the release still has what is given up: {kept[0]}", hint=hint, code=Code.BAD_PROJECT)
+        raise Error(f"the release still has the retired key {kept[0]}", hint=hint, code=Code.BAD_PROJECT)
     if choices.development_key:
         return choices.memory
     gate.refuse(gate.losses("the project's last release", choices.memory.traits, choices.version, found))

@@ -27,7 +27,7 @@ class Request:
     trust: Sequence[Path] = ()
     retire: Sequence[str] = ()
     drop_profiles: Sequence[str] = ()
-    drop_channel: bool = False
+    drop_channel: str | None = None  # empty for the one that the project remembers
     extra_trees: Sequence[Path] = ()
     sizes: Mapping[str, int] = field(default_factory=dict)
     image: bool = True
