@@ -1,9 +1,8 @@
 """Putting releases into a channel: a folder whose files never change, but for each channel's index."""
 
 import os
-import re
 import shutil
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
@@ -13,12 +12,12 @@ from pathlib import Path
 from abupdate import durable, progress
 from abupdate.build import gate, traits
 from abupdate.build.publishing import serials
-from abupdate.build.publishing.folder import Folder, name_for
+from abupdate.build.publishing.folder import Folder, name_for, portable
 from abupdate.build.traits import Traits
-from abupdate.errors import Code, Error, explain
-from abupdate.release import channel, envelope, opening, version
+from abupdate.errors import Code, Error
+from abupdate.release import channel, opening, version
 from abupdate.release.bundle import open_bundle
-from abupdate.release.channel import Delta, Index, Release
+from abupdate.release.channel import Index, Release
 from abupdate.signing import keys
 
 # Every device fetches the index after each change, so it lists no more than these, and those still needed.
@@ -35,16 +34,15 @@ class Channel:
         self._folder, self._signers = folder, signers
         self._own = {keys.public_of(signer) for signer in signers}
         self._trusted = None if trust is None else self._own | set(trust)
-        self._has_new_signer = False  # whom an index that was read does not have
+        self.has_new_signer = False  # whom an index that was read does not have
         self.path = self._path(name)
         self.index = self._read(name) if self.path.exists() else Index(name, "")
         self._signed_by = channel.signers_of(self.path.read_bytes()) if self.path.exists() else set()
         self.saved = deepcopy(self.index)
-        self.added: list[str] = []
         self._incoming: tuple[Path, Release] | None = None
-        if not self.path.exists() and _portable(name) != name:
+        if not self.path.exists() and portable(name) != name:
             progress.warn(
-                f"some hosts would rename {self.path.name}; a name such as {_portable(name)} is safe"
+                f"some hosts would rename {self.path.name}; a name such as {portable(name)} is safe"
             )
 
     def _path(self, name: str) -> Path:
@@ -64,7 +62,7 @@ class Channel:
             raise Error(
                 str(refusal), hint="If that key was yours, name it with --trust KEY.pub.", code=Code.UNTRUSTED
             ) from None
-        self._has_new_signer |= not self._own <= channel.signers_of(path.read_bytes())
+        self.has_new_signer |= not self._own <= channel.signers_of(path.read_bytes())
         return index
 
     def named(self, wanted: str, index: Index | None = None) -> Release:
@@ -96,7 +94,7 @@ class Channel:
             hint = "Sign it with 'abupdate sign'."
             raise Error(f"{bundle} is not signed, so no device takes it", hint=hint, code=Code.UNTRUSTED)
         gate.refuse(gate.signing(header.version, found, found.signers))
-        name = name_for(bundle, _portable(f"{header.compatible}_{header.version}"))
+        name = name_for(bundle, portable(f"{header.compatible}_{header.version}"))
         release = Release(header.version, header.id, name, opened.size, traits=found.encode())
         release.flashed = header.imaged or None
         self._incoming = bundle, release
@@ -173,7 +171,7 @@ class Channel:
         index.releases = [
             r for r in index.releases if r in kept or r.flashed or (r.required and not r.withdrawn)
         ]
-        if not only_warn or self._has_new_signer:  # a withdrawal must not wait for downloads
+        if not only_warn or self.has_new_signer:  # a withdrawal must not wait for downloads
             self._learn_traits()
         before, signers = (list(map(keys.fingerprint, s)) for s in (self._signed_by, self._own))
         for release in named:
@@ -201,17 +199,16 @@ class Channel:
             for earlier in (earlier for earlier in self.saved.releases if earlier.file == release.file):
                 earlier.traits = release.traits
 
-    def store(self) -> None:
-        """Copies the added bundle into the folder."""
+    def store(self) -> list[str]:
+        """Copies the added bundle into the folder. Returns its name, if it is new there."""
         if not self._incoming:
-            return
+            return []
         bundle, release = self._incoming
         is_there = self._folder.holds(release.file, release.size)
         if not is_there or self._folder.is_remote:  # this copy then serves for the deltas
             with bundle.open("rb") as source, durable.replacing(self._folder.path / release.file) as file:
                 shutil.copyfileobj(source, file)
-        if not is_there:
-            self.added.append(release.file)
+        return [] if is_there else [release.file]
 
     def _admit(self, compatible: str, new: str, release_id: str) -> Release | None:
         if self.index.compatible not in ("", compatible):
@@ -242,88 +239,6 @@ class Channel:
         releases.sort(key=lambda listed: cmp_to_key(version.compare)(listed.version))
         return release
 
-    def make_deltas(self, release: Release, count: int, unlisted: Mapping[str, Path]) -> None:
-        """From the last `count`, from those on which devices may have stayed, and from those on cards.
-
-        `unlisted` has the bundles, by their IDs, of further releases that were flashed.
-        """
-        older = self.index.releases[: self.index.releases.index(release)]
-        # Of the last few, every one may have failed its trials, or have reached few devices.
-        stayed = [r for r in older if r.rollout >= 100 and not r.withdrawn][-1:]
-        stayed += [r for r in older if r.required][-1:]
-        wanted = {r.id: r.file for r in older if r in older[-count:] or r in stayed or r.flashed}
-        for base in {**unlisted, **wanted} if count else ():
-            known = [delta for delta in release.deltas if delta.base == base]
-            if known and all(self._folder.holds(delta.file, delta.size) for delta in known):
-                continue
-            release.deltas = [delta for delta in release.deltas if delta not in known]
-            needed = filter(None, (wanted.get(base), release.file))
-            if lost := next((name for name in needed if not self._folder.fetch(name)), None):
-                progress.warn(f"a delta to {release.version} is left out: {lost} is missing or damaged")
-            else:
-                old = self._folder.path / wanted[base] if base in wanted else unlisted[base]
-                release.deltas += self._deltas(old, release)
-
-    def _deltas(self, old: Path, release: Release, codec: int | None = None) -> list[Delta]:
-        """The first is one that every device on `old` can decode: the oldest updater looks at no other."""
-        from abupdate.build.deltas import costs, writer
-
-        with open_bundle(str(old.absolute()), None) as opened:
-            base = opened.header
-        progress.say(f"Making the delta from {base.version} to {release.version}")
-        new, draft = (self._folder.path / name for name in (release.file, ".delta"))
-        deltas = []
-        try:
-            made = writer.write_delta(old, new, draft, self._signers, codec=codec, hopeful=True)
-            # So that a device can take any delta that it is offered for its cheapest route.
-            if (size := draft.stat().st_size) < _cost_by_blocks(old, new):
-                stem = f"{self.index.compatible}_{release.version}_from_{base.version}"
-                deltas.append(Delta(base.id, self._adopt(draft, _portable(stem)), size))
-        finally:
-            draft.unlink(missing_ok=True)
-        for line in costs.table(made.costs):
-            progress.say(line)
-        return [*(self._deltas(old, release, codec=1) if made.may_be_too_new else []), *deltas]
-
-    def sign_deltas(self, *, thorough: bool) -> None:
-        """A device that trusts the index has to trust its deltas: an older updater tries nothing else."""
-        if self._folder.is_remote and not (thorough or self._has_new_signer):
-            return  # each has had these signatures since its index got them, and need not be fetched
-        for release in self.index.releases:
-            is_development = Traits.decode(release.traits or {}).development_key
-            for delta in [] if release.withdrawn or is_development else release.deltas:
-                try:
-                    self._sign(delta)
-                except (Error, OSError) as error:
-                    if explain(error).code not in (Code.NOT_FOUND, Code.BAD_BUNDLE):
-                        raise
-                    if thorough or (self._folder.path / delta.file).exists():
-                        progress.warn(f"a delta to {release.version} is not signed anew: {explain(error)}")
-
-    def _sign(self, delta: Delta) -> None:
-        """Into a further file, since a published one never changes."""
-        path, draft = self._folder.path / delta.file, self._folder.path / ".delta"
-        self._folder.fetch(delta.file)
-        with open_bundle(str(path.absolute()), None) as opened:
-            lacking = [signer for signer in self._signers if keys.public_of(signer) not in opened.signers]
-        if not lacking:
-            return
-        try:
-            shutil.copyfile(path, draft)
-            if name_for(draft, stem := delta.file.rpartition("_")[0]) != delta.file:
-                raise Error(f"{path} is damaged", code=Code.BAD_BUNDLE)
-            for signer in lacking:
-                envelope.add_signature(draft, signer)
-            delta.size, delta.file = draft.stat().st_size, self._adopt(draft, stem)
-        finally:
-            draft.unlink(missing_ok=True)
-
-    def _adopt(self, draft: Path, stem: str) -> str:
-        if not self._folder.holds(name := name_for(draft, stem), draft.stat().st_size):
-            durable.rename(draft, self._folder.path / name)
-            self.added.append(name)
-        return name
-
     def save(self, serial: int | None = None) -> bool:
         """Returns whether the index has changed. Its serial is then at least `serial`."""
         index = self.index
@@ -343,19 +258,3 @@ def _settle_flashed(index: Index) -> None:
     """Devices have started from some release. If nobody has said which, that is the oldest."""
     if index.releases and all(release.flashed is None for release in index.releases):
         index.releases[0].flashed = True
-
-
-def _portable(name: str) -> str:
-    """GitHub renames a file with ~ or ^ or two dots in a row, and S3 reads + as a space."""
-    return re.sub(r"[^A-Za-z0-9._-]|\.\.+", "-", name)
-
-
-def _cost_by_blocks(old: Path, new: Path) -> int:
-    with open_bundle(str(old.absolute()), None) as first, open_bundle(str(new.absolute()), None) as second:
-        reader = opening.reader_of(second)
-        had, needed = (
-            {chunk[0] for entry in release.manifest.entries for chunk in entry.chunks()}
-            for release in (opening.reader_of(first), reader)
-        )
-        pieces = sorted(set(reader.pieces(needed - had)))
-        return second.cost([]) + sum(piece.size for piece in pieces)

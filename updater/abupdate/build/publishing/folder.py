@@ -11,6 +11,11 @@ from pathlib import Path
 PUBLISHED = re.compile(r".+_[0-9a-f]{24}\.abu")
 
 
+def portable(name: str) -> str:
+    """GitHub renames a file with ~ or ^ or two dots in a row, and S3 reads + as a space."""
+    return re.sub(r"[^A-Za-z0-9._-]|\.\.+", "-", name)
+
+
 def name_for(path: Path, stem: str) -> str:
     """It ends with the hash of the content, so no cache can hold other bytes under it."""
     with path.open("rb") as file:

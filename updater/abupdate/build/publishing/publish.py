@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from abupdate import progress
 from abupdate.build import devkey, gate, memory
 from abupdate.build.publishing.channel import Channel
+from abupdate.build.publishing.deltas import Deltas
 from abupdate.build.publishing.folder import PUBLISHED, Folder
 from abupdate.build.publishing.location import is_remote
 from abupdate.build.publishing.remote import RemoteFolder
@@ -69,7 +70,8 @@ def publish(request: Request, confirm: Callable[[list[str]], None]) -> Published
             channel = Channel(folder, request.channel, signing, trust)
             listed = _change(channel, request)
             devices = [_offers(channel, release) for release in reversed(channel.index.releases)]
-            written = [] if request.dry_run else _write(channel, folder, listed, request)
+            if not request.dry_run:
+                written = _write(channel, Deltas(folder, channel.index, signing), folder, listed, request)
         index = channel.index if is_change else _read(folder, request.channel)
         unnamed = _unnamed(folder, index) if request.prune else []
         if unnamed and not request.dry_run:
@@ -124,14 +126,18 @@ def _offer(channel: Channel, release: Release, request: Request, *, is_new: bool
         progress.warn(f"release {release.version} is older than the channel's {newest.version}")
 
 
-def _write(channel: Channel, folder: Folder, listed: list[Release], request: Request) -> list[str]:
-    channel.store()
+def _write(
+    channel: Channel, deltas: Deltas, folder: Folder, listed: list[Release], request: Request
+) -> list[str]:
+    bundles = channel.store()
     for release in listed:
-        channel.make_deltas(release, request.deltas, _unlisted_flashed(channel.index, release, request))
-    channel.sign_deltas(thorough=not request.release)
+        deltas.make(release, request.deltas, _unlisted_flashed(channel.index, release, request))
+    # Otherwise each has had these signatures since its index got them, and need not be fetched.
+    if not folder.is_remote or not request.release or channel.has_new_signer:
+        deltas.sign(thorough=not request.release)
     index = channel.path.name if channel.save(request.serial) else None
-    folder.finish(channel.added, index)
-    return [*channel.added, index] if index else channel.added
+    folder.finish(added := [*bundles, *deltas.added], index)
+    return [*added, index] if index else added
 
 
 def _unlisted_flashed(index: Index, release: Release, request: Request) -> dict[str, Path]:
