@@ -9,6 +9,7 @@ from abupdate.device import attach
 from abupdate.host import cache
 from abupdate.vm import Board, Boot, prepare_disk
 from cards import sh
+from released import FIRST
 from stories import copy_of
 from trees import put
 
@@ -125,6 +126,7 @@ def test_firmware_that_ignores_the_request_costs_nothing(machines, new_card, rel
 @pytest.mark.full
 @pytest.mark.minutes(20)
 @pytest.mark.strategy("snapshot")
+@pytest.mark.parametrize("released", [FIRST], indirect=True)
 def test_a_card_of_the_first_release_moves_to_slots_with_its_lines(
     released, machines, built, images, scratch
 ):

@@ -155,7 +155,7 @@ def _make(work: Workspace, chosen: Choices, request: Request, old: Lock) -> tupl
 
     u_boot = loaders.source(work.archive, pinned.files("u_boot"), refresh=request.refresh)
     shutil.copytree(loaders.ensure(loaders.PI, work.archive, u_boot), work.kit / "loaders")
-    firmware = pi_firmware.choose(work.archive, pinned.files("pi_firmware"), refresh=request.refresh)
+    firmware = pi_firmware.choose(work.archive, old.files("pi_firmware"), refresh=request.refresh)
     base = layers.base(work, settings, pinned, firmware, refresh=request.refresh)
     layer = layers.Layer(work, settings, inputs, base, pinned)
     added = layer.build(options, name=request.compatible, version=request.version, refresh=request.refresh)
