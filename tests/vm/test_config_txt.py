@@ -223,6 +223,13 @@ def test_a_line_without_effect_is_named_with_the_way_out(assemble, text, files, 
     assert [word for word in words if word not in message] == []
 
 
+def test_a_link_that_leads_nowhere_is_named(assemble, tmp_path):
+    (folder := tmp_path / "tree/boot/firmware").mkdir(parents=True)
+    (folder / "logo.bmp").symlink_to("gone.bmp")
+    [message] = assemble("")[1]
+    assert "logo.bmp has no effect" in message
+
+
 def test_the_common_settings_of_the_firmware_pass(assemble, capsys):
     lines = ["gpu_mem=128", "arm_boost=1", "max_framebuffers=2", "disable_overscan=1", "disable_splash=1"]
     lines += ["disable_fw_kms_setup=1", "hdmi_force_hotplug=1", "hdmi_group:1=2", "gpio=17=op,dh"]

@@ -63,4 +63,5 @@ def copies_of_ignored(tree: Path, sources: Path, listed: Path, packaged: Package
                     and not (named.cover(path.relative_to(tree)) or packaged.has(path))
                     for path in trees.files(top)
                 ):
-                    yield trees.ignored_finding(name, PurePath("/", top.relative_to(tree)))
+                    place = PurePath("/", top.relative_to(tree))
+                    yield trees.ignored_finding(name, place, "Keep it out of what your scripts copy")

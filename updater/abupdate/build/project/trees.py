@@ -35,15 +35,9 @@ def _repositories(top: Path, without: Collection[Path]) -> Iterator[Path]:
         names[:] = [n for n in names if n not in ignored.REPOSITORIES and Path(folder, n) not in without]
 
 
-def ignored_finding(shown: str, place: PurePath) -> Finding:
-    return Finding(
-        printable(
-            f"git ignores {shown}, but it would ship as {place}, and anyone with the bundle could read it"
-        ),
-        printable(
-            f"Leave it out with RemoveFiles={place} in mkosi.conf, or name that in /{public_files.FILE}."
-        ),
-    )
+def ignored_finding(shown: str, place: PurePath, way_out: str) -> Finding:
+    message = f"git ignores {shown}, but it would ship as {place}, and anyone with the bundle could read it"
+    return Finding(printable(message), printable(f"{way_out}, or name that path in /{public_files.FILE}."))
 
 
 class Selection:
@@ -89,7 +83,10 @@ class Selection:
         def shown(path: Path) -> str:
             return os.path.relpath(path, project) if path.is_relative_to(project) else str(path)
 
-        yield from (ignored_finding(shown(path), place) for path, place in self.refused.items())
+        for path, target in self.refused.items():
+            yield ignored_finding(
+                shown(path), target, f"Leave it out with RemoveFiles={target} in mkosi.conf"
+            )
         for tree in self._trees:
             for path in files(tree[0], self.left_out[tree]) if tree[0].is_dir() or tree[1] else ():
                 if not self._removed.cover(place := place_of(path, tree)):
