@@ -79,6 +79,7 @@ APP = {
     "mkosi.extra/usr/lib/tmpfiles.d/app.conf": "d /run/abupdate/state/app 0700 app app\n"
     "f /run/abupdate/state/app/key 0600 app app - own\nz /etc/app.key 0640 root app\n",
     "mkosi.extra/etc/app.key": " shipped",
+    "mkosi.extra/usr/lib/abupdate/public-files": "/etc/app.key\n",
     "mkosi.extra/usr/lib/systemd/system/app.service": "[Service]\nRestart=always\nRestartSec=3\n"
     "ExecStart=sh -c 'cd /usr/lib/abupdate/health.d; "
     "test -e broken || exec sleep infinity; cat no-database'\n"

@@ -186,3 +186,12 @@ def test_what_a_script_has_put_in_the_wrong_place_is_named(tmp_path):
         put(tmp_path / "boot", name, "x")
     found = [finding.message.split()[0] for finding in strays.without_effect(tmp_path, Packaged(tmp_path))]
     assert found == ["/boot/config.txt", "/usr/lib/abupdate/devicetree"]
+
+
+def test_a_login_that_no_update_could_revoke_is_named(tmp_path):
+    for name in ("root/.ssh/authorized_keys", "home/pi/.ssh/authorized_keys", "etc/ssh/root.authorized_keys"):
+        put(tmp_path, name, "ssh-ed25519 AAAA")
+    assert [finding.way_out.rpartition("/")[2] for finding in strays.lasting_logins(tmp_path)] == [
+        "root.authorized_keys.",
+        "pi.authorized_keys.",
+    ]

@@ -95,6 +95,7 @@ def finalize() -> None:
 
 def _check_secrets(tree: Path, own_packages: list[str]) -> None:
     strays.remove_repositories(tree)
+    findings.report(list(strays.lasting_logins(tree)))
     private_keys.check(tree, own_packages=own_packages)
     sources, packaged = Path(os.environ["SRCDIR"]), Packaged(tree, own_packages)
     findings.report(list(strays.copies_of_ignored(tree, sources, _KIT / inputs.IGNORED, packaged)))

@@ -41,6 +41,17 @@ def without_effect(tree: Path, packaged: Packaged) -> Iterator[Finding]:
             yield from discarded.by_place(place, str(place))
 
 
+def lasting_logins(tree: Path) -> Iterator[Finding]:
+    """A device copies a home folder's files once, so no later release could revoke a key in there."""
+    for home in (tree / "root", *tree.glob("home/*")):
+        for path in sorted(home.glob(".ssh/authorized_keys*")):
+            if path.is_file() and path.stat().st_size:
+                yield Finding(
+                    printable(f"no update could revoke the keys in /{path.relative_to(tree)}"),
+                    printable(f"Move them to mkosi.extra/etc/ssh/{home.name}.authorized_keys."),
+                )
+
+
 def _is_copy(source: Path, copy: Path) -> bool:
     both = all(path.is_file() and not path.is_symlink() for path in (source, copy))
     return both and bool(copy.stat().st_size) and filecmp.cmp(source, copy, shallow=False)
