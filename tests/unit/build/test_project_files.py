@@ -34,8 +34,8 @@ def test_a_template_has_a_test_and_declared_data_and_follows_the_umask(cli, tmp_
     assert len(declared.read(tmp_path / "app/mkosi.extra")) == 1
     assert not [name for name in files if "hello" in name]
     for path in files.values():
-        assert "@NAME@" not in (text := path.read_text())
-        assert path.stat().st_mode & 0o777 == (0o750 if text.startswith("#!") else 0o640)
+        assert b"@NAME@" not in (content := path.read_bytes())
+        assert path.stat().st_mode & 0o777 == (0o750 if content.startswith(b"#!") else 0o640)
 
 
 def test_each_kind_of_device_has_its_own_part_and_later_fields_stay(tmp_path):
