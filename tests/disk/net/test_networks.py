@@ -111,7 +111,7 @@ def test_each_refusal_is_explained_and_shows_no_secret(card, site, settings, cap
 
 
 def test_what_asking_costs(card, site, key, tmp_path, monkeypatch):
-    """docs/fleet.md has these figures. The index is a full one: eleven releases, with up to four deltas each."""
+    """The docs have these figures. The index is full: eleven releases, with up to four deltas each."""
     for number in range(13):
         tree = put(tmp_path, "tree/app", noise("app", 9000) + bytes(number)).parent
         site.publish(bundle_of(tree, tmp_path / "new.abu", key, version=f"0.{number}"))
