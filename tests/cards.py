@@ -11,19 +11,19 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from abupdate.boot import variables
-from abupdate.build import pack
-from abupdate.build.deltas.writer import write_delta
 from abupdate.build.image import disk_image
-from abupdate.device import attach, reset
-from abupdate.device.lifecycle import supervisor, trial
+from abupdate.device import attach
+from abupdate.device.lifecycle import reset, supervisor, trial
 from abupdate.device.lifecycle.commit import commit
 from abupdate.device.lifecycle.rollback import rollback, unstage
-from abupdate.device.status import status
-from abupdate.device.thisboot import ThisBoot
+from abupdate.device.record.this_boot import ThisBoot
 from abupdate.disk import mounts, table
+from abupdate.encode import pack
+from abupdate.encode.writer import write_delta
 from abupdate.fleet.by_hand import apply, repair
 from abupdate.fleet.server import Server
 from abupdate.fleet.step import Request
+from abupdate.service.status import status
 from abupdate.signing import keys
 from trees import ACL, CAPABILITY, built_picture, noise, picture, put
 

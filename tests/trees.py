@@ -9,8 +9,8 @@ from collections import Counter
 from contextlib import contextmanager
 from functools import cache
 
-from abupdate.build import pack
-from abupdate.build.deltas.writer import write_delta
+from abupdate.encode import pack
+from abupdate.encode.writer import write_delta
 from abupdate.release.bundle import open_bundle
 from abupdate.release.opening import reader_of
 

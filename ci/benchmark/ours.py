@@ -9,12 +9,12 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import abupdate
-from abupdate.build import pack
 from abupdate.build.image import disk_image
-from abupdate.device.config import Config
-from abupdate.device.data import Data
-from abupdate.device.thisboot import RUNTIME
+from abupdate.device.record.config import Config
+from abupdate.device.record.data import Data
+from abupdate.device.record.this_boot import RUNTIME
 from abupdate.disk import initrd, mounts, table
+from abupdate.encode import pack
 from abupdate.errors import Error
 from abupdate.host import cache
 from abupdate.process import run

@@ -60,7 +60,7 @@ class Replay:
         card.start()
         card.expect_whole([default] if default == upcoming else [default, upcoming], roots=roots)
         running = card.settle()
-        assert not {"data", "state"} & {path.name for path in card.run.glob("warnings/*")}
+        assert not list(card.run.glob("conditions/no-*"))
         self.finish(card, running)
         assert card.boot() == self.goal
         card.expect_whole(roots=roots)

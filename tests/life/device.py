@@ -35,7 +35,7 @@ class Device(PiCard):
             self.files = dict.fromkeys(FILES)
         on_trial = self._entry["abupdate.trial"] == "1"
         self._before_trial = {name: self.files[name] for name in FALLS_BACK} if on_trial else None
-        assert not {"data", "state"} & set(self.this_boot.warnings()), self.this_boot.warnings()
+        assert not list(self.run.glob("conditions/no-*")), self.this_boot.warnings()
         paths = {name: self.root / name for name in FILES}
         found = {name: path.read_text() if path.exists() else None for name, path in paths.items()}
         assert found == self.files

@@ -4,9 +4,9 @@ import shutil
 from dataclasses import replace
 
 import app
-from abupdate.build import pack
 from abupdate.build.image import disk_image
-from abupdate.build.publishing import publish
+from abupdate.encode import pack
+from abupdate.publish import publish
 from abupdate.release import record
 from abupdate.signing import keys
 from cards import SIZES, make_tree

@@ -9,8 +9,8 @@ import pytest
 
 from abupdate import log, process
 from abupdate.boot.deployment import Deployment
-from abupdate.device.lifecycle import history
-from abupdate.device.state import State
+from abupdate.device.record import history
+from abupdate.device.record.state import State
 from trees import put
 
 

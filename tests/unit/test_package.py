@@ -126,7 +126,7 @@ def test_the_initrd_uses_the_names_that_the_updater_does():
 
 
 def test_status_loads_no_heavy_library():
-    script = "import sys, abupdate.cli.device, abupdate.device.status; print(*sys.modules)"
+    script = "import sys, abupdate.cli.device, abupdate.service.status; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert not {"cryptography", "hashlib", "numpy", "zstandard", "ssl"} & set(loaded.stdout.split())
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from abupdate.build import pack
-from abupdate.device import config
-from abupdate.device.config import Config
+from abupdate.device.record import config
+from abupdate.device.record.config import Config
+from abupdate.encode import pack
 from abupdate.errors import Error
 from abupdate.host.tools import read_sources
 from trees import put

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import shards
-from abupdate.build import pack
+from abupdate.encode import pack
 from abupdate.host import cache
 from abupdate.release.manifest import Manifest
 from abupdate.signing import keys

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from abupdate.build.deltas.writer import write_delta
+from abupdate.encode.writer import write_delta
 from abupdate.host import cache
 from abupdate.release.bundle import open_bundle
 from abupdate.release.opening import reader_of

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from abupdate.device import attach
-from abupdate.device.storage import btrfs
+from abupdate.disk import btrfs
 from abupdate.disk.fat import Fat
 from cards import fill
 from stories import (

@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from abupdate.build.deltas.writer import write_delta
 from abupdate.device import attach
+from abupdate.encode.writer import write_delta
 from abupdate.signing import keys
 from abupdate.vm import Board, Boot
 from stories import BROKEN_SERVICE, NEW_INITRD, copy_of, expect_kept, hat

@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 
 from abupdate.api import handler, routes, server, upload
+from abupdate.device.record.this_boot import Condition
 from abupdate.fleet import unattended
 from abupdate.process import BASE_ENVIRONMENT
 from abupdate.signing import keys
@@ -154,9 +155,9 @@ def test_an_application_takes_a_device_through_its_updates(api, card, channel, r
     assert api("POST", "/install", {"retry": True})["result"] == "reboot-needed"
 
     assert card.boot() == 2
-    card.this_boot.warn("health", "a check failed")
+    card.this_boot.enter(Condition.UNHEALTHY, "a check failed")
     assert api("POST", "/commit", status=409)["code"] == "unhealthy"
-    card.this_boot.warn("health", None)
+    card.this_boot.enter(Condition.UNHEALTHY, None)
     card.this_boot.mark_healthy()
     assert api("POST", "/commit")["result"] == "done"
     assert api("POST", "/reject")["result"] == "nothing-to-do"

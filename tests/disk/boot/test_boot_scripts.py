@@ -7,12 +7,12 @@ import shutil
 
 import pytest
 
-from abupdate.build import pack
 from abupdate.build.image import disk_image
 from abupdate.disk import table
+from abupdate.encode import pack
 from abupdate.errors import Error
-from abupdate.fleet import metrics
 from abupdate.release.version import compare
+from abupdate.service import metrics
 from cards import make_tree, script, sh
 from trees import put
 

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from abupdate.device import checkup, verify
+from abupdate.device import checkup
+from abupdate.device.install import verify
 from abupdate.device.lifecycle.health import Unhealthy
 from abupdate.disk.fat import Fat
 from crash.boot_sets import await_move, pass_checks

@@ -11,10 +11,10 @@ import tarfile
 import pytest
 
 import containers
-from abupdate.build import pack
 from abupdate.build.containers import fetch, quadlets, store
 from abupdate.build.image import bytecode
 from abupdate.build.project import dates
+from abupdate.encode import pack
 from abupdate.errors import Error
 from abupdate.host import tools
 from containers import layer, podman

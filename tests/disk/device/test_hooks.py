@@ -3,8 +3,8 @@
 import pytest
 
 import services
-from abupdate.device import hooks
-from abupdate.fleet import metrics
+from abupdate.device.lifecycle import hooks
+from abupdate.service import metrics
 from trees import put
 
 pytestmark = pytest.mark.strategy("snapshot")

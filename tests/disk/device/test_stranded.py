@@ -7,7 +7,8 @@ import pytest
 
 import app
 import mischief
-from abupdate.device.userdata import copying, records
+from abupdate.device.record import records
+from abupdate.device.userdata import copying
 from abupdate.errors import Error
 from cards import Releases, enter_private_mounts, sh
 from trees import noise, put

@@ -10,10 +10,10 @@ from contextlib import contextmanager
 import pytest
 
 from abupdate.errors import Error
-from abupdate.fleet import clock
 from abupdate.net import transfer
 from abupdate.net.client import Client
 from abupdate.net.settings import HttpSettings
+from abupdate.sources import clock
 from abupdate.vm.server import FileServer, RangeHandler
 from sites import certificate
 from trees import bundle_of, noise, put

@@ -11,8 +11,8 @@ import pytest
 from abupdate.boot import entries, variables
 from abupdate.boot.deployment import Deployment
 from abupdate.boot.entries import BootEntry
-from abupdate.device import state
-from abupdate.device.state import Failure, State, Trial
+from abupdate.device.record import state
+from abupdate.device.record.state import Failure, State, Trial
 from abupdate.errors import Error
 from abupdate.release.version import compare
 

@@ -10,9 +10,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from abupdate.build import pack
 from abupdate.build.image import bytecode
 from abupdate.build.project import dates
+from abupdate.encode import pack
 from abupdate.errors import Error
 from trees import delta_of, noise, picture, put
 

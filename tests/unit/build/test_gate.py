@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from abupdate.build import pack
+from abupdate.encode import pack
 from abupdate.release import record
 from systems import Systems
 

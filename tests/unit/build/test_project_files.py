@@ -4,11 +4,12 @@ import json
 
 import pytest
 
-from abupdate.build import lock, pack
+from abupdate.build import lock
 from abupdate.build.image import shipped
 from abupdate.build.image.disk_image import Sizes
 from abupdate.build.lock import Lock
 from abupdate.device.userdata import declared
+from abupdate.encode import pack
 from abupdate.errors import Error
 from trees import picture, put
 

@@ -7,8 +7,8 @@ from cyclonedx.schema import SchemaVersion
 from cyclonedx.validation.json import JsonStrictValidator
 from packageurl import PackageURL
 
-from abupdate.build import pack
 from abupdate.build.compliance import inventory, licences, sbom
+from abupdate.encode import pack
 from trees import put
 
 STATUS = """\

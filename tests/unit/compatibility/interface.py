@@ -12,7 +12,7 @@ import pytest
 
 from abupdate import errors, vm
 from abupdate.cli.parser import make_parser
-from abupdate.device import config
+from abupdate.device.record import config
 from abupdate.vm import plugin, writelog
 
 

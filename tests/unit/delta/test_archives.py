@@ -13,8 +13,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from abupdate.build.deltas import unpacking
 from abupdate.delta import archives, deflate, huffman
+from abupdate.encode import unpacking
 from abupdate.release import delta as delta_reader
 from abupdate.release import record
 from abupdate.release.bundle import open_bundle

@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from abupdate.build.deltas import jobs
+from abupdate.encode import jobs
 from abupdate.errors import Error
 from abupdate.net import client
 from abupdate.release.bundle import open_bundle

@@ -10,12 +10,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from abupdate.build.deltas import matching
-from abupdate.build.deltas.patching import Patcher
-from abupdate.build.deltas.tables import learn
 from abupdate.delta.patch import Copies, Patch, Region, Table
 from abupdate.delta.references import Kind
 from abupdate.delta.streams import MALFORMED, MAX_DECODED, Reader, Stream, Writer
+from abupdate.encode import matching
+from abupdate.encode.patching import Patcher
+from abupdate.encode.tables import learn
 from abupdate.tree.listing import CHUNK_SIZE
 from programs import module, program
 from trees import noise

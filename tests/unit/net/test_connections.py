@@ -231,5 +231,5 @@ def test_python_can_end_with_a_download_open(echo, tmp_path):
 def test_status_does_not_load_curl(tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "abupdate", "status", "--disk", tmp_path / "none"]
     loaded = subprocess.run(command, capture_output=True, text=True, env=ENVIRONMENT).stderr
-    assert "abupdate.device.status" in loaded
+    assert "abupdate.service.status" in loaded
     assert "pycurl" not in loaded

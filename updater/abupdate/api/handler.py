@@ -15,8 +15,8 @@ from typing import Any
 from abupdate import JSON_FORMAT, log
 from abupdate.api import routes
 from abupdate.api.upload import Upload
-from abupdate.device import events
-from abupdate.device.thisboot import ThisBoot
+from abupdate.device.record import events
+from abupdate.device.record.this_boot import ThisBoot
 from abupdate.errors import Code, Error, explain, interrupted
 
 PATIENCE = 20  # seconds for a request to arrive, and for a client to take each part of the answer

@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 
 from abupdate import process
 from abupdate.api.upload import Upload
-from abupdate.device import attach, events, hold
+from abupdate.device import attach
 from abupdate.device.lifecycle import rollback
-from abupdate.device.outcome import Outcome, Result
-from abupdate.device.thisboot import ThisBoot
+from abupdate.device.record import events
+from abupdate.device.record.outcome import Outcome, Result
+from abupdate.device.record.this_boot import ThisBoot
 from abupdate.errors import Code, Error
-from abupdate.fleet import metrics, verbs
+from abupdate.fleet import verbs
 from abupdate.fleet.step import Request
+from abupdate.service import metrics
 
 Answer = Mapping[str, Any]
 
@@ -60,9 +62,9 @@ def _done(boot: ThisBoot) -> Answer:
 
 
 def _hold(boot: ThisBoot, seconds: int = 3600) -> Answer:
-    if not 0 <= seconds <= hold.LONGEST:
-        raise Error(f"seconds must be from 0 to {hold.LONGEST}", code=Code.INVALID_ARGUMENT)
-    hold.set_for(boot, seconds)
+    if not 0 <= seconds <= 86400:
+        raise Error(f"seconds must be from 0 to {86400}", code=Code.INVALID_ARGUMENT)
+    boot.hold_reboot(seconds)
     return _done(boot)
 
 

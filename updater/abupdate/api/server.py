@@ -10,7 +10,7 @@ import traceback
 from contextlib import suppress
 
 from abupdate.api import handler
-from abupdate.device.thisboot import ThisBoot
+from abupdate.device.record.this_boot import ThisBoot
 from abupdate.errors import Code, Error
 
 IDLE = 20  # seconds

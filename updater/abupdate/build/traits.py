@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from abupdate import log
 from abupdate.boot import boot_set
-from abupdate.device import config
+from abupdate.device.record import config
 from abupdate.disk import initrd
 from abupdate.release import channel, opening, record
 from abupdate.release.bundle import open_bundle

@@ -4,7 +4,7 @@ import sys
 from argparse import Namespace
 
 from abupdate import progress
-from abupdate.device.thisboot import ThisBoot
+from abupdate.device.record.this_boot import ThisBoot
 
 
 def boot(args: Namespace) -> None:
@@ -65,14 +65,14 @@ def _settle_etc(boot: ThisBoot) -> None:
 
 
 def _populate(boot: ThisBoot) -> None:
-    from abupdate.device.populate import populate
+    from abupdate.device.userdata.populate import populate
 
     populate(boot)
 
 
 def _scrub(boot: ThisBoot) -> None:
     from abupdate.device import checkup
-    from abupdate.fleet import metrics
+    from abupdate.service import metrics
 
     checkup.run(boot)
     metrics.renew(boot)

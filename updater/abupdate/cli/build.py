@@ -18,9 +18,10 @@ def _spare(output: Path, inputs: list[Path], what: str) -> None:
 
 
 def bundle(args: Namespace) -> None:
-    from abupdate.build import gate, pack, traits
+    from abupdate.build import gate, traits
     from abupdate.build.image import private_keys
     from abupdate.build.project import versions
+    from abupdate.encode import pack
 
     keys, key_files = list(map(signers.load, args.key)), list(map(Path, args.key))
     for path in (args.output, *filter(os.path.exists, key_files)):
@@ -45,8 +46,8 @@ def bundle(args: Namespace) -> None:
 
 
 def delta(args: Namespace) -> None:
-    from abupdate.build.deltas.costs import table
-    from abupdate.build.deltas.writer import write_delta
+    from abupdate.encode.costs import table
+    from abupdate.encode.writer import write_delta
 
     keys, key_files = list(map(signers.load, args.key)), list(map(Path, args.key))
     _spare(args.output, key_files, "the key")

@@ -10,9 +10,9 @@ from typing import Any
 
 from abupdate import process
 from abupdate.cli import report
-from abupdate.device.model import Device
-from abupdate.device.outcome import Outcome, Result
-from abupdate.device.thisboot import ThisBoot
+from abupdate.device.record.device import Device
+from abupdate.device.record.outcome import Outcome, Result
+from abupdate.device.record.this_boot import ThisBoot
 from abupdate.errors import Code, Error
 from abupdate.fleet import verbs
 from abupdate.fleet.step import Request

@@ -6,7 +6,7 @@ from abupdate.cli import report
 
 
 def provision(args: Namespace) -> None:
-    from abupdate.build.factory.provision import Request, provision
+    from abupdate.factory.provision import Request, provision
 
     named = {"DeviceID": args.id, "Hostname": args.hostname}
     settings = [(name, value) for name, value in named.items() if value is not None]

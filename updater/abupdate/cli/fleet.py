@@ -2,12 +2,13 @@
 
 from argparse import Namespace
 
-from abupdate.device.thisboot import ThisBoot
+from abupdate.device.record.this_boot import ThisBoot
 from abupdate.fleet import proxies
 
 
 def auto(_: Namespace) -> None:
-    from abupdate.fleet import metrics, unattended
+    from abupdate.fleet import unattended
+    from abupdate.service import metrics
 
     proxies.adopt_exported(ThisBoot().root)
     try:
@@ -17,14 +18,14 @@ def auto(_: Namespace) -> None:
 
 
 def run_hooks(_: Namespace) -> None:
-    from abupdate.device import hooks
+    from abupdate.device.lifecycle import hooks
 
     proxies.adopt_exported(ThisBoot().root)
     hooks.run_queued(ThisBoot())
 
 
 def from_usb(args: Namespace) -> None:
-    from abupdate.fleet import usb
+    from abupdate.sources import usb
 
     proxies.adopt_exported(ThisBoot().root)
     usb.on_insertion(ThisBoot(), args.partition)

@@ -48,7 +48,7 @@ def etc(args: Namespace) -> None:
 
 
 def factory_reset(args: Namespace) -> None:
-    from abupdate.device import reset
+    from abupdate.device.lifecycle import reset
 
     if not args.yes and not args.cancel:
         with attached(args, write=False):
@@ -62,7 +62,7 @@ def factory_reset(args: Namespace) -> None:
 
 
 def verify(args: Namespace) -> None:
-    from abupdate.device import verify
+    from abupdate.device.install import verify
 
     process.lower_priority()
     with attached(args, write=args.repair is not None) as device:

@@ -11,7 +11,7 @@ from abupdate.release.channel import Index, Release
 
 
 def publish(args: Namespace) -> None:
-    from abupdate.build.publishing.publish import Request, publish
+    from abupdate.publish.publish import Request, publish
 
     def confirm(names: list[str]) -> None:
         if not args.yes:

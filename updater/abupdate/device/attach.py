@@ -8,13 +8,13 @@ from pathlib import Path
 
 from abupdate import log, progress
 from abupdate.boot.loader import BootLoader
-from abupdate.device import entry_repair
-from abupdate.device.data import Data
-from abupdate.device.model import Device
-from abupdate.device.storage import btrfs, strategies
-from abupdate.device.storage.strategy import System
-from abupdate.device.thisboot import ThisBoot
-from abupdate.disk import initrd
+from abupdate.device.lifecycle import entry_repair
+from abupdate.device.record.data import Data
+from abupdate.device.record.device import Device
+from abupdate.device.record.strategy import System
+from abupdate.device.record.this_boot import Condition, ThisBoot
+from abupdate.device.storage import strategies
+from abupdate.disk import btrfs, initrd
 from abupdate.errors import Code, Error, explain
 
 
@@ -42,13 +42,13 @@ def running(boot: ThisBoot, *, write: bool, wait: bool = False) -> Iterator[Devi
         if write:
             fcntl.flock(lock, fcntl.LOCK_EX)
         log.use_journal(boot.root)
-        data = Data(boot.data, persistent="data" not in boot.warnings())
+        data = Data(boot.data, persistent=boot.data_is_persistent)
         with closing(strategies.of(System(boot.system, boot.partition, boot.partitions))) as strategy:
             loader = BootLoader(boot.partitions, boot.root)
             try:
                 yield _ready(Device(loader, strategy, data, boot.state, boot, write))
             except btrfs.ReadOnly as error:
-                boot.warn("read-only", str(error))  # abupdate-watch-disk.service looks for it
+                boot.enter(Condition.READ_ONLY, str(error))
                 raise
 
 

@@ -4,12 +4,12 @@ from typing import Any
 
 from abupdate import progress
 from abupdate.boot.deployment import Deployment
-from abupdate.device import attach, verify
-from abupdate.device.install import repair
+from abupdate.device import attach
+from abupdate.device.install import repair, verify
 from abupdate.device.lifecycle.change import recover
-from abupdate.device.model import Device
+from abupdate.device.record.device import Device
+from abupdate.device.record.this_boot import ThisBoot
 from abupdate.device.storage import scrub
-from abupdate.device.thisboot import ThisBoot
 from abupdate.errors import Error, explain
 
 

@@ -9,6 +9,7 @@ TRIAL_FILE = "trial"
 COUNTED_FILE = "counted"  # this boot counts towards giving way to the previous release
 RESERVE_SPENT = "reserve-spent"
 WARNINGS = "warnings"
+CONDITIONS, NO_DATA, NO_STATE = "conditions", "no-data", "no-state"  # a folder, and two files in it
 PARTITIONS = "partitions"
 SYSTEM_MOUNT, STATE_MOUNT, DATA_MOUNT = "system", "state", "data"
 

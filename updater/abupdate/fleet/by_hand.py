@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from abupdate import log
-from abupdate.device import events
 from abupdate.device.install.apply import Options, apply_bundle
-from abupdate.device.model import Device
-from abupdate.device.outcome import Outcome, Result
+from abupdate.device.record import events
+from abupdate.device.record.device import Device
+from abupdate.device.record.outcome import Outcome, Result
 from abupdate.fleet import routes
 from abupdate.fleet.sources import authenticated
 from abupdate.release.source import Source

@@ -1,8 +1,8 @@
 """What abupdate-checks.service runs: the maker's executables, and then the check that the server answers."""
 
-from abupdate.device import dropins, state
-from abupdate.device.lifecycle import health
-from abupdate.device.thisboot import ThisBoot
+from abupdate.device.lifecycle import dropins, health
+from abupdate.device.record import state
+from abupdate.device.record.this_boot import ThisBoot
 
 
 def run(boot: ThisBoot) -> None:

@@ -3,15 +3,15 @@
 from functools import partial
 
 from abupdate import progress
-from abupdate.device import events
 from abupdate.device.install import apply, repair
-from abupdate.device.model import Device
-from abupdate.device.outcome import Outcome, Result
+from abupdate.device.record import events
+from abupdate.device.record.device import Device
+from abupdate.device.record.outcome import Outcome, Result
 from abupdate.device.storage import scrub
-from abupdate.fleet import channel, network
 from abupdate.fleet.sources import authenticated
 from abupdate.fleet.step import Step, server_answered
 from abupdate.net import web
+from abupdate.sources import channel, network
 
 
 def mend(device: Device) -> Step | None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from functools import cmp_to_key
 from typing import NamedTuple
 
-from abupdate.device.model import Device
+from abupdate.device.record.device import Device
 from abupdate.errors import Code, Error, Outage, explain
 from abupdate.fleet.sources import authenticated
 from abupdate.release.header import Header

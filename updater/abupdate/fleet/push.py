@@ -3,10 +3,11 @@
 import json
 from typing import TextIO
 
-from abupdate.device import attach, pushed
-from abupdate.device.thisboot import ThisBoot
+from abupdate.device import attach
+from abupdate.device.record.this_boot import ThisBoot
 from abupdate.errors import Code, Error
 from abupdate.process import run
+from abupdate.service import pushed
 
 _UNIT_FOLDERS = ("/systemd/system/", "/systemd/system.conf")
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from abupdate import log, progress
 from abupdate.device.install import apply
-from abupdate.device.model import Device
-from abupdate.device.outcome import Outcome
+from abupdate.device.record.device import Device
+from abupdate.device.record.outcome import Outcome
 from abupdate.errors import Code, Error, explain, printable
 from abupdate.fleet.sources import authenticated
 

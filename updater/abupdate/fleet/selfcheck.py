@@ -4,8 +4,8 @@ import os
 import shutil
 from pathlib import Path
 
-from abupdate.device import config
 from abupdate.device.lifecycle import startup
+from abupdate.device.record import config
 from abupdate.device.userdata import declared
 from abupdate.errors import Code, Error
 from abupdate.process import BASE_ENVIRONMENT

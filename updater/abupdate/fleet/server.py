@@ -5,13 +5,14 @@ from dataclasses import replace
 from functools import partial
 
 from abupdate import log, progress
-from abupdate.device import attach, events, hooks
-from abupdate.device.lifecycle import health, trial
-from abupdate.device.model import Device
-from abupdate.device.thisboot import ThisBoot
+from abupdate.device import attach
+from abupdate.device.lifecycle import health, hooks, trial
+from abupdate.device.record import events
+from abupdate.device.record.device import Device
+from abupdate.device.record.this_boot import ThisBoot
 from abupdate.errors import Code, Error, explain, printable
-from abupdate.fleet import channel, hawkbit, network
 from abupdate.fleet.step import Request, Step
+from abupdate.sources import channel, hawkbit, network
 
 _PROBE_TIMEOUT = 20
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from abupdate.device import trust
-from abupdate.device.model import Device
-from abupdate.fleet import network
+from abupdate.device.record import trust
+from abupdate.device.record.device import Device
 from abupdate.release.bundle import Bundle, open_bundle
 from abupdate.release.source import Source, is_web
 from abupdate.signing import keys
+from abupdate.sources import network
 
 
 @contextmanager

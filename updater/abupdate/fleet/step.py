@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from abupdate.device.outcome import Outcome
+from abupdate.device.record.outcome import Outcome
 
 
 class Request(NamedTuple):

@@ -6,16 +6,17 @@ import time
 from typing import TYPE_CHECKING
 
 from abupdate import parsing, process, progress
-from abupdate.device import attach, hold, state
-from abupdate.device.config import Config
-from abupdate.device.housekeeping import housekeeping
+from abupdate.device import attach
 from abupdate.device.lifecycle import boot_sets
-from abupdate.device.model import Device
-from abupdate.device.outcome import Outcome, Result
-from abupdate.device.thisboot import ThisBoot
+from abupdate.device.record import state
+from abupdate.device.record.config import Config
+from abupdate.device.record.device import Device
+from abupdate.device.record.outcome import Outcome, Result
+from abupdate.device.record.this_boot import Condition, ThisBoot, housekeeping
 from abupdate.errors import Code, Error, Outage, explain, printable
-from abupdate.fleet import metrics, window
+from abupdate.fleet import window
 from abupdate.fleet.step import Request, Step
+from abupdate.service import metrics
 
 if TYPE_CHECKING:
     from abupdate.fleet.server import Server
@@ -164,9 +165,9 @@ def _reboot_or_wait(device: Device, step: Step) -> float:
 def reboot(device: Device) -> float:
     assert device.boot
     # Without these, nothing would count the tries.
-    if {"state", "one-shot"} & set(device.boot.warnings()):
+    if device.boot.has(Condition.NO_STATE) or device.boot.has(Condition.STUCK_ONE_SHOT):
         return _hold(device, "the trial could repeat for ever", float("inf"))
-    if left := hold.seconds_left(device.boot):
+    if left := device.boot.reboot_hold:
         return _hold(device, "an application holds it back", min(left, _WHILE_INHIBITED))
     if holders := inhibitors():
         return _hold(device, f"it is inhibited by {printable(', '.join(holders))}", _WHILE_INHIBITED)

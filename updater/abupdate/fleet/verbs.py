@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from abupdate import process, progress
 from abupdate.device import attach
-from abupdate.device.model import Device
-from abupdate.device.outcome import Outcome
-from abupdate.device.thisboot import ThisBoot
+from abupdate.device.record.device import Device
+from abupdate.device.record.outcome import Outcome
+from abupdate.device.record.this_boot import ThisBoot
 from abupdate.fleet.step import Request
 
 if TYPE_CHECKING:
@@ -32,13 +32,13 @@ def attached(target: Target, *, write: bool) -> Iterator[Device]:
             yield device
         finally:
             if write and device.boot:
-                from abupdate.fleet import metrics
+                from abupdate.service import metrics
 
                 metrics.write(device)
 
 
 def status(target: Target) -> dict[str, Any]:
-    from abupdate.device.status import status
+    from abupdate.service.status import status
 
     with attached(target, write=False) as device:
         return status(device)

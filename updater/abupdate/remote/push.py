@@ -13,10 +13,10 @@ from abupdate.build.containers import quadlets
 from abupdate.build.image import private_keys
 from abupdate.build.project import builds, checkout, discarded, findings, public_files, trees
 from abupdate.build.project.ignored import Ignored
-from abupdate.device.pushed import UNPUSHABLE
 from abupdate.errors import Code, Error, printable
 from abupdate.progress import format_size
 from abupdate.remote.ssh import Ssh
+from abupdate.service.pushed import UNPUSHABLE
 
 _MOST = 32 * 1024**2  # it all lies in the device's memory
 # Only the build, or a boot, acts on these.

@@ -40,7 +40,7 @@ def _find(project: Path, release_id: str) -> Path | None:
 
 @contextmanager
 def _smallest(project: Path, new: Path, base_id: str, key: str | None) -> Iterator[Path]:
-    from abupdate.build.deltas.writer import write_delta
+    from abupdate.encode.writer import write_delta
 
     own = key or (project / devkey.PATH if (project / devkey.PATH).exists() else None)
     signer = signers.load(own) if own else None

@@ -25,7 +25,10 @@ _OPTIONS = (
     "StrictHostKeyChecking=accept-new",
 )
 # Lines of shell. A boot is settled once it has its health verdict, and is no open trial.
-HAS_VERDICT = "[ -e /run/abupdate/healthy ] || [ -e /run/abupdate/warnings/health ]"
+# The last of these files is how a device of abupdate 0.2 says it.
+HAS_VERDICT = " || ".join(
+    f"[ -e /run/abupdate/{name} ]" for name in ("healthy", "conditions/unhealthy", "warnings/health")
+)
 _IS_BUSY = "[ -e /run/abupdate/trial ] || [ -L /run/systemd/units/invocation:abupdate-supervisor.service ]"
 IS_SETTLED = f"{{ {HAS_VERDICT}; }} && ! {{ {_IS_BUSY}; }}"
 

@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from abupdate.boot import entries
-from abupdate.device import state
+from abupdate.device.record import state
 from abupdate.disk import mounts, table
 from abupdate.errors import Code, Error
 from abupdate.host import tools

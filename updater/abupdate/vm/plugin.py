@@ -13,7 +13,7 @@ from typing import Any
 
 import pytest
 
-from abupdate.build import pack
+from abupdate.encode import pack
 from abupdate.errors import Error
 from abupdate.host import cache
 from abupdate.release import envelope

@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from abupdate.device import verify
+from abupdate.device.install import verify
 from abupdate.disk import table
 from abupdate.errors import Error
 from cards import sh

@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from abupdate.device.lifecycle import history, rollback, trial
+from abupdate.device.lifecycle import rollback, trial
 from abupdate.device.lifecycle.trial import Phase
+from abupdate.device.record import history
 from abupdate.errors import Code, Error
 
 

@@ -9,7 +9,7 @@ from contextlib import redirect_stderr, redirect_stdout
 
 import pytest
 
-from abupdate.device import trust
+from abupdate.device.record import trust
 from cards import enter_private_mounts
 from life.story import live, plan
 

@@ -217,9 +217,9 @@ def test_failed_housekeeping_does_not_fail_a_good_trial(boots, card, monkeypatch
 
     boots.stage()
     for name in (
-        "abupdate.device.journal.save",
+        "abupdate.device.lifecycle.journal.save",
         "abupdate.device.etc.origins.note_release",
-        "abupdate.device.data.Data.label_etc",
+        "abupdate.device.record.data.Data.label_etc",
         "abupdate.device.lifecycle.boot_count.strike_off",
         "abupdate.device.lifecycle.cleanup.clean_or_warn",
     ):

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from abupdate.device import reset
+from abupdate.device.lifecycle import reset
 from abupdate.device.setup.apply import set_up, set_up_if_allowed
 from abupdate.disk.fat import Fat
 from abupdate.errors import Error
-from abupdate.fleet import network
+from abupdate.sources import network
 from stories import wipe
 from trees import put
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import app
-from abupdate.device.userdata import walking
+from abupdate.disk import walking
 from abupdate.errors import Error
 from cards import Releases, enter_private_mounts, fill, make_tree, sh
 from trees import ACL, bundle_of, noise, picture, put

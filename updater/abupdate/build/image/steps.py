@@ -14,7 +14,7 @@ from typing import Any
 
 from abupdate import parsing, progress
 from abupdate.boot import entries
-from abupdate.build import devkey, lock, pack
+from abupdate.build import devkey, lock
 from abupdate.build.compliance import inventory, sbom
 from abupdate.build.containers import quadlets, store
 from abupdate.build.image import (
@@ -35,7 +35,8 @@ from abupdate.build.image import (
 from abupdate.build.image.packaged import Packaged
 from abupdate.build.project import dates, findings, inputs
 from abupdate.build.project.findings import Finding
-from abupdate.device import config
+from abupdate.device.record import config
+from abupdate.encode import pack
 from abupdate.errors import Code, Error, explain
 from abupdate.process import run
 from abupdate.release.manifest import Manifest

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from abupdate import durable
-from abupdate.device.data import Data
 from abupdate.device.etc import accounts, layers, origins
 from abupdate.device.etc.layers import Cover, fingerprint
-from abupdate.device.model import Device
-from abupdate.device.thisboot import ThisBoot
+from abupdate.device.record.data import Data
+from abupdate.device.record.device import Device
+from abupdate.device.record.this_boot import ThisBoot
 from abupdate.disk.initrd import ETC_UNCHANGED, TREE
 from abupdate.errors import Code, Error
 from abupdate.process import run

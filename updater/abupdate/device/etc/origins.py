@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from abupdate import durable, log
-from abupdate.device.model import Device
+from abupdate.device.record.device import Device
 
 FORMAT = 1
 ORIGINS = "origins.json"

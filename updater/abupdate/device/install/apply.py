@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 from abupdate import log, progress
 from abupdate.boot.deployment import Deployment
-from abupdate.device import hooks, trust
 from abupdate.device.etc.changes import Etc
-from abupdate.device.housekeeping import housekeeping
 from abupdate.device.install import download, staging
 from abupdate.device.install import plan as planning
-from abupdate.device.lifecycle import cleanup, trial
+from abupdate.device.lifecycle import cleanup, hooks, trial
 from abupdate.device.lifecycle.change import changing
-from abupdate.device.model import Device
-from abupdate.device.outcome import Outcome, Result
+from abupdate.device.record import trust
+from abupdate.device.record.device import Device
+from abupdate.device.record.outcome import Outcome, Result
+from abupdate.device.record.this_boot import housekeeping
 from abupdate.progress import format_size
 from abupdate.release import opening
 from abupdate.release.bundle import Bundle

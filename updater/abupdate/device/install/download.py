@@ -4,10 +4,10 @@ They wait on the data partition. If that cannot take them, each is fetched as th
 """
 
 from abupdate import durable, log
-from abupdate.device.housekeeping import housekeeping
 from abupdate.device.install import plan as planning
 from abupdate.device.install import staging
-from abupdate.device.model import Device
+from abupdate.device.record.device import Device
+from abupdate.device.record.this_boot import housekeeping
 from abupdate.release import opening
 from abupdate.release.bundle import Bundle
 from abupdate.release.header import Piece

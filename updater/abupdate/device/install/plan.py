@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Protocol
 
 from abupdate import log, progress
-from abupdate.device import verify
-from abupdate.device.model import Device
+from abupdate.device.install import verify
+from abupdate.device.record.device import Device
 from abupdate.device.storage import scrub
 from abupdate.disk.layout import MANIFEST
 from abupdate.errors import Code, Error

@@ -3,14 +3,13 @@
 from functools import partial
 
 from abupdate.boot.deployment import Deployment
-from abupdate.device import hooks, verify
-from abupdate.device.install import apply, download
+from abupdate.device.install import apply, download, verify
 from abupdate.device.install import plan as planning
 from abupdate.device.install.apply import ServerProbe
-from abupdate.device.lifecycle import boot_sets
+from abupdate.device.lifecycle import boot_sets, hooks
 from abupdate.device.lifecycle.change import changing
-from abupdate.device.model import Device
-from abupdate.device.outcome import Outcome, Result
+from abupdate.device.record.device import Device
+from abupdate.device.record.outcome import Outcome, Result
 from abupdate.errors import Code, Error
 from abupdate.release import opening
 from abupdate.release.bundle import Bundle

@@ -13,13 +13,13 @@ from pathlib import Path
 
 from abupdate import log
 from abupdate.boot.deployment import Deployment
-from abupdate.device import hooks
 from abupdate.device.install import plan as planning
 from abupdate.device.install import staging
 from abupdate.device.install.apply import ServerProbe, arm
+from abupdate.device.lifecycle import hooks
 from abupdate.device.lifecycle.change import changing
-from abupdate.device.model import Device
-from abupdate.device.outcome import Outcome, Result
+from abupdate.device.record.device import Device
+from abupdate.device.record.outcome import Outcome, Result
 from abupdate.errors import Code, Error
 from abupdate.process import BASE_ENVIRONMENT, run
 from abupdate.release.manifest import Manifest

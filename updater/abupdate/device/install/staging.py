@@ -4,12 +4,11 @@ from contextlib import AbstractContextManager, nullcontext
 
 from abupdate import log, progress
 from abupdate.boot.deployment import Deployment
-from abupdate.device import state
 from abupdate.device.install.plan import ChunkSource, Plan, lack_of_space
-from abupdate.device.lifecycle import history
 from abupdate.device.lifecycle.change import recover
 from abupdate.device.lifecycle.cleanup import collect_garbage
-from abupdate.device.model import Device
+from abupdate.device.record import history, state
+from abupdate.device.record.device import Device
 from abupdate.disk.layout import MANIFEST
 from abupdate.errors import Error
 from abupdate.tree.listing import Entry

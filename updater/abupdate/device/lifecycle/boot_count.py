@@ -8,8 +8,8 @@ from abupdate import durable
 from abupdate.boot.deployment import DeploymentState
 from abupdate.device import attach
 from abupdate.device.lifecycle import trial
-from abupdate.device.model import Device
-from abupdate.device.thisboot import ThisBoot
+from abupdate.device.record.device import Device
+from abupdate.device.record.this_boot import ThisBoot
 from abupdate.disk import initrd
 
 REASON = "several boots in a row ended in a reset, a power cut or emergency mode"

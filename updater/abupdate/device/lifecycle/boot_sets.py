@@ -7,9 +7,9 @@ from abupdate import log, progress
 from abupdate.boot.boot_set import BootSet
 from abupdate.boot.deployment import Deployment
 from abupdate.boot.slots import Slot
-from abupdate.device.lifecycle import history
-from abupdate.device.model import Device
-from abupdate.device.state import SetTrial
+from abupdate.device.record import history
+from abupdate.device.record.device import Device
+from abupdate.device.record.state import SetTrial
 from abupdate.errors import Error, explain
 
 IGNORED = "the firmware ignores the request to try it"

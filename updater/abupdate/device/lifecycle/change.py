@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from abupdate import progress
-from abupdate.device.housekeeping import housekeeping
 from abupdate.device.lifecycle import trial
-from abupdate.device.model import Device
+from abupdate.device.record.device import Device
+from abupdate.device.record.this_boot import housekeeping
 
 
 @contextmanager

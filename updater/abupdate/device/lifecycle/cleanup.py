@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from abupdate import log
 from abupdate.boot.deployment import Deployment
-from abupdate.device import state
-from abupdate.device.housekeeping import housekeeping
 from abupdate.device.lifecycle import trial
-from abupdate.device.model import Device
+from abupdate.device.record import state
+from abupdate.device.record.device import Device
+from abupdate.device.record.this_boot import housekeeping
 from abupdate.device.userdata import saved
 
 
@@ -46,6 +46,6 @@ def clean_or_warn(device: Device) -> None:
 def keep_reserves(device: Device) -> None:
     with log.ignoring("reserving space on the data partition"):
         device.data.keep_reserve(device.config.download_reserve)
-    if not device.boot or "state" not in device.boot.warnings():
+    if not device.boot or device.boot.state_is_persistent:
         with log.ignoring("reserving space on the state partition"):
             state.keep_reserve(device.state_folder)

@@ -3,8 +3,8 @@
 from abupdate import log
 from abupdate.device.lifecycle import boot_sets, cleanup, trial
 from abupdate.device.lifecycle.change import changing
-from abupdate.device.model import Device
-from abupdate.device.outcome import Outcome, Result
+from abupdate.device.record.device import Device
+from abupdate.device.record.outcome import Outcome, Result
 from abupdate.errors import Code, Error
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from abupdate.device import dropins, journal
+from abupdate.device.lifecycle import dropins, journal
 from abupdate.errors import Code, Error
 from abupdate.process import background, output
 

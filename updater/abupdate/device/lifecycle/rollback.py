@@ -1,11 +1,11 @@
 """Leaving a release on request."""
 
 from abupdate.boot.deployment import Deployment
-from abupdate.device.housekeeping import housekeeping
 from abupdate.device.lifecycle import cleanup, trial
 from abupdate.device.lifecycle.change import changing
-from abupdate.device.model import Device
-from abupdate.device.outcome import Outcome, Result
+from abupdate.device.record.device import Device
+from abupdate.device.record.outcome import Outcome, Result
+from abupdate.device.record.this_boot import housekeeping
 from abupdate.errors import Code, Error
 
 

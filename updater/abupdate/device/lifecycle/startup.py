@@ -2,14 +2,12 @@
 
 from pathlib import Path
 
-from abupdate.device import journal
 from abupdate.device.etc import origins
-from abupdate.device.housekeeping import housekeeping
-from abupdate.device.lifecycle import cleanup, trial
+from abupdate.device.lifecycle import cleanup, journal, trial
 from abupdate.device.lifecycle.change import changing
 from abupdate.device.lifecycle.trial import Phase, Start
-from abupdate.device.model import Device
-from abupdate.device.thisboot import ThisBoot
+from abupdate.device.record.device import Device
+from abupdate.device.record.this_boot import Condition, ThisBoot, housekeeping
 from abupdate.disk.initrd import FAILURE_NOTE, RESERVE_SPENT
 from abupdate.errors import Code, Error, explain
 
@@ -40,7 +38,7 @@ def _begin_trial(device: Device, boot: ThisBoot) -> None:
     except (Error, OSError) as error:
         boot.stay_up()
         text = f"the one-shot entry cannot be cleared, so this trial cannot fall back: {explain(error)}"
-        boot.warn("one-shot", text)
+        boot.enter(Condition.STUCK_ONE_SHOT, text)
     trial.begin(device)
     with housekeeping("labelling the trial's /etc"):
         device.data.label_etc(boot.number, device.running.version)
@@ -60,7 +58,7 @@ def _conclude_last_trial(device: Device, boot: ThisBoot) -> None:
     phase, pending = trial.phase(device), device.pending
     if pending and phase is Phase.ARMED:
         text = f"the boot loader ignored the one-shot entry for release {pending.version}; it is still armed"
-        boot.warn("one-shot", text)
+        boot.enter(Condition.STUCK_ONE_SHOT, text)
     elif phase in (Phase.FAILED, Phase.INTERRUPTED):
         trial.retry_or_reject(device)
 

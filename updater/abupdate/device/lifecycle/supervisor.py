@@ -5,16 +5,15 @@ import socket
 import time
 
 from abupdate import process, progress
-from abupdate.device import attach, journal
-from abupdate.device.config import Config
-from abupdate.device.housekeeping import housekeeping
-from abupdate.device.lifecycle import boot_count, boot_sets, cleanup, health, startup, trial
+from abupdate.device import attach
+from abupdate.device.lifecycle import boot_count, boot_sets, cleanup, health, journal, startup, trial
 from abupdate.device.lifecycle.change import changing
 from abupdate.device.lifecycle.commit import commit, offer_set_a_trial
 from abupdate.device.lifecycle.health import Unhealthy
 from abupdate.device.lifecycle.trial import Start
-from abupdate.device.model import Device
-from abupdate.device.thisboot import ThisBoot
+from abupdate.device.record.config import Config
+from abupdate.device.record.device import Device
+from abupdate.device.record.this_boot import Condition, ThisBoot, housekeeping
 from abupdate.errors import Code, Error, explain
 
 PROBE = Unhealthy("its boot set did not start; rebooting to test the firmware", [], final=False)
@@ -159,7 +158,7 @@ def _await_commit(boot: ThisBoot, deadline: int) -> None:
 def _fail(boot: ThisBoot, verdict: Unhealthy) -> None:
     """Raises if the device is to be reset. A committed release stays up, however ill."""
     progress.warn(verdict.reason)
-    boot.warn("health", f"this boot is unhealthy: {verdict.reason}")
+    boot.enter(Condition.UNHEALTHY, f"this boot is unhealthy: {verdict.reason}")
     # A shutdown or emergency mode cancels the checks. That says nothing against the release.
     cancelled = health.interrupted()
     with attach.running(boot, write=True, wait=True) as device:

@@ -23,12 +23,12 @@ from enum import Enum, auto
 from functools import cmp_to_key
 
 from abupdate.boot.deployment import Deployment, DeploymentState
-from abupdate.device import hooks, journal
-from abupdate.device.housekeeping import housekeeping
-from abupdate.device.lifecycle import boot_sets, history
-from abupdate.device.lifecycle.history import Event
-from abupdate.device.model import Device
-from abupdate.device.state import Failure, SetTrial, State, Trial
+from abupdate.device.lifecycle import boot_sets, hooks, journal
+from abupdate.device.record import history
+from abupdate.device.record.device import Device
+from abupdate.device.record.history import Event
+from abupdate.device.record.state import Failure, SetTrial, State, Trial
+from abupdate.device.record.this_boot import Condition, housekeeping
 from abupdate.release.version import compare
 
 MOST_REJECTIONS = 100
@@ -264,7 +264,7 @@ def finish_commit(device: Device) -> None:
     if state.trial and (not pending or pending.id != state.trial.id):
         state.trial = None
     elif pending and pending.committed:
-        from abupdate.device import trust  # only now, since most boots need no cryptography
+        from abupdate.device.record import trust
 
         trust.adopt(device)
         state.trial = state.fallback = None
@@ -302,8 +302,9 @@ def check_set(device: Device) -> Start:
     if not trial:
         return Start.GO_ON
     if trial.alone and device.boot and device.loader.tryboot_armed():
-        device.boot.warn(
-            "one-shot", "the boot loader ignored the request to try a boot set; it is still armed"
+        device.boot.enter(
+            Condition.STUCK_ONE_SHOT,
+            "the boot loader ignored the request to try a boot set; it is still armed",
         )
         return Start.GO_ON
     is_this_try = trial.alone or (release_trial and release_trial.tries == trial.tries)

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from abupdate import durable, progress
 from abupdate.device import attach
+from abupdate.device.record.this_boot import ThisBoot
 from abupdate.device.setup import form as forms
 from abupdate.device.setup import identity, imager
 from abupdate.device.setup.form import Form
-from abupdate.device.thisboot import ThisBoot
 from abupdate.disk.fat import Fat
 from abupdate.disk.initrd import HOSTNAME
 from abupdate.errors import Code, Error
@@ -48,9 +48,10 @@ def report_ignored(boot: ThisBoot) -> None:
 
 def set_up(boot: ThisBoot, root: Path) -> None:
     """The file is cleared last, so after a power cut the next boot does it all again."""
-    if lost := sorted(boot.warnings().keys() & {"data", "state"}):
+    if not (boot.data_is_persistent and boot.state_is_persistent):
+        lost = "state" if boot.data_is_persistent else "data"
         raise Error(
-            f"the set-up waits, since the {lost[0]} partition could not keep it", code=Code.DATA_UNAVAILABLE
+            f"the set-up waits, since the {lost} partition could not keep it", code=Code.DATA_UNAVAILABLE
         )
     fat = Fat(boot.partitions / "firmware", "firmware")
     names = fat.names("")

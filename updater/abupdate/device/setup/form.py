@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from abupdate import parsing
-from abupdate.device import config
+from abupdate.device.record import config
 from abupdate.device.setup import address as addresses
 from abupdate.device.setup import wifi
 

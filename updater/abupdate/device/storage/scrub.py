@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from abupdate import durable, log
-from abupdate.device.model import Device
-from abupdate.device.storage import btrfs, error_counters
+from abupdate.device.record.device import Device
+from abupdate.device.storage import error_counters
+from abupdate.disk import btrfs
 from abupdate.errors import Error
 
 FORMAT = 1
@@ -29,7 +30,7 @@ def scrub_systems(device: Device) -> dict[str, Any]:
 
 
 def other_mounts(device: Device) -> Iterator[tuple[str, Path]]:
-    if not device.boot or "state" not in device.boot.warnings():
+    if not device.boot or device.boot.state_is_persistent:
         yield "state", device.state_folder
     if device.data.persistent:
         yield "data", device.data.mount

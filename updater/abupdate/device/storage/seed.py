@@ -20,10 +20,9 @@ from pathlib import Path
 
 from abupdate import locking, progress, shield
 from abupdate.boot.deployment import Deployment
-from abupdate.device.storage import btrfs
+from abupdate.device.record.strategy import System
 from abupdate.device.storage.store import Draft, Store
-from abupdate.device.storage.strategy import System
-from abupdate.disk import initrd, layout
+from abupdate.disk import btrfs, initrd, layout
 from abupdate.errors import Code, Error
 from abupdate.process import background, output, run, time_limit
 

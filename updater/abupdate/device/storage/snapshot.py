@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from abupdate.boot.deployment import Deployment
-from abupdate.device.storage import btrfs
+from abupdate.device.record.strategy import System
 from abupdate.device.storage.store import Draft, Store
-from abupdate.device.storage.strategy import System
+from abupdate.disk import btrfs
 
 
 class Snapshots:

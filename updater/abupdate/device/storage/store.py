@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from abupdate import durable, log
-from abupdate.device.storage import btrfs
+from abupdate.disk import btrfs
 from abupdate.disk.initrd import RELEASES, TREE
 
 

@@ -1,8 +1,8 @@
 """Finding out which strategy a device uses."""
 
+from abupdate.device.record.strategy import Strategy, System
 from abupdate.device.storage.seed import Seeds
 from abupdate.device.storage.snapshot import Snapshots
-from abupdate.device.storage.strategy import Strategy, System
 from abupdate.disk import layout
 from abupdate.errors import Code, Error
 

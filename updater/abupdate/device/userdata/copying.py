@@ -15,9 +15,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from abupdate import log
-from abupdate.device.storage import btrfs
-from abupdate.device.userdata import walking
-from abupdate.device.userdata.walking import get_flags, opened, set_flags
+from abupdate.disk import btrfs, walking
+from abupdate.disk.walking import get_flags, opened, set_flags
 from abupdate.process import run
 from abupdate.tree import scan
 from abupdate.tree.writer import set_attributes

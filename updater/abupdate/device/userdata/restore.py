@@ -9,12 +9,12 @@ import os
 from pathlib import Path
 
 from abupdate import durable, log
-from abupdate.device import state
-from abupdate.device.lifecycle.history import Event
-from abupdate.device.storage import btrfs
-from abupdate.device.thisboot import ThisBoot
-from abupdate.device.userdata import copying, declared, records, walking
-from abupdate.device.userdata.records import AFTER, BEFORE, About, Records
+from abupdate.device.record import records, state
+from abupdate.device.record.history import Event
+from abupdate.device.record.records import AFTER, BEFORE, About, Records
+from abupdate.device.record.this_boot import ThisBoot
+from abupdate.device.userdata import copying, declared
+from abupdate.disk import btrfs, walking
 from abupdate.disk.initrd import TREE
 from abupdate.errors import Code, Error, explain
 from abupdate.process import run

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from abupdate import durable, log
-from abupdate.device.thisboot import RUNTIME
-from abupdate.device.userdata import records
-from abupdate.device.userdata.records import AFTER, BEFORE, Records
+from abupdate.device.record import records
+from abupdate.device.record.records import AFTER, BEFORE, Records
+from abupdate.device.record.this_boot import RUNTIME
 from abupdate.disk.initrd import ETC_VERSION
 from abupdate.errors import Code, Error
 from abupdate.process import run

@@ -1,0 +1,159 @@
+"""What is known about the running boot, kept in the folder that the initrd sets up."""
+
+import json
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from enum import StrEnum
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from abupdate import log, progress
+from abupdate.disk import initrd
+from abupdate.disk.layout import MANIFEST
+from abupdate.errors import Error, explain
+
+RUNTIME = Path(initrd.RUNTIME)
+
+
+class Condition(StrEnum):
+    """What is amiss in this boot. Each is a file of that name, which the initrd's scripts can make too."""
+
+    NO_DATA = initrd.NO_DATA  # memory stands in for the data partition
+    NO_STATE = initrd.NO_STATE  # and for the state partition
+    READ_ONLY = "read-only"  # Btrfs refuses writes; abupdate-watch-disk.service looks for this
+    STUCK_ONE_SHOT = "stuck-one-shot"  # a reboot would neither start nor end the trial
+    UNHEALTHY = "unhealthy"
+
+
+class ThisBoot(NamedTuple):
+    folder: Path = RUNTIME
+    root: Path = Path("/")
+
+    @property
+    def number(self) -> int:
+        """Of the running deployment."""
+        return int((self.folder / initrd.DEPLOYMENT_FILE).read_text())
+
+    @property
+    def partition(self) -> str:
+        return (self.folder / initrd.PARTITION_FILE).read_text().strip()
+
+    @property
+    def release(self) -> Path:
+        """The running release's folder on its partition."""
+        return self.system / initrd.RELEASES / str(self.number)
+
+    @property
+    def version(self) -> str:
+        with (self.release / MANIFEST).open("rb") as manifest:
+            return str(json.loads(manifest.readline())["version"])
+
+    @property
+    def partitions(self) -> Path:
+        return self.folder / initrd.PARTITIONS
+
+    @property
+    def system(self) -> Path:
+        return self.folder / initrd.SYSTEM_MOUNT
+
+    @property
+    def state(self) -> Path:
+        return self.folder / initrd.STATE_MOUNT
+
+    @property
+    def data(self) -> Path:
+        return self.folder / initrd.DATA_MOUNT
+
+    def has(self, condition: Condition) -> bool:
+        return (self.folder / initrd.CONDITIONS / condition).exists()
+
+    def enter(self, condition: Condition, warning: str) -> None:
+        """It lasts until the next boot."""
+        (self.folder / initrd.CONDITIONS / condition).touch()
+        self.warn(condition, warning)
+
+    @property
+    def data_is_persistent(self) -> bool:
+        return not self.has(Condition.NO_DATA)
+
+    @property
+    def state_is_persistent(self) -> bool:
+        return not self.has(Condition.NO_STATE)
+
+    def warnings(self) -> dict[str, str]:
+        """For people. No code branches on one."""
+        paths = sorted(self.folder.glob(f"{initrd.WARNINGS}/*"))
+        return {path.name: path.read_text().strip() for path in paths}
+
+    def warn(self, topic: str, text: str | None) -> None:
+        """Has `status` show `text` until the next boot. None takes it back."""
+        path = self.folder / initrd.WARNINGS / topic
+        path.write_text(text + "\n") if text else path.unlink(missing_ok=True)
+
+    @property
+    def health(self) -> str:
+        if self.has(Condition.UNHEALTHY):
+            return "failed"
+        return "passed" if (self.folder / "healthy").exists() else "pending"
+
+    @property
+    def check_note(self) -> Path:
+        """Names the health check that is running, or has failed."""
+        return self.folder / "check"
+
+    def note_check(self, result: str, message: str, version: str | None = None) -> None:
+        """What came of asking the server."""
+        values = {"time": int(time.time()), "result": result, "message": message, "version": version}
+        (path := self.folder / "last-check").touch(0o600)
+        path.write_text(json.dumps(values))
+
+    @property
+    def last_check(self) -> Any:
+        if (path := self.folder / "last-check").exists():
+            with log.ignoring("reading the last check", OSError, ValueError):
+                return json.loads(path.read_bytes())
+        return None
+
+    def mark_healthy(self) -> None:
+        (self.folder / "healthy").touch()
+
+    @property
+    def resets_on_failure(self) -> bool:
+        """The initrd makes this file in a trial, and abupdate-fallback.service runs only if it exists."""
+        return (self.folder / initrd.TRIAL_FILE).exists()
+
+    def reset_on_failure(self) -> None:
+        (self.folder / initrd.TRIAL_FILE).touch()
+
+    def stay_up(self) -> None:
+        (self.folder / initrd.TRIAL_FILE).unlink(missing_ok=True)
+
+    def hold_reboot(self, seconds: int) -> None:
+        (self.folder / "hold").write_text(f"{time.monotonic() + seconds}\n")
+
+    @property
+    def reboot_hold(self) -> int:
+        """For how many more seconds an application has asked that the device does not reboot by itself."""
+        with suppress(OSError, ValueError):
+            return max(0, math.ceil(float((self.folder / "hold").read_text()) - time.monotonic()))
+        return 0
+
+
+@contextmanager
+def housekeeping(what: str, boot: ThisBoot | None = None) -> Iterator[None]:
+    """Turns any failure into a warning, also one that is a bug: only an update can mend that.
+
+    With `boot`, `status` shows the warning until the same work succeeds.
+    """
+    text = None
+    try:
+        yield
+    except Exception as error:
+        cause = explain(error) if isinstance(error, Error | OSError) else type(error).__name__
+        progress.warn(text := f"{what} failed: {cause}")
+        log.causes(error)
+    if boot:
+        with log.ignoring("noting a warning"):
+            boot.warn("-".join(what.replace("/", "").split()), text)

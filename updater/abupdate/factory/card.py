@@ -1,0 +1,113 @@
+"""Writing an order onto a card's state partition."""
+
+import base64
+import hashlib
+import os
+import uuid
+
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from abupdate import durable
+from abupdate.device.record.device import Device
+from abupdate.device.setup import identity
+from abupdate.disk import initrd, layout
+from abupdate.errors import Code, Error
+from abupdate.factory.order import Order, Secret
+
+# A release has this file if it reads all that is written here.
+MARK = "usr/lib/abupdate/provisioning"
+
+_HOST_KEY, _CARD = "ssh_host_ed25519_key", "card"
+_OWN = {_HOST_KEY, _CARD, layout.DEVICE_ID, initrd.MACHINE_ID, initrd.HOSTNAME, initrd.RESET_REQUEST}
+_OWN |= {initrd.FAILURE_NOTE, initrd.UNFINISHED_BOOTS, initrd.RESERVE, identity.SSH_KEYS, identity.WIFI}
+_OWN |= {"state.json", "scrub.json", "watched-boots"}
+
+
+class Card:
+    def __init__(self, device: Device) -> None:
+        self._device, self._state = device, device.state_folder
+        if not (device.tree(device.default) / MARK).exists():
+            raise Error(
+                f"release {device.default.version} is from an abupdate that knows no provisioning",
+                hint="Flash an image that this abupdate has built.",
+                code=Code.UNSUPPORTED_FORMAT,
+            )
+
+    def _read(self, name: str) -> str:
+        return path.read_text().strip() if (path := self._state / name).exists() else ""
+
+    def _once(self, name: str, data: bytes) -> str:
+        if not self._read(name):
+            durable.write(self._state / name, data, private=True)
+        return self._read(name)
+
+    @property
+    def number(self) -> str:
+        """Tells it from every other card, once it has been named."""
+        return self._read(_CARD)
+
+    @property
+    def device_id(self) -> str:
+        return self._read(layout.DEVICE_ID)
+
+    def name(self) -> dict[str, str]:
+        """Gives it what it would make at its first boot, unless it has that. Returns it, for the books."""
+        encodings, formats = serialization.Encoding, serialization.PrivateFormat
+        new = Ed25519PrivateKey.generate().private_bytes(
+            encodings.PEM, formats.OpenSSH, serialization.NoEncryption()
+        )
+        key = serialization.load_ssh_private_key(f"{self._once(_HOST_KEY, new)}\n".encode(), None)
+        public = key.public_key().public_bytes(encodings.OpenSSH, serialization.PublicFormat.OpenSSH)
+        self._once(f"{_HOST_KEY}.pub", public + b"\n")
+        fingerprint = base64.b64encode(hashlib.sha256(base64.b64decode(public.split()[1])).digest())
+        return {
+            "card": self._once(_CARD, f"{uuid.uuid4()}\n".encode()),
+            "machine_id": self._once(initrd.MACHINE_ID, f"{uuid.uuid4().hex}\n".encode()),
+            "ssh_host_key": public.decode(),
+            "ssh_fingerprint": f"SHA256:{fingerprint.decode().rstrip('=')}",
+            "release": self._device.default.version,
+        }
+
+    def _owner(self, secret: Secret) -> tuple[int, int]:
+        for line in self._device.path("/etc/passwd").read_text(errors="replace").splitlines():
+            if (fields := line.split(":"))[0] == secret.owner:
+                return int(fields[2]), int(fields[3])
+        hint = "Declare the user in the project's sysusers.d, so that it has a fixed ID."
+        raise Error(f"the release has no user {secret.owner!r}", hint=hint, code=Code.INVALID_ARGUMENT)
+
+    def check(self, order: Order) -> None:
+        """Raises for all that `write` would refuse."""
+        owners: dict[str, str] = {}
+        paths = {secret.path for secret in order.secrets}
+        for secret in order.secrets:
+            self._owner(secret)
+            top, path, problem = secret.path.parts[0], self._state / secret.path, ""
+            if top in _OWN or top.removesuffix(".pub") in _OWN:
+                problem = "abupdate uses that name"
+            elif owners.setdefault(top, secret.owner) != secret.owner:
+                problem = f"its folder belongs to {owners[top]}, and no other user can enter that"
+            elif (
+                path.resolve() != self._state.resolve() / secret.path
+                or path.is_dir()
+                or paths & set(secret.path.parents)
+            ):
+                problem = "a link, a file or a folder is in the way"
+            if problem:
+                raise Error(
+                    f"cannot write {secret.path}: {problem}",
+                    hint="Choose another path.",
+                    code=Code.INVALID_ARGUMENT,
+                )
+
+    def write(self, order: Order) -> None:
+        """The device ID comes last, so a card that has one has all the rest."""
+        for secret in order.secrets:
+            for folder in (self._state / name for name in reversed(secret.path.parents[:-1])):
+                folder.mkdir(0o700, exist_ok=True)
+                os.chown(folder, *self._owner(secret))
+            durable.write(path := self._state / secret.path, secret.data, private=True)
+            os.chown(path, *self._owner(secret))
+        if order.form.hostname:
+            durable.write(self._state / initrd.HOSTNAME, f"{order.form.hostname}\n".encode(), private=True)
+        identity.keep(order.form, self._state)

@@ -1,0 +1,216 @@
+"""One run of `abupdate publish`."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from abupdate import progress
+from abupdate.build import devkey, gate, memory
+from abupdate.errors import Code, Error
+from abupdate.publish.channel import Channel
+from abupdate.publish.deltas import Deltas
+from abupdate.publish.folder import PUBLISHED, Folder
+from abupdate.publish.location import is_remote
+from abupdate.publish.remote import RemoteFolder
+from abupdate.release.channel import SUFFIX, Index, Release, decode
+from abupdate.release.version import check_name, compare
+from abupdate.signing import keys, signers
+
+
+@dataclass(frozen=True)
+class Request:
+    to: Path | str  # a folder, or a server's URL
+    channel: str
+    release: str | None = None  # a bundle's path, or a version; with neither, the index is only signed anew
+    key: Sequence[str] | None = None
+    trust: Sequence[Path] = ()
+    origin: str | None = None
+    withdraw: bool = False
+    reinstate: bool = False
+    abandon: Sequence[str] = ()
+    rollout: float | None = None
+    required: bool | None = None
+    flashed: bool | None = None
+    deltas: int = 3
+    serial: int | None = None
+    prune: bool = False
+    list_only: bool = False
+    dry_run: bool = False
+
+    @property
+    def bundle(self) -> Path | None:
+        name = self.release or ""
+        return Path(name) if name.lower().endswith(".abu") or Path(name).is_file() else None
+
+
+class Published(NamedTuple):
+    """After a dry run, what would be so."""
+
+    place: str  # the folder's, safe to show
+    listed: Index
+    written: list[str]
+    deleted: list[str]
+    devices: list[dict[str, Any]]  # for those on each release, what they are offered
+
+
+def publish(request: Request, confirm: Callable[[list[str]], None]) -> Published:
+    """`confirm` gets the files that are to be deleted, and raises unless they may."""
+    _validate(request)
+    # Without a release, the index is signed anew, unless all that is asked needs no key.
+    has_change = request.release or request.abandon or request.serial is not None
+    is_change = bool(has_change) or not (request.list_only or request.prune)
+    signing = _signers(request.key) if is_change and (request.key or not request.dry_run) else []
+    trust = list(map(keys.load_public, request.trust)) if signing else None
+    with _opened(request) as folder:
+        written, devices = [], []
+        if is_change:
+            channel = Channel(folder, request.channel, signing, trust)
+            listed = _change(channel, request)
+            devices = [_offers(channel, release) for release in reversed(channel.index.releases)]
+            if not request.dry_run:
+                written = _write(channel, Deltas(folder, channel.index, signing), folder, listed, request)
+        index = channel.index if is_change else _read(folder, request.channel)
+        unnamed = _unnamed(folder, index) if request.prune else []
+        if unnamed and not request.dry_run:
+            confirm(unnamed)
+            folder.delete(unnamed)
+        return Published(folder.name, index, written, unnamed, devices)
+
+
+@contextmanager
+def _opened(request: Request) -> Iterator[Folder]:
+    location = str(request.to)
+    folder = RemoteFolder(location) if is_remote(location) else Folder(Path(location))
+    with tempfile.TemporaryDirectory() as empty:
+        if request.bundle and request.bundle.stat() and not folder.is_remote:
+            if not request.dry_run:
+                folder.path.mkdir(parents=True, exist_ok=True)
+            elif not folder.path.exists():
+                folder.path = Path(empty)
+        with folder.opened(write=not (request.list_only or request.dry_run)):
+            yield folder
+
+
+def _change(channel: Channel, request: Request) -> list[Release]:
+    """Changes the index in memory. Returns the releases that have been added or promoted."""
+    listed: list[Release] = []
+    if request.bundle:
+        listed = [channel.add(request.bundle)]
+    elif request.release and request.origin:
+        listed = channel.promote(request.release, request.origin)
+    named = listed or ([channel.named(request.release)] if request.release else [])
+    if named:
+        _offer(channel, named[-1], request, is_new=bool(listed))
+    channel.abandon(request.abandon)
+    channel.check([] if request.withdraw else named, only_warn=request.withdraw)
+    return [release for release in listed if release in channel.index.releases]
+
+
+def _offer(channel: Channel, release: Release, request: Request, *, is_new: bool) -> None:
+    if release.withdrawn and not (request.reinstate or request.withdraw) and (is_new or request.rollout):
+        raise Error(
+            f"release {release.version} is withdrawn from {request.channel}",
+            hint="Publish a newer one. To offer this one again, add --reinstate.",
+            code=Code.REJECTED,
+        )
+    release.withdrawn = request.withdraw or (release.withdrawn and not request.reinstate)
+    release.rollout = release.rollout if request.rollout is None else request.rollout
+    release.required = release.required if request.required is None else request.required
+    release.flashed = release.flashed if request.flashed is None else request.flashed
+    if request.origin or request.rollout:
+        channel.widen_up_to(release)
+    if is_new and release is not (newest := channel.index.releases[-1]):
+        progress.warn(f"release {release.version} is older than the channel's {newest.version}")
+
+
+def _write(
+    channel: Channel, deltas: Deltas, folder: Folder, listed: list[Release], request: Request
+) -> list[str]:
+    bundles = channel.store()
+    for release in listed:
+        deltas.make(release, request.deltas, _unlisted_flashed(channel.index, release, request))
+    # Otherwise each has had these signatures since its index got them, and need not be fetched.
+    if not folder.is_remote or not request.release or channel.has_new_signer:
+        deltas.sign(thorough=not request.release)
+    index = channel.path.name if channel.save(request.serial) else None
+    folder.finish(added := [*bundles, *deltas.added], index)
+    return [*added, index] if index else added
+
+
+def _unlisted_flashed(index: Index, release: Release, request: Request) -> dict[str, Path]:
+    """The bundles of the images that the project in this folder has built, and that are not published."""
+    known = memory.load(Path(), index.compatible) or memory.Memory()
+    listed = {other.id for other in index.releases}
+    wanted = {
+        id_: v for v, id_ in known.flashed.items() if id_ not in listed and compare(v, release.version) < 0
+    }
+    if not wanted:
+        return {}
+    at_hand = memory.bundles_at_hand(Path(), (request.bundle or Path()).parent, index.compatible)
+    found = {header.id: path for path, header in at_hand if header.id in wanted}
+    for version in (version for id_, version in wanted.items() if id_ not in found):
+        progress.warn(f"cards with release {version} get no delta; publish its bundle, and then this again")
+    return found
+
+
+def _offers(channel: Channel, running: Release) -> dict[str, Any]:
+    def shares(index: Index) -> list[dict[str, Any]]:
+        own = next((release for release in index.releases if release.id == running.id), None)
+        return [
+            {"version": r.version, "rollout": r.rollout} for r in (gate.offers(index, own) if own else ())
+        ]
+
+    offered = gate.offers(channel.index, running)
+    return {
+        "running": running.version,
+        "before": shares(channel.saved),
+        "offered": shares(channel.index),
+        "effects": gate.effects(running, offered[0]) if offered else [],
+    }
+
+
+def _read(folder: Folder, name: str) -> Index:
+    if not (path := folder.path / (check_name("channel", name) + SUFFIX)).exists():
+        raise Error(
+            f"{folder.name} has no channel {name}", hint="Check the folder and the name.", code=Code.NOT_FOUND
+        )
+    return decode(f"{folder.name}/{path.name}", path.read_bytes(), None, name)
+
+
+def _unnamed(folder: Folder, own: Index) -> list[str]:
+    """Only what `publish` has named, and nothing if an index cannot be read."""
+    names = {path.name.removesuffix(SUFFIX) for path in folder.path.glob(f"*{SUFFIX}")} - {own.channel}
+    releases = [r for index in (own, *(_read(folder, name) for name in names)) for r in index.releases]
+    named = {release.file for release in releases} | {d.file for release in releases for d in release.deltas}
+    return [name for name in folder.names() if PUBLISHED.fullmatch(name) and name not in named]
+
+
+def _signers(names: Sequence[str] | None) -> list[keys.Signer]:
+    if names:
+        return list(map(signers.load, names))
+    if not devkey.PATH.exists():
+        hint = "Name a key that the devices trust, with --key."
+        raise Error("the index needs a signature", hint=hint, code=Code.INVALID_ARGUMENT)
+    devkey.warn("this channel is signed with")
+    return [signers.load(devkey.PATH)]
+
+
+def _validate(request: Request) -> None:
+    def refuse(message: str, hint: str) -> Error:
+        return Error(message, hint=hint, code=Code.INVALID_ARGUMENT)
+
+    if request.list_only and (
+        request.release or request.abandon or request.prune or request.serial is not None
+    ):
+        raise refuse("--list changes nothing", "Run it by itself.")
+    needs_version = request.origin or request.withdraw
+    sets = request.reinstate or (request.rollout, request.required, request.flashed) != (None, None, None)
+    if not request.release and (needs_version or sets):
+        raise refuse("no release is named", "Name a bundle, or a version that is published.")
+    if request.bundle and needs_version:
+        raise refuse(f"{request.release} is a bundle", "With --from and --withdraw, name the version.")
+    if request.release in request.abandon or (request.withdraw and request.reinstate):
+        raise refuse("these options contradict each other", "Leave one out.")

@@ -1,0 +1,91 @@
+"""A folder in S3, or in compatible storage, through AWS's own library.
+
+Debian's rclone would send an ACL and a signed Accept-Encoding, which some hosts refuse.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import boto3
+from boto3.exceptions import Boto3Error
+from boto3.s3.transfer import TransferConfig
+from botocore import exceptions
+from botocore.config import Config
+
+from abupdate import log
+from abupdate.errors import Code, Error
+from abupdate.publish.location import Location
+from abupdate.publish.server import Server, Stored
+
+PART = 32 * 1024**2
+_TRANSFER = TransferConfig(multipart_threshold=PART, multipart_chunksize=PART, use_threads=False)
+_CONFIG = Config(
+    # R2, B2 and Google do not all take the checksums that the library would add.
+    request_checksum_calculation="when_required",
+    response_checksum_validation="when_required",
+    # R2 and Google refuse a second write of a name within a second.
+    retries={"mode": "legacy", "max_attempts": 6},
+)
+
+
+class S3(Server):
+    def __init__(self, location: Location) -> None:
+        self.name, self._bucket = location.name, location.host
+        self._prefix = f"{location.path}/" if location.path else ""
+        with self._explained():
+            session = boto3.Session(region_name=os.environ.get("AWS_REGION") or None)
+            if login := session.get_credentials():
+                log.hide(filter(None, login.get_frozen_credentials()))
+            self._client = session.client("s3", config=_CONFIG)
+        self._client.meta.events.register(
+            "before-send", lambda request, **_: log.debug(f"request: {request.method} {request.url}")
+        )
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        hint = "Check the bucket, AWS_ENDPOINT_URL, AWS_REGION, and the key and its rights."
+        try:
+            yield
+        except (exceptions.BotoCoreError, exceptions.ClientError, Boto3Error, ValueError) as error:
+            cause, code = str(error), Code.UNREACHABLE
+            if isinstance(answer := error.__context__ or error, exceptions.ClientError):
+                cause, code = (
+                    f"HTTP {answer.response['ResponseMetadata']['HTTPStatusCode']}: {answer}",
+                    Code.REFUSED,
+                )
+            elif isinstance(error, exceptions.SSLError):
+                hint, code = "If the host has a CA of its own, name it in AWS_CA_BUNDLE.", Code.TLS_FAILED
+            raise Error(f"{self.name}: {log.without_secrets(cause)}", hint=hint, code=code) from None
+
+    def list(self) -> dict[str, Stored]:
+        files = {}
+        with self._explained():
+            pages = self._client.get_paginator("list_objects")
+            for page in pages.paginate(Bucket=self._bucket, Prefix=self._prefix, Delimiter="/"):
+                if "IsTruncated" not in page:  # a web page must not pass for an empty folder
+                    hint = "Check AWS_ENDPOINT_URL."
+                    raise Error(
+                        f"{self.name}: the host's answer is no listing", hint=hint, code=Code.BAD_ANSWER
+                    )
+                for item in page.get("Contents", []):
+                    # A web console makes a folder as an object whose name ends with a slash.
+                    if (name := item["Key"].removeprefix(self._prefix)) and "/" not in name:
+                        files[name] = Stored(item["Size"], item["LastModified"].timestamp())
+        return files
+
+    def download(self, name: str, path: Path) -> None:
+        with self._explained(), path.open("wb") as file:
+            body = self._client.get_object(Bucket=self._bucket, Key=self._prefix + name)["Body"]
+            file.writelines(body.iter_chunks(1024**2))
+
+    def upload(self, path: Path, name: str, *, caching: str) -> None:
+        with self._explained():
+            headers = {"CacheControl": caching}
+            self._client.upload_file(str(path), self._bucket, self._prefix + name, headers, Config=_TRANSFER)
+
+    def delete(self, name: str) -> None:
+        # Unlike S3, Google tells if there was nothing to delete.
+        with self._explained(), log.ignoring(f"deleting {name}", self._client.exceptions.NoSuchKey):
+            self._client.delete_object(Bucket=self._bucket, Key=self._prefix + name)

@@ -1,0 +1,105 @@
+"""What is installed, and what happens at the next boot."""
+
+from typing import Any
+
+from abupdate import log
+from abupdate.boot.deployment import Deployment, DeploymentState
+from abupdate.device.lifecycle import reset
+from abupdate.device.record.device import Device
+from abupdate.device.record.outcome import Result
+from abupdate.device.record.state import Failure
+from abupdate.device.storage import scrub
+from abupdate.device.userdata import saved
+from abupdate.release import record
+from abupdate.service import pushed
+
+
+def _state_of(device: Device, deployment: Deployment) -> str:
+    if deployment.state is DeploymentState.DEMOTED or (
+        device.state.rejection(deployment.id) and deployment != device.default
+    ):
+        return "rejected"
+    if deployment.committed:
+        return "committed"
+    return "trial" if deployment == device.running else "staged"
+
+
+def _failure(failure: Failure) -> dict[str, Any]:
+    return {"version": failure.version, "id": failure.id, "reason": failure.reason}
+
+
+def _boot_set(device: Device) -> dict[str, Any] | None:
+    sets, slots = device.state.boot_sets, device.loader.slots
+    with log.ignoring("reading config.txt"):
+        if device.loader.uses_boot_sets:
+            active = slots.active()
+            return {
+                "id": active.id or None,
+                "slot": active.name or None,
+                "booted_slot": slots.booted() or None,
+                "trial": sets.trial and {"id": sets.trial.id, "slot": sets.trial.slot},
+                "problem": sets.reason or None,
+            }
+    return None
+
+
+def _set_aside(device: Device) -> list[dict[str, Any]]:
+    with log.ignoring("listing what is set aside", OSError):
+        return [item.describe(device.data.records) for item in saved.set_aside(device.data.records)]
+    return []
+
+
+def _resets(device: Device) -> bool:
+    with log.ignoring("looking for a request to reset", OSError):
+        return reset.is_pending(device)
+    return False
+
+
+def status(device: Device) -> dict[str, Any]:
+    """It is needed most when the card fails, so it does without the state and data partitions."""
+    state, running, armed = device.state, device.running, device.armed
+    upcoming = armed or device.default
+    # A trial is followed by the default too, but a reboot would end it, not finish it.
+    reboot = upcoming != running and (bool(armed) or _state_of(device, running) != "trial")
+    reboot = reboot or device.restores_data
+    deployment = device.pending
+    trial = None
+    if state.trial and deployment and not deployment.committed:
+        trial = {"version": deployment.version, "try": state.trial.tries, "tries": device.config.tries}
+        trial["armed"] = armed == deployment
+    target = device.default if running != device.default else device.rollback_target
+    return {
+        "result": (Result.REBOOT_NEEDED if reboot else Result.NOTHING_TO_DO).value,
+        "compatible": running.compatible,
+        "strategy": device.strategy.name,
+        "running": running.version if device.boot else None,
+        "locally_changed": running.local,
+        "development": record.is_development(device.tree(running)),
+        "default": device.default.version,
+        "next_boot": upcoming.version,
+        "rollback_to": target and target.version,
+        "health": device.boot and device.boot.health,
+        "trial": trial,
+        "boot_set": _boot_set(device),
+        "releases": [
+            {
+                "version": deployment.version,
+                "id": deployment.id,
+                "install": deployment.number,
+                "local": deployment.local,
+                "state": _state_of(device, deployment),
+            }
+            for deployment in device.deployments
+        ],
+        "rejected": [_failure(failure) for failure in state.rejected],
+        "fallback": state.fallback and {**_failure(state.fallback), "log": state.fallback.log},
+        "set_aside": _set_aside(device),
+        "restores_data": device.restores_data,
+        "factory_reset": _resets(device),
+        "scrub": scrub.last(device),
+        "disk_errors": scrub.counters(device),
+        "last_check": device.boot and device.boot.last_check,
+        "reboot_hold": device.boot.reboot_hold if device.boot else 0,
+        "pushed": pushed.paths(device.boot) if device.boot else [],
+        "warnings": [*(device.boot.warnings().values() if device.boot else ()), *device.ignored_settings],
+    }

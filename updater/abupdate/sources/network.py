@@ -1,0 +1,59 @@
+"""A device's name on the network, and how it talks to its server."""
+
+import re
+from pathlib import Path
+
+from abupdate import parsing
+from abupdate.device.record.device import Device
+from abupdate.disk.initrd import MACHINE_ID
+from abupdate.disk.layout import DEVICE_ID
+from abupdate.errors import Code, Error
+from abupdate.net.settings import HttpSettings
+from abupdate.sources import clock
+
+
+def device_id(device: Device) -> str:
+    """Empty for a card that has never booted."""
+    files = (device.state_folder / name for name in (DEVICE_ID, MACHINE_ID))
+    return device.config.device_id or next((file.read_text().strip() for file in files if file.exists()), "")
+
+
+def http_settings(device: Device) -> HttpSettings:
+    config = device.config
+
+    def path(name: str) -> Path | None:
+        return device.path(name) if name else None
+
+    return HttpSettings(
+        home=config.server,
+        authorization=_authorization(device),
+        ca_file=path(config.ca_file),
+        client_certificate=path(config.client_certificate),
+        client_key=path(config.client_key),
+        timeout=config.network_timeout,
+        rate=config.rate_limit,
+        limit=config.download_limit,
+        advance_clock=clock.advance if clock.is_settable(device) else None,
+    )
+
+
+def _authorization(device: Device) -> str:
+    config = device.config
+    if not config.token_file:
+        return ""
+    try:
+        lines = parsing.all_lines_on_device(device.path(config.token_file).read_bytes())
+        words = " ".join(lines).replace("\0", "").split()  # zeros: see parsing.stored_lines
+    except OSError as error:
+        raise Error(
+            f"cannot read the token: {error.strerror}",
+            hint="Check the path in TokenFile=.",
+            code=Code.BAD_SETTING,
+        ) from None
+    if len(words) != 1 or not re.fullmatch(r"[!-~]{1,16384}", token := parsing.unquoted(words[0])):
+        raise Error(
+            f"{config.token_file} does not hold a token",
+            hint="Put the token alone in it.",
+            code=Code.BAD_SETTING,
+        )
+    return f"{config.token_kind or ('TargetToken' if config.hawkbit else 'Bearer')} {token}"
