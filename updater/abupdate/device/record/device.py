@@ -39,6 +39,11 @@ class Device:
     def state(self) -> State:
         return state.load(self.state_folder)
 
+    @property
+    def remembers(self) -> bool:
+        """Whether a save outlasts this boot, on at least one partition."""
+        return not self.boot or self.boot.state_is_persistent
+
     def save_state(self) -> None:
         stored = state.load(self.state_folder).history
         state.save(self.state_folder, self.state)
