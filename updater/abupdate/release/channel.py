@@ -43,6 +43,7 @@ class Release:
     # Only for the publisher. None where an older abupdate has written the index.
     flashed: bool | None = None
     traits: dict[str, Any] | None = None
+    urgent: bool = False  # no hook, hold, download limit or Automatic= holds it back
 
     def reaches(self, device_id: str) -> bool:
         """Each release draws its own lots, so that it is not always the same devices that go first."""
@@ -61,8 +62,10 @@ class Index:
 
 
 def encode(index: Index, signers: Iterable[keys.Signer]) -> bytes:
-    fields = asdict(index, dict_factory=lambda items: {name: v for name, v in items if v is not None})
-    body = json.dumps(fields, separators=(",", ":")).encode() + b"\n"
+    def stored(items: list[tuple[str, Any]]) -> dict[str, Any]:
+        return {name: v for name, v in items if v is not None and (name, v) != ("urgent", False)}
+
+    body = json.dumps(asdict(index, dict_factory=stored), separators=(",", ":")).encode() + b"\n"
     lines = [f"{key.hex()} {mark.hex()}\n" for key, mark in keys.sign(body, signers, _CONTEXT).items()]
     return f"abupdate-channel {FORMAT}\n{''.join(lines)}".encode() + body
 
@@ -123,4 +126,5 @@ def _release(values: dict[str, Any]) -> Release:
         bool(values["withdrawn"]),
         values.get("flashed"),
         values.get("traits"),
+        values.get("urgent") is True,
     )
