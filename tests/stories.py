@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import app
-from abupdate.build.image import base_trees, kernel
+from abupdate.build.boot import base_trees, kernel
 from abupdate.disk import table
 from abupdate.process import run
 from trees import noise, put

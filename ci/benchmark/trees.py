@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from abupdate import progress
-from abupdate.build.image import mkosi, workspace
+from abupdate.build.mkosi import builder, workspace
 from abupdate.host import binfmt, cache, tools
 from abupdate.host.logged import run_logged
 from abupdate.process import Argument, run
@@ -82,7 +82,7 @@ def appliance(key: Path, *, security: bool, extra: str = "") -> Path:
         if not security:
             sources = cache.folder("bench") / "sources.list"
             sources.write_text("\n".join(_sources(security=False)))
-        request = mkosi.Request(
+        request = builder.Request(
             version="2" if extra else "1.1" if security else "1",
             compatible="appliance",
             output=cache.folder("bench", "output"),
@@ -91,7 +91,7 @@ def appliance(key: Path, *, security: bool, extra: str = "") -> Path:
             image=False,
             apt_sources=sources,
         )
-        mkosi.build(request)["tree"].rename(tree)
+        builder.build(request)["tree"].rename(tree)
         shutil.rmtree(request.output)
 
     return kept(

@@ -9,7 +9,7 @@ import zipfile
 from pathlib import Path
 
 from abupdate.boot import entries
-from abupdate.build.image import workspace
+from abupdate.build.mkosi import workspace
 from abupdate.disk import initrd
 from abupdate.errors import Code
 

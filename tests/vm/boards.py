@@ -2,7 +2,7 @@
 
 import pytest
 
-from abupdate.build.image import boot_set, kernel
+from abupdate.build.boot import boot_set, kernel
 from abupdate.pi import firmware
 from abupdate.pi.boards import BOARDS
 from trees import put

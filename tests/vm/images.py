@@ -8,7 +8,7 @@ import shutil
 import signal
 import sys
 
-from abupdate.build.image import mkosi, workspace
+from abupdate.build.mkosi import builder, workspace
 from abupdate.host import cache, loaders, tools
 from abupdate.signing import keys
 
@@ -49,7 +49,7 @@ class Images:
         def make(folder):
             options = {"strategy": strategy, "profiles": profiles, "output": folder, "key": self.key}
             with cache.locked("tests-build"):
-                made = mkosi.build(mkosi.Request(version="1", compatible="appliance", **options))
+                made = builder.build(builder.Request(version="1", compatible="appliance", **options))
                 made["tree"].rename(folder / "tree")
 
         return once(self.folder / "-".join([strategy, *profiles]), make)

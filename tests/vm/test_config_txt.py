@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from abupdate.build.image import boot_set
+from abupdate.build.boot import boot_set
 from abupdate.pi.boards import BOARDS
 from abupdate.pi.fdt import pack
 from vm.boards import PI4, PI5, UP_TO_PI4, before_assembly, each_kernel, handover
@@ -23,7 +23,7 @@ def assemble(built, profiles, tmp_path):
     def run(text, files=None):
         before_assembly(built / "tree", tree, {"config.txt": text, **(files or {})})
         found = boot_set.assemble(tree, tree / "loaders", tree / "loose", pi5="pi5" in profiles)
-        return tree, [f"{finding.message}. {finding.way_out}" for finding in found]
+        return tree, [f"{finding.message}. {finding.hint}" for finding in found]
 
     yield run
     shutil.rmtree(tree)

@@ -6,8 +6,8 @@ from functools import lru_cache
 
 import pytest
 
-from abupdate.build.image import boot_set, kernel
-from abupdate.build.image.drivers import Drivers
+from abupdate.build.boot import boot_set, kernel
+from abupdate.build.boot.drivers import Drivers
 from abupdate.pi.fdt import Tree
 from vm.boards import PI5, before_assembly, each_kernel, handover
 

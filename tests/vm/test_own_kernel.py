@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from abupdate.build.image import base_trees, boot_set, kernel
+from abupdate.build.boot import base_trees, boot_set, kernel
 from abupdate.host import cache
 from abupdate.pi.boards import BOARDS
 from abupdate.pi.fdt import Tree

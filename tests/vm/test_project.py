@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 import archives
-from abupdate.build import lock, traits
+from abupdate.build import traits
+from abupdate.build.project import lock
 from abupdate.host import cache
 from abupdate.host.archive import stored
 from abupdate.signing import keys

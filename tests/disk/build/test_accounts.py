@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from abupdate.build.image import accounts
-from abupdate.build.lock import Lock
+from abupdate.build.project.lock import Lock
+from abupdate.build.steps import accounts
 from abupdate.errors import Error
 from trees import CAPABILITY, picture, put
 

@@ -8,12 +8,12 @@ import pytest
 
 import archives
 from abupdate.build.compliance import outdated, sources
-from abupdate.build.image import layers, pi_firmware
-from abupdate.build.lock import Lock
+from abupdate.build.mkosi import layers
 from abupdate.build.project import versions
+from abupdate.build.project.lock import Lock
 from abupdate.errors import Error
 from abupdate.host import archive as archive_module
-from abupdate.host import indexes, loaders, tools
+from abupdate.host import indexes, loaders, pi_firmware, tools
 from abupdate.host.tools import Source
 from abupdate.release.bundle import open_bundle
 from trees import bundle_of, put

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from abupdate.build import lock, memory
-from abupdate.build.image import choices
-from abupdate.build.image.request import Request
-from abupdate.build.image.results import Results
-from abupdate.build.image.workspace import Workspace
+from abupdate.build.mkosi import choices
+from abupdate.build.mkosi.choices import Request
+from abupdate.build.mkosi.results import Results
+from abupdate.build.mkosi.workspace import Workspace
+from abupdate.build.project import lock, memory
 from abupdate.errors import Error
 from abupdate.host.archive import Archive
 from systems import Systems
@@ -97,7 +97,7 @@ def test_a_project_without_a_memory_learns_from_its_last_real_release(choose, pr
 
 def test_the_built_release_is_held_to_the_memory(choose, project, systems):
     request, chosen = Request(output=project), choose("main")
-    known = choices.judge(chosen, request, systems.bundle("1", ["main", "own"]), "ID")
+    known = choices.check_built(chosen, request, systems.bundle("1", ["main", "own"]), "ID")
     assert (len(known.keys), len(known.public_keys), known.flashed) == (2, 1, {"1": "ID"})
     chosen, no_channel = replace(chosen, memory=known), {"etc/abupdate/abupdate.conf": ""}
     for slip, cause in (
@@ -107,13 +107,13 @@ def test_the_built_release_is_held_to_the_memory(choose, project, systems):
         (systems.bundle("5", ["main", "own"], gives_up=[f"key:{systems.fingerprint('own')}"]), "still has"),
     ):
         with pytest.raises(Error, match=cause):
-            choices.judge(chosen, request, slip, "ID")
+            choices.check_built(chosen, request, slip, "ID")
 
     memory.save(project, "box", known)
     moving = choose("main", drop_channel="")
     elsewhere = {"etc/abupdate/abupdate.conf": "Channel=https://example.org/stable"}
     moved = systems.bundle("6", ["main", "own"], elsewhere, gives_up=moving.record.gives_up)
-    assert choices.judge(moving, request, moved, "ID").server not in ("", known.server)
+    assert choices.check_built(moving, request, moved, "ID").server not in ("", known.server)
     assert choose("main").record.gives_up == (f"channel:{known.server}",)
 
 
@@ -130,7 +130,7 @@ def test_a_development_image_is_named_so_and_replaces_no_flashed_release(choose,
     assert [real.deliver(None)["image"]] == list(project.glob("mkosi.output/*.img.zst"))
     memory.save(project, "box", replace(memory.load(project, "box"), flashed={"1": real.id}))
     with pytest.raises(Error, match="which cards may have"):
-        results(choose(), "again").spare_flashed()
+        results(choose(), "again").protect_flashed()
 
 
 @pytest.mark.parametrize("damage", ['"keys": []', '"keys": {"0123456789abcdef": "00"}', '"profiles": "pi5"'])

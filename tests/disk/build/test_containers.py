@@ -12,8 +12,8 @@ import pytest
 
 import containers
 from abupdate.build.containers import fetch, quadlets, store
-from abupdate.build.image import bytecode
 from abupdate.build.project import dates
+from abupdate.build.steps import bytecode
 from abupdate.encode import pack
 from abupdate.errors import Error
 from abupdate.host import tools

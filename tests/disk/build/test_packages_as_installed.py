@@ -3,9 +3,9 @@
 import hashlib
 import subprocess
 
-from abupdate.build.image import package_keys, presets
-from abupdate.build.image.packaged import Packaged
 from abupdate.build.project import public_files
+from abupdate.build.steps import private_keys, systemd
+from abupdate.build.steps.packaged import Packaged
 from trees import put
 
 UNITS = "usr/lib/systemd/system"
@@ -35,7 +35,7 @@ def test_debians_units_stay_as_they_are_and_the_projects_are_enabled(tmp_path):
     put(tmp_path, "etc/systemd/system/extended.service.d/on.conf", "[Install]\nWantedBy=multi-user.target\n")
     put(tmp_path, f"{UNITS}-preset/50-app.preset", "enable preset.service\n")
 
-    presets.write(tmp_path, Packaged(tmp_path, ["own"]))
+    systemd.write_presets(tmp_path, Packaged(tmp_path, ["own"]))
     systemctl("enable", "wanted")  # as the project's mkosi.postinst would
     systemctl("disable", "unwanted")
     systemctl("preset-all")
@@ -51,6 +51,6 @@ def test_a_key_that_a_package_has_made_is_left_to_the_device_unless_the_project_
         put(tmp_path, name[1:], "x")
     (tmp_path / "etc/ssl/certs/1234abcd.0").symlink_to("ssl-cert-snakeoil.pem")
     put(tmp_path, public_files.FILE, "/etc/dropbear/dropbear_ed25519_host_key")
-    package_keys.take_out(tmp_path)
-    assert (tmp_path / package_keys.LIST).read_text().split() == made
+    private_keys.remove_package_keys(tmp_path)
+    assert (tmp_path / private_keys.PACKAGE_KEY_LIST).read_text().split() == made
     assert {f"/{p.relative_to(tmp_path)}" for p in tmp_path.glob("etc/**/*") if not p.is_dir()} == kept

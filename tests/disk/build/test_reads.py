@@ -47,7 +47,7 @@ def test_only_what_was_looked_at_counts(tmp_path, change, holds):
         put(project, name, "a==1")
     (project / "linked").symlink_to("app/target")
     view.mkdir()
-    watcher = [sys.executable, "-m", "abupdate.build.project.watcher", record, view, project, "--"]
+    watcher = [sys.executable, "-m", "abupdate.build.mkosi.watcher", record, view, project, "--"]
     assert sh("unshare", "--mount", *watcher, "sh", "-ec", SCRIPT, "sh", view).stdout == b"a==1a==11.patch\n"
     assert (project / "made/link").read_text() == "text\n"
     assert reads.holds(record, [project])

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from abupdate.build.image.workspace import Workspace
+from abupdate.build.mkosi.workspace import Workspace
 from abupdate.build.project import settings
 from abupdate.errors import Error
 from abupdate.host.archive import Archive
@@ -24,7 +24,7 @@ def read(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("section", "line", "way_out"),
+    ("section", "line", "hint"),
     [
         ("Content", "Ssh=yes", "setup.txt"),
         ("Content", "KernelModulesExclude=btusb", "keep-modules"),
@@ -32,12 +32,12 @@ def read(tmp_path, monkeypatch):
         ("Validation", "SecureBoot=yes", "Take it out"),
     ],
 )
-def test_a_setting_without_effect_is_named_with_its_line(read, section, line, way_out):
+def test_a_setting_without_effect_is_named_with_its_line(read, section, line, hint):
     with pytest.raises(
         Error, match=rf"mkosi.conf, line 2: {line.partition('=')[0]}= has no effect"
     ) as refusal:
         read(f"[{section}]\n{line}\n")
-    assert way_out in refusal.value.hint
+    assert hint in refusal.value.hint
 
 
 def test_a_file_that_mkosi_takes_as_a_setting_is_named(read, tmp_path):

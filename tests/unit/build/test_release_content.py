@@ -4,9 +4,9 @@ import subprocess
 
 import pytest
 
-from abupdate.build.image import strays
-from abupdate.build.image.packaged import Packaged
 from abupdate.build.project import inputs, public_files
+from abupdate.build.steps import strays
+from abupdate.build.steps.packaged import Packaged
 from abupdate.errors import Error
 from trees import put
 
@@ -146,7 +146,7 @@ def test_a_script_that_copies_a_folder_does_not_take_secrets_along(project, gath
 
 @pytest.mark.parametrize("project", ["no repository"], indirect=True)
 @pytest.mark.parametrize(
-    ("name", "way_out"),
+    ("name", "hint"),
     [
         ("boot/config.txt", "mkosi.extra/boot/firmware/config.txt"),
         ("boot/overlays/hat.dtbo", "mkosi.extra/boot/firmware/overlays/hat.dtbo"),
@@ -164,11 +164,11 @@ def test_a_script_that_copies_a_folder_does_not_take_secrets_along(project, gath
         ("tmp/settings", "tmpfiles.d"),
     ],
 )
-def test_a_file_that_would_be_discarded_is_named_with_its_right_place(project, gather, name, way_out):
+def test_a_file_that_would_be_discarded_is_named_with_its_right_place(project, gather, name, hint):
     put(project / "mkosi.extra", name, "mine")
     with pytest.raises(Error, match=f"^mkosi.extra/{name} has no effect") as raised:
         gather()
-    assert way_out in raised.value.hint
+    assert hint in raised.value.hint
 
 
 @pytest.mark.parametrize("project", ["no repository"], indirect=True)
@@ -191,7 +191,7 @@ def test_what_a_script_has_put_in_the_wrong_place_is_named(tmp_path):
 def test_a_login_that_no_update_could_revoke_is_named(tmp_path):
     for name in ("root/.ssh/authorized_keys", "home/pi/.ssh/authorized_keys", "etc/ssh/root.authorized_keys"):
         put(tmp_path, name, "ssh-ed25519 AAAA")
-    assert [finding.way_out.rpartition("/")[2] for finding in strays.lasting_logins(tmp_path)] == [
+    assert [finding.hint.rpartition("/")[2] for finding in strays.lasting_logins(tmp_path)] == [
         "root.authorized_keys.",
         "pi.authorized_keys.",
     ]

@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 import pytest
 
-from abupdate.build import lock
+from abupdate.build.project import lock
 from programs import program
 from released import TODAY, lost
 from trees import noise, picture, put

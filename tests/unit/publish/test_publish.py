@@ -10,7 +10,7 @@ from functools import cache
 
 import pytest
 
-from abupdate.build import memory
+from abupdate.build.project import memory
 from abupdate.encode import pack
 from abupdate.errors import Error
 from abupdate.publish import serials

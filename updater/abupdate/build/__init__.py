@@ -1,1 +1,4 @@
-"""Running mkosi, and making disks and bundles."""
+"""A project becomes a release and an image. Each folder imports only those after it.
+
+starter, baseline, mkosi, steps, image, boot, compliance, containers, project, gate, traits
+"""

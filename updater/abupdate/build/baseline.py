@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from abupdate import durable, progress
-from abupdate.build import devkey, memory
-from abupdate.build.image.workspace import Workspace
+from abupdate.build.mkosi.workspace import Workspace
+from abupdate.build.project import devkey, memory
 from abupdate.errors import Code, Error
 from abupdate.host import cache, caller
 from abupdate.host.archive import Archive

@@ -1,15 +1,18 @@
 """Could devices take this release, and then the next? `build`, `bundle`, `sign` and `publish` ask here."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from abupdate.boot import boot_set, entries
 from abupdate.boot.deployment import Deployment
-from abupdate.build.traits import Opened, Traits
+from abupdate.build.traits import Opened, Traits, in_bundle
 from abupdate.device.lifecycle import startup
 from abupdate.device.userdata import declared
 from abupdate.errors import Code, Error
+from abupdate.release.bundle import open_bundle
 from abupdate.release.channel import Index, Release
+from abupdate.signing import keys
 
 _ABANDON = "If no device runs {0} any more, add --abandon {0}."
 
@@ -58,9 +61,20 @@ def signing(version: str, traits: Traits, signers: Collection[str]) -> Iterator[
             )
 
 
-def _described(holding: str) -> tuple[str, str]:
+def check_delta_signers(full: Path, signers: Iterable[keys.Signer]) -> None:
+    """A signed delta lets a development build onto devices just as its signed bundle would."""
+    with open_bundle(str(full.absolute()), None) as bundle:
+        if bundle.header.base:  # no delta can be made to that
+            return
+    with in_bundle(full) as release:
+        if release.manifest.development:
+            fingerprints = [keys.fingerprint(keys.public_of(signer)) for signer in signers]
+            refuse(signing(release.manifest.version, release.traits(), fingerprints))
+
+
+def _described(kept: str) -> tuple[str, str]:
     """Its name, and the option that gives it up."""
-    kind, _, name = holding.partition(":")
+    kind, _, name = kept.partition(":")
     if kind == "channel":
         return f"the Channel= or HawkBit= address {name}", f"--drop-channel {name}"
     return f"the {kind} {name}", f"--retire {name}" if kind == "key" else f"--drop-profile {name}"
@@ -68,9 +82,9 @@ def _described(holding: str) -> tuple[str, str]:
 
 def losses(running: str, old: Traits, version: str, new: Traits) -> Iterator[Problem]:
     """What the devices would lose, though nobody has asked for it. `running` names what they run."""
-    for holding in sorted(old.holdings - new.holdings - set(new.gives_up)):
-        if not (new.development_key and holding.startswith("key:")):  # that retires none
-            name, option = _described(holding)
+    for kept in sorted(old.to_keep - new.to_keep - set(new.gives_up)):
+        if not (new.development_key and kept.startswith("key:")):  # that retires none
+            name, option = _described(kept)
             yield Problem(
                 f"release {version} lacks {name}, which {running} has",
                 f"Build it with that, or give it up with 'abupdate build {option}'.",
@@ -123,5 +137,5 @@ def effects(running: Release, offer: Release) -> list[str]:
     if running.traits is None or offer.traits is None:
         return []
     old, new = _traits(running), _traits(offer)
-    found = [f"loses {_described(holding)[0]}" for holding in sorted(old.holdings - new.holdings)]
-    return found + [f"gains {_described(holding)[0]}" for holding in sorted(new.holdings - old.holdings)]
+    found = [f"loses {_described(kept)[0]}" for kept in sorted(old.to_keep - new.to_keep)]
+    return found + [f"gains {_described(kept)[0]}" for kept in sorted(new.to_keep - old.to_keep)]

@@ -42,7 +42,7 @@ class Traits(NamedTuple):
         return {name: v if isinstance(v, str) else list(v) for name, v in self._asdict().items() if v}
 
     @property
-    def holdings(self) -> set[str]:
+    def to_keep(self) -> set[str]:
         """What a later release has to keep, in the words of `gives_up`."""
         named = {f"key:{key}" for key in self.keys if key != self.development_key}
         named |= {f"profile:{name}" for name in self.profiles}

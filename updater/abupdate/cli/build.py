@@ -12,15 +12,15 @@ from abupdate.signing import signers
 from abupdate.signing.keys import public_of
 
 
-def _spare(output: Path, inputs: list[Path], what: str) -> None:
+def _refuse_overwriting(output: Path, inputs: list[Path], what: str) -> None:
     if any(output.resolve() == path.resolve() for path in inputs):
         raise Error(f"{output} is {what}", hint="Name another file to write.", code=Code.INVALID_ARGUMENT)
 
 
 def bundle(args: Namespace) -> None:
     from abupdate.build import gate, traits
-    from abupdate.build.image import private_keys
     from abupdate.build.project import versions
+    from abupdate.build.steps import private_keys
     from abupdate.encode import pack
 
     keys, key_files = list(map(signers.load, args.key)), list(map(Path, args.key))
@@ -31,7 +31,7 @@ def bundle(args: Namespace) -> None:
                 hint="Keep it elsewhere.",
                 code=Code.INVALID_ARGUMENT,
             )
-    _spare(args.output, key_files, "the key")
+    _refuse_overwriting(args.output, key_files, "the key")
     release = pack.describe(args.tree, version=versions.check(args.version), compatible=args.compatible)
     with traits.in_tree(args.tree, release, list(map(public_of, keys))) as opened:
         found = gate.check_release(opened)
@@ -46,12 +46,14 @@ def bundle(args: Namespace) -> None:
 
 
 def delta(args: Namespace) -> None:
+    from abupdate.build import gate
     from abupdate.encode.costs import table
     from abupdate.encode.writer import write_delta
 
     keys, key_files = list(map(signers.load, args.key)), list(map(Path, args.key))
-    _spare(args.output, key_files, "the key")
-    _spare(args.output, [args.old, args.new], "one of the two bundles")
+    _refuse_overwriting(args.output, key_files, "the key")
+    _refuse_overwriting(args.output, [args.old, args.new], "one of the two bundles")
+    gate.check_delta_signers(args.new, keys)
     header, costs, _ = write_delta(args.old, args.new, args.output, keys, codec=args.codec)
     assert header.base
     base, size = header.base.version, args.output.stat().st_size
@@ -62,10 +64,10 @@ def delta(args: Namespace) -> None:
 
 
 def build(args: Namespace) -> None:
-    from abupdate.build.image import mkosi
+    from abupdate.build.mkosi import builder
 
-    request = mkosi.Request(
-        project=mkosi.project_in(Path.cwd()),
+    request = builder.Request(
+        project=builder.project_in(Path.cwd()),
         version=args.version,
         compatible=args.compatible,
         output=args.output,
@@ -86,7 +88,7 @@ def build(args: Namespace) -> None:
         vendor=args.vendor,
         tag=args.from_git,
     )
-    files = {name: str(path) for name, path in mkosi.build(request).items()}
+    files = {name: str(path) for name, path in builder.build(request).items()}
     rows = [
         ({"sbom": "SBOM", "imager_manifest": "Imager"}.get(name, name.replace("_", " ").capitalize()), path)
         for name, path in files.items()
@@ -97,9 +99,9 @@ def build(args: Namespace) -> None:
 
 
 def _project() -> Path:
-    from abupdate.build.image import mkosi
+    from abupdate.build.mkosi import builder
 
-    if not (project := mkosi.project_in(Path.cwd())):
+    if not (project := builder.project_in(Path.cwd())):
         raise Error("there is no project here", hint="Run this beside a mkosi.conf.", code=Code.BAD_PROJECT)
     return project
 
@@ -122,13 +124,13 @@ def baseline(args: Namespace) -> None:
 def vendor(args: Namespace) -> None:
     import tempfile
 
-    from abupdate.build.image import mkosi
+    from abupdate.build.mkosi import builder
 
     project = _project()
     with tempfile.TemporaryDirectory(dir="/var/tmp") as output:
         options = {"compatible": args.compatible, "profiles": args.profile, "apt_sources": args.apt_sources}
-        mkosi.build(
-            mkosi.Request(
+        builder.build(
+            builder.Request(
                 project=project,
                 output=Path(output),
                 image=False,

@@ -12,8 +12,8 @@ _OUTDATED = 3  # the exit status
 
 
 def outdated(args: Namespace) -> None:
-    from abupdate.build import lock
     from abupdate.build.compliance.outdated import check
+    from abupdate.build.project import lock
     from abupdate.host.archive import Archive
 
     locks = {name: part for name, part in lock.load_all(Path()).items() if args.compatible in ("", name)}
@@ -43,8 +43,8 @@ def outdated(args: Namespace) -> None:
 
 
 def sources(args: Namespace) -> None:
-    from abupdate.build import lock
     from abupdate.build.compliance.sources import gather
+    from abupdate.build.project import lock
     from abupdate.host import caller
     from abupdate.host.archive import Archive
 

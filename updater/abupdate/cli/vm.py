@@ -5,7 +5,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from abupdate import progress
-from abupdate.build.image.mkosi import project_in
+from abupdate.build.mkosi.builder import project_in
 from abupdate.errors import Code, Error
 from abupdate.remote.release import newest
 from abupdate.vm import Board, session

@@ -1,1 +1,1 @@
-"""Decoding patches. The encoder is in build.deltas."""
+"""Decoding patches. The encoder is in `encode`."""

@@ -1,4 +1,4 @@
-"""Archives, unpacked for patching: some of their deflate streams give way to their plain content.
+"""Archives, unpacked for patching: some of their deflate streams are replaced by their plain content.
 
 An unpacked archive is a run of records. Each has a head, a recipe if its method needs one, and content.
 """

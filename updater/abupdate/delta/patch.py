@@ -1,6 +1,6 @@
 """A patch: how to make a stretch of a new file from one old file, a chunk at a time.
 
-First copies and literal bytes give a guess. Then tables mend the references in it.
+First copies and literal bytes give a guess. Then tables correct the references in it.
 Last, the words that are still wrong are corrected one by one.
 """
 

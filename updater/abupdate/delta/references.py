@@ -1,6 +1,6 @@
 """The 32-bit words of a file that refer to something, and what becomes of them when that moves.
 
-A patch has tables that say how far things have moved, so one row mends every call of a function.
+A patch has tables that say how far things have moved, so one row corrects every call of a function.
 All arithmetic wraps at 32 bits. These rules are part of the format: changing one takes a new codec name.
 """
 

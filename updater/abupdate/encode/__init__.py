@@ -1,1 +1,1 @@
-"""Making deltas."""
+"""Making bundles and deltas."""

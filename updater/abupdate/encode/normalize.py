@@ -1,4 +1,4 @@
-"""A file as matching sees it: without what changes when things merely move, since tables mend that."""
+"""A file as matching sees it: without what changes when things merely move, since tables correct that."""
 
 import re
 import zlib

@@ -48,7 +48,7 @@ def tally(parts: Iterable[Votes]) -> Votes:
 
 
 def learn(parts: Iterable[Votes]) -> Table:
-    """The table that most votes agree with, without the rows that would cost more than they mend."""
+    """The table that most votes agree with, without the rows that would cost more than they correct."""
     votes = tally(parts)
     starts = _starts(votes.keys)
     most = np.maximum.reduceat(votes.counts, starts).repeat(np.diff(starts, append=len(votes.keys)))

@@ -15,7 +15,6 @@ import numpy as np
 import zstandard
 
 from abupdate import durable, progress
-from abupdate.build import gate, traits
 from abupdate.delta.deflate import has_the_usual_zlib
 from abupdate.delta.index import PIECE_SIZE, Archive, Index, Row
 from abupdate.delta.patch import Table
@@ -68,11 +67,11 @@ def write_delta(
     signers: Sequence[keys.Signer],
     *,
     codec: int | None = None,
-    hopeful: bool = False,
+    assume_latest_codec: bool = False,
 ) -> Made:
     """`codec` is the latest to use. By default, that is what the old release's updater decodes.
 
-    An updater that does not say so gets what every one decodes, unless the caller is `hopeful`.
+    An updater that does not say so gets what every one decodes, unless `assume_latest_codec` is set.
     """
     with (
         open_bundle(str(old_path.absolute()), None) as old_bundle,
@@ -80,11 +79,11 @@ def write_delta(
     ):
         _check(old_path, old_bundle.header, new_path, new_bundle.header)
         old, new = opening.reader_of(old_bundle), opening.reader_of(new_bundle)
-        if new.manifest.development:
-            with traits.in_bundle(new_path) as release:
-                fingerprints = [keys.fingerprint(keys.public_of(signer)) for signer in signers]
-                gate.refuse(gate.signing(new.manifest.version, release.traits(), fingerprints))
-        known = codec or _codec_of(old) or (1 if old.manifest.file(_UPDATER) and not hopeful else None)
+        known = (
+            codec
+            or _codec_of(old)
+            or (1 if old.manifest.file(_UPDATER) and not assume_latest_codec else None)
+        )
         with durable.replacing(path) as file, tempfile.TemporaryFile(dir=path.parent) as body:
             old_listing = old.text().partition(b"\n")[2]
             stored_manifest = _patch_manifest(old_listing, new.text())

@@ -1,1 +1,1 @@
-"""The Debian 13 tool tree that `build` and `vm` run their programs in."""
+"""What a workstation needs for `build` and `vm`: the Debian 13 tool tree, archives and the cache."""

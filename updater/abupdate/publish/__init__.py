@@ -1,1 +1,1 @@
-"""Putting releases into channels."""
+"""Keeping channels, in a folder or on a host."""

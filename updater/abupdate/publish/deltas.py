@@ -51,7 +51,7 @@ class Deltas:
         new, draft = (self._folder.path / name for name in (release.file, ".delta"))
         deltas = []
         try:
-            made = writer.write_delta(old, new, draft, self._signers, codec=codec, hopeful=True)
+            made = writer.write_delta(old, new, draft, self._signers, codec=codec, assume_latest_codec=True)
             # So that a device can take any delta that it is offered for its cheapest route.
             if (size := draft.stat().st_size) < _cost_by_blocks(old, new):
                 stem = f"{self._index.compatible}_{release.version}_from_{base.version}"

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from abupdate import progress
-from abupdate.build import devkey, gate, memory
+from abupdate.build import gate
+from abupdate.build.project import devkey, memory
 from abupdate.errors import Code, Error
 from abupdate.publish.channel import Channel
 from abupdate.publish.deltas import Deltas

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from abupdate import progress
 from abupdate.build.containers import quadlets
-from abupdate.build.image import private_keys
 from abupdate.build.project import builds, checkout, discarded, findings, public_files, trees
 from abupdate.build.project.ignored import Ignored
+from abupdate.build.steps import private_keys
 from abupdate.errors import Code, Error, printable
 from abupdate.progress import format_size
 from abupdate.remote.ssh import Ssh

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from abupdate import log, progress
-from abupdate.build import devkey
-from abupdate.build.project import builds
+from abupdate.build.project import builds, devkey
 from abupdate.errors import Code, Error, printable
 from abupdate.progress import format_size
 from abupdate.release.bundle import open_bundle
@@ -40,6 +39,7 @@ def _find(project: Path, release_id: str) -> Path | None:
 
 @contextmanager
 def _smallest(project: Path, new: Path, base_id: str, key: str | None) -> Iterator[Path]:
+    from abupdate.build import gate
     from abupdate.encode.writer import write_delta
 
     own = key or (project / devkey.PATH if (project / devkey.PATH).exists() else None)
@@ -51,6 +51,7 @@ def _smallest(project: Path, new: Path, base_id: str, key: str | None) -> Iterat
         progress.warn(f"sending the whole bundle, since {why}")
         yield new
         return
+    gate.check_delta_signers(new, [signer])
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
         write_delta(old, new, delta := Path(folder, "delta.abu"), [signer])
         yield delta

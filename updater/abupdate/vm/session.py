@@ -13,7 +13,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from abupdate import locking, progress
-from abupdate.build import devkey
+from abupdate.build.project import devkey
 from abupdate.errors import Code, Error
 from abupdate.host import cache, caller, tools
 from abupdate.process import run

@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from abupdate import progress
-from abupdate.build.image import pi_firmware
-from abupdate.build.lock import Lock
-from abupdate.host import expiry, indexes
+from abupdate.build.project.lock import Lock
+from abupdate.host import expiry, indexes, pi_firmware
 from abupdate.host.archive import Archive
 from abupdate.host.indexes import File
 from abupdate.host.tools import SUITE, Source

@@ -10,10 +10,9 @@ from typing import NamedTuple
 from abupdate import log, progress
 from abupdate.build.compliance import inventory, outdated
 from abupdate.build.compliance.inventory import System
-from abupdate.build.image import pi_firmware
-from abupdate.build.lock import Lock
+from abupdate.build.project.lock import Lock
 from abupdate.errors import Code, Error
-from abupdate.host import cache, indexes, loaders
+from abupdate.host import cache, indexes, loaders, pi_firmware
 from abupdate.host.archive import Archive
 from abupdate.host.indexes import File, Files
 from abupdate.host.tools import Source

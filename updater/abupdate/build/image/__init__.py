@@ -1,1 +1,1 @@
-"""Running mkosi, and making the disk image."""
+"""Making the disk image."""

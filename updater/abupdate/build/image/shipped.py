@@ -4,9 +4,9 @@ from pathlib import Path
 
 from abupdate import progress
 from abupdate.boot import entries
-from abupdate.build.image import boot_set
+from abupdate.build.boot import boot_set
 from abupdate.build.image.disk_image import Sizes
-from abupdate.build.lock import FILE, Lock
+from abupdate.build.project.lock import FILE, Lock
 from abupdate.errors import Code, Error
 from abupdate.progress import format_size
 from abupdate.release.manifest import Manifest

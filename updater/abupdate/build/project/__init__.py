@@ -1,1 +1,1 @@
-"""Reading a maker's project: its settings, its files, and what has changed in them."""
+"""A maker's project: its settings, its files, its lock file, and what has changed in them."""

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from abupdate.build.project import ignored, reads
-from abupdate.build.project.reads import Look
+from abupdate.build.project.reads import Access
 from abupdate.build.project.settings import Settings
 
 FOLDER = Path(".abupdate/builds")
@@ -54,7 +54,7 @@ def in_trees(project: Path, trees: list[tuple[str, str]]) -> dict[str, Path]:
 
 
 def hash_of(path: Path) -> str:
-    return f"{reads.answer(path, Look.CONTENT)} {path.lstat().st_mode & stat.S_IXUSR}"
+    return f"{reads.answer(path, Access.CONTENT)} {path.lstat().st_mode & stat.S_IXUSR}"
 
 
 def others(project: Path, trees: list[tuple[str, str]], *, has_scripts: bool) -> dict[str, str]:

@@ -53,16 +53,16 @@ _READ = Patterns(["boot/firmware", "**/.gitkeep", "**/.gitignore", "**/.keep"])
 _KEYS = Patterns(PACKAGE_KEYS)
 
 
-def _finding(shown: str, reason: str, way_out: str) -> Iterator[Finding]:
-    yield Finding(printable(f"{shown} has no effect: {reason}"), printable(way_out))
+def _finding(shown: str, reason: str, hint: str) -> Iterator[Finding]:
+    yield Finding(printable(f"{shown} has no effect: {reason}"), printable(hint))
 
 
 def by_place(place: PurePath, shown: str) -> Iterator[Finding]:
     """`place` is a file's path in the release, and `shown` its name for the maker."""
-    for patterns, (reason, way_out) in _PATTERNS:
+    for patterns, (reason, hint) in _PATTERNS:
         if patterns.cover(place) and not _READ.cover(place):
             name = PurePath(*place.parts[2:]) if place.parts[1] == "boot" else place.name
-            yield from _finding(shown, reason, way_out.format(name=name))
+            yield from _finding(shown, reason, hint.format(name=name))
             return
 
 
@@ -72,5 +72,5 @@ def in_tree(place: PurePath, shown: str, settings: Mapping[str, Any], named: Pat
     if (setting := _SETTINGS.get(str(place)[1:])) and settings[setting]:
         yield from _finding(shown, f"{setting}= replaces it", f"Remove it, and set {setting}= in mkosi.conf.")
     if _KEYS.match(place) and not named.match(place):
-        way_out = f"Remove it. If all devices are to share it, name it in /{public_files.FILE}."
-        yield from _finding(shown, "each device makes its own", way_out)
+        hint = f"Remove it. If all devices are to share it, name it in /{public_files.FILE}."
+        yield from _finding(shown, "each device makes its own", hint)

@@ -13,19 +13,19 @@ _SHOWN = 30
 @dataclass(frozen=True)
 class Finding:
     message: str
-    way_out: str
+    hint: str
 
     @classmethod
-    def of(cls, line: Line, reason: str, way_out: str) -> "Finding":
+    def of(cls, line: Line, reason: str, hint: str) -> "Finding":
         place = f"{line.file}, line {line.number}"
-        return cls(printable(f"{place}: '{line.text[:120]}' has no effect: {reason}"), way_out)
+        return cls(printable(f"{place}: '{line.text[:120]}' has no effect: {reason}"), hint)
 
 
 def report(findings: Sequence[Finding]) -> None:
     """Fails on the first, after naming the others."""
     for finding in findings[1:_SHOWN]:
-        progress.warn(f"{finding.message}. {finding.way_out}")
+        progress.warn(f"{finding.message}. {finding.hint}")
     if findings[_SHOWN:]:
         progress.warn(f"there are {len(findings) - _SHOWN} more such problems")
     if findings:
-        raise Error(findings[0].message, hint=findings[0].way_out, code=Code.BAD_PROJECT)
+        raise Error(findings[0].message, hint=findings[0].hint, code=Code.BAD_PROJECT)

@@ -22,25 +22,25 @@ PRODUCTS = frozenset(
 )
 
 
-class Look(StrEnum):
+class Access(StrEnum):
     KIND = "kind"  # whether a path exists, and as what
     NAMES = "names"  # in a folder
     CONTENT = "content"
 
 
-Read = tuple[int, str, Look]  # the number of a source folder, a path in it, and what was asked
+Read = tuple[int, str, Access]  # the number of a source folder, a path in it, and what was asked
 
 
-def answer(path: Path, look: Look) -> str:
+def answer(path: Path, access: Access) -> str:
     try:
         status = path.lstat()
         if stat.S_ISLNK(status.st_mode):
             return f"link to {os.readlink(path)}"
-        if look is Look.NAMES:
+        if access is Access.NAMES:
             return hashlib.sha256(repr(sorted(set(os.listdir(path)) - PRODUCTS)).encode()).hexdigest()
         if not stat.S_ISREG(status.st_mode):
             return stat.filemode(status.st_mode)[0]
-        if look is Look.KIND:
+        if access is Access.KIND:
             return f"file, executable {bool(status.st_mode & stat.S_IXUSR)}, empty {not status.st_size}"
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
@@ -52,15 +52,15 @@ def save(record: Path, answers: dict[Read, str]) -> None:
     record.write_text(json.dumps(sorted([*read, said] for read, said in answers.items())))
 
 
-def _load(record: Path, sources: Sequence[Path]) -> Iterator[tuple[Path, Look, str]]:
-    for number, name, look, said in json.loads(record.read_text()):
-        yield sources[number] / name, Look(look), said
+def _load(record: Path, sources: Sequence[Path]) -> Iterator[tuple[Path, Access, str]]:
+    for number, name, access, said in json.loads(record.read_text()):
+        yield sources[number] / name, Access(access), said
 
 
 def holds(record: Path, sources: Sequence[Path]) -> bool:
-    return all(answer(path, look) == said for path, look, said in _load(record, sources))
+    return all(answer(path, access) == said for path, access, said in _load(record, sources))
 
 
 def files(record: Path, sources: Sequence[Path]) -> list[Path]:
     """Those whose content was read."""
-    return [path for path, look, _ in _load(record, sources) if look is Look.CONTENT and path.is_file()]
+    return [path for path, access, _ in _load(record, sources) if access is Access.CONTENT and path.is_file()]

@@ -85,8 +85,8 @@ def without_effect(found: Settings, own: Settings, project: Path) -> Iterator[Fi
         if is_set:
             value = found[name][0] if isinstance(found[name], list) and found[name] else found[name]
             place = _line_of(name, found) or (value if str(value).startswith("/") else "the project")
-            way_out = next(text for pattern, text in _WAYS_OUT.items() if re.match(pattern, name))
-            yield Finding(printable(f"{place}: {name}= has no effect in abupdate"), way_out)
+            hint = next(text for pattern, text in _WAYS_OUT.items() if re.match(pattern, name))
+            yield Finding(printable(f"{place}: {name}= has no effect in abupdate"), hint)
 
 
 def unsafe(found: Settings, own: Settings) -> Iterator[Finding]:

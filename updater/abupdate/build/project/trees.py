@@ -35,9 +35,9 @@ def _repositories(top: Path, without: Collection[Path]) -> Iterator[Path]:
         names[:] = [n for n in names if n not in ignored.REPOSITORIES and Path(folder, n) not in without]
 
 
-def ignored_finding(shown: str, place: PurePath, way_out: str) -> Finding:
+def ignored_finding(shown: str, place: PurePath, hint: str) -> Finding:
     message = f"git ignores {shown}, but it would ship as {place}, and anyone with the bundle could read it"
-    return Finding(printable(message), printable(f"{way_out}, or name that path in /{public_files.FILE}."))
+    return Finding(printable(message), printable(f"{hint}, or name that path in /{public_files.FILE}."))
 
 
 class Selection:

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from abupdate.build.image import workspace
+from abupdate.build.mkosi import workspace
 from abupdate.build.starter import origin
 from abupdate.errors import Code, Error
 from abupdate.release.version import check_name

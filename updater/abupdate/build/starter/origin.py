@@ -12,7 +12,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from abupdate import __version__
-from abupdate.build.image import workspace
+from abupdate.build.mkosi import workspace
 
 WHEEL = f".github/abupdate-{__version__}-py3-none-any.whl"
 

@@ -1,0 +1,1 @@
+"""Running mkosi: its workspace, its cached layers, and its results."""

@@ -1,0 +1,1 @@
+"""What mkosi's scripts do to a release's tree, and check in it."""
