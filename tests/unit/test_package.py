@@ -107,7 +107,7 @@ def test_every_error_has_a_code_and_the_docs_explain_each():
     assert len(raised) > 100
     lacking = [(module, n.lineno) for module, n in raised if "code" not in [word.arg for word in n.keywords]]
     assert not lacking
-    listed = re.findall(r"^\| `([a-z-]+)` \|", (CHECKOUT / "docs/errors.md").read_text(), re.M)
+    listed = re.findall(r"^\| `([a-z-]+)` \|", (CHECKOUT / "docs/troubleshooting.md").read_text(), re.M)
     assert sorted(listed) == sorted(Code)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 
 class Code(StrEnum):
-    """What kind of failure it is, for programs. docs/errors.md explains each. A value never changes."""
+    """The kind of failure, for programs. docs/troubleshooting.md explains each. A value never changes."""
 
     FAILED = "failed"
     INTERRUPTED = "interrupted"
