@@ -12,8 +12,12 @@ import pytest
 
 from abupdate import errors, vm
 from abupdate.cli.parser import make_parser
-from abupdate.device.record import config
 from abupdate.vm import plugin, writelog
+
+try:
+    from abupdate.device.record import config
+except ImportError:  # this also runs with the last release's code
+    from abupdate.device import config
 
 
 def verb(parser):
