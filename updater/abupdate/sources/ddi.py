@@ -54,10 +54,21 @@ class Ddi:
         self._parts, self._http = urlsplit(tenant_url), http
         self._base = f"{self._parts.path.rstrip('/')}/controller/v1/{quote(controller, safe='')}"
 
+    def _url(self, path: str) -> str:
+        """Not by the links in its answers: behind a proxy they may name another server, port or scheme."""
+        return self._parts._replace(path=self._base + path).geturl()
+
+    def _artifact_url(self, link: str) -> str:
+        """A link to another store, such as a CDN, stays as it is. That gets no credentials."""
+        if not is_web(link):  # a path would have the device read its own files
+            raise ValueError(link)
+        parts = urlsplit(link)
+        own = re.search(r"/controller/v1/.+(/softwaremodules/\d+/artifacts/[^/]+)$", parts.path)
+        return self._url(own[1]) if own and not parts.query else link
+
     @contextmanager
     def _exchange(self, path: str, method: str = "GET", values: object = None) -> Iterator[Any]:
-        # Not by the links in its answers: behind a proxy they may name another server, or plain HTTP.
-        url = self._parts._replace(path=self._base + path).geturl()
+        url = self._url(path)
         # No update waits for a report. The next poll repeats those that matter.
         client = Client(url, self._http if method == "GET" else replace(self._http, patient=False))
         headers = {"Accept": "application/hal+json, application/json"}
@@ -106,10 +117,8 @@ class Ddi:
             for artifact in (artifact for chunk in plan["chunks"] for artifact in chunk.get("artifacts", [])):
                 if artifact["filename"].lower().endswith(".abu"):
                     links = artifact["_links"]
-                    # A path would have the device read its own files.
-                    if not is_web(url := (links.get("download") or links["download-http"])["href"]):
-                        raise ValueError(url)
-                    bundles[str(artifact["hashes"]["sha1"])] = url
+                    link = (links.get("download") or links["download-http"])["href"]
+                    bundles[str(artifact["hashes"]["sha1"])] = self._artifact_url(link)
             download, update = (plan.get(part) != "skip" for part in ("download", "update"))
             return Deployment(download, update, plan.get("maintenanceWindow") == "available", bundles)
 
