@@ -6,6 +6,7 @@ import select
 import socket
 import time
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 
@@ -145,7 +146,9 @@ def clock_settings(monkeypatch):
 
 def ask_with_any_clock(site, host="127.0.0.1"):
     tls = f"ssl_certificate {site.work}/server.pem; ssl_certificate_key {site.work}/server.key;"
-    link = HttpSettings(ca_file=site.work / "ca.pem", patient=False, advance_clock=clock.advance)
+    link = HttpSettings(
+        ca_file=site.work / "ca.pem", patient=False, move_clock=clock.Clock(site.work).move_into
+    )
     put(site.folder, "file", "content")
     with site.serve(tls, "ssl"):
         return Client(f"https://{host}:{site.port}/file", link).ask({}, most=99).body
@@ -173,6 +176,29 @@ def test_no_other_certificate_moves_the_clock(site, clock_settings, flaw):
     with pytest.raises(Error) as caught:
         ask_with_any_clock(site, "localhost" if flaw == "other name" else "127.0.0.1")
     assert (caught.value.code, clock_settings) == ("tls-failed", [])
+
+
+def test_a_certificate_from_the_far_future_does_not_hold_the_clock_there(site, clock_settings, monkeypatch):
+    """TLS goes by this machine's clock, so a certificate that it finds expired stands for a real one."""
+    offset, real_time = -30 * 86400, time.time
+
+    def set_clock(_, moment):
+        nonlocal offset
+        clock_settings.append(moment)
+        offset = moment - real_time()
+
+    monkeypatch.setattr(
+        clock,
+        "time",
+        SimpleNamespace(**vars(time) | {"time": lambda: real_time() + offset, "clock_settime": set_clock}),
+    )
+    # The device's today is 30 days ago, and a certificate has sent it here.
+    start = int(real_time())
+    assert clock.Clock(site.work).move_into(start, start + 86400)
+    certificate(site.work, "server", certificate(site.work, "ca", from_day=-33), from_day=-32)
+    with pytest.raises(Error, match="cannot fetch"):
+        ask_with_any_clock(site)
+    assert [round((start - moment) / 86400) for moment in clock_settings] == [0, 30]
 
 
 def test_a_card_never_sets_the_clock_of_a_workstation(card, site, settings, clock_settings):

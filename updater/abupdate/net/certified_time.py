@@ -1,4 +1,4 @@
-"""The earliest that the date can be, by a server's certificates: a CA does not postdate them."""
+"""What the date can be, by a server's certificates."""
 
 import os
 import socket
@@ -14,8 +14,10 @@ from abupdate.net.settings import HttpSettings
 _NO_CHECK_TIME = 0x200000  # OpenSSL's X509_V_FLAG_NO_CHECK_TIME
 
 
-def earliest(host: str, port: int, proxy: str, link: HttpSettings, *, identify: bool) -> int | None:
-    """The first moment at which a trusted chain for `host` is valid as a whole. No request is sent."""
+def validity(
+    host: str, port: int, proxy: str, link: HttpSettings, *, identify: bool
+) -> tuple[int, int] | None:
+    """From when to when a trusted chain for `host` is valid as a whole. No request is sent."""
     from cryptography import x509
 
     with log.ignoring(f"reading the date from {host}'s certificates", OSError, ValueError, pycurl.error):
@@ -24,8 +26,8 @@ def earliest(host: str, port: int, proxy: str, link: HttpSettings, *, identify: 
         certificates = list(map(x509.load_der_x509_certificate, chain))
         start = max(certificate.not_valid_before_utc for certificate in certificates)
         # Or a CA that has long expired could send the clock anywhere.
-        if start < min(certificate.not_valid_after_utc for certificate in certificates):
-            return int(start.timestamp())
+        if start < (end := min(certificate.not_valid_after_utc for certificate in certificates)):
+            return int(start.timestamp()), int(end.timestamp())
     return None
 
 

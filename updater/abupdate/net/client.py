@@ -107,16 +107,16 @@ class Client:
         )
 
     def _send_timely(self, url: str, headers: Mapping[str, str], method: str, body: bytes | None) -> Transfer:
-        """A clock that is behind the certificate is moved up to it. The request is then verified as ever."""
+        """The clock may be moved to where the certificate is valid. The request is then verified as ever."""
         try:
             return self._send(url, headers, method, body)
         except Error as error:
-            if error.code is not Code.TLS_FAILED or not (advance := self._link.advance_clock):
+            if error.code is not Code.TLS_FAILED or not (move_clock := self._link.move_clock):
                 raise
             _, host, port = _origin(url)
             host, at_home = (host or "").encode("idna").decode(), self._is_home(url)
-            moment = certified_time.earliest(host, port, _proxy("https"), self._link, identify=at_home)
-            if not moment or not advance(moment):
+            span = certified_time.validity(host, port, _proxy("https"), self._link, identify=at_home)
+            if not span or not move_clock(*span):
                 raise
         return self._send(url, headers, method, body)
 

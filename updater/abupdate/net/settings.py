@@ -26,7 +26,7 @@ class HttpSettings:
     limit: int = 0
     spent: int = 0  # the bytes of every answer, with its HTTP headers
     watcher: Callable[[int, int], None] | None = None  # hears the bytes done, and the total, of a download
-    advance_clock: Callable[[int], bool] | None = None  # to a Unix time that a certificate vouches for
+    move_clock: Callable[[int, int], bool] | None = None  # to where a trusted certificate is valid
     _ledger: Path | None = None
     _noted: int = 0
     _free_at: float = 0

@@ -33,7 +33,7 @@ def http_settings(device: Device) -> HttpSettings:
         timeout=config.network_timeout,
         rate=config.rate_limit,
         limit=config.download_limit,
-        advance_clock=clock.advance if clock.is_settable(device) else None,
+        move_clock=clock.mover(device),
     )
 
 
