@@ -25,10 +25,10 @@ def wait_until(condition):
 class Watch:
     """A process of the test's stands where systemd would, and ends by the signal that it gets."""
 
-    def __init__(self, card, patience, renewal):
+    def __init__(self, card, patience, settling, renewal):
         self.manager = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
         arguments = [CHECKOUT / "mkosi.extra/usr/lib/abupdate/watch-disk", card.run, self.manager.pid]
-        self.script = subprocess.Popen(list(map(str, [*arguments, 1, patience, renewal])))
+        self.script = subprocess.Popen(list(map(str, [*arguments, 1, patience, settling, renewal])))
 
     def has_rebooted(self):
         assert self.script.wait(60) == 0
@@ -38,9 +38,9 @@ class Watch:
 
 
 @contextmanager
-def watching(card, count, *, patience=600, renewal=86400):
+def watching(card, count, *, on="state", patience=600, settling=3600, renewal=86400):
     """From the moment at which it has stored `count`."""
-    watch, file = Watch(card, patience, renewal), card.run / "state/watched-boots"
+    watch, file = Watch(card, patience, settling, renewal), card.run / on / "watched-boots"
     try:
         wait_until(lambda: count is None or (file.exists() and file.read_text() == f"{count}\n"))
         yield watch
@@ -66,7 +66,43 @@ def test_it_reboots_three_times_in_a_row_and_then_says_so(card):
     assert reboots == [True, True, True, False]
     assert "3 reboots have not helped" in warnings[0]
 
-    with watching(card, 1, renewal=1) as watch:
+
+def test_a_day_without_trouble_starts_the_count_anew(card):
+    put(card.run, "state/watch-reboots", "3\n")
+    put(card.run, "state/watched-boots", "3\n")
+    with watching(card, 1, settling=1, renewal=1) as watch:
+        turn_read_only(card, "data")
+        assert watch.has_rebooted()
+    assert (card.run / "state/watch-reboots").read_text() == "1\n"
+
+
+@pytest.mark.parametrize("answers", [True, False])
+def test_switching_the_mains_off_is_no_reboot_of_its_own(card, answers):
+    """A disk that stays away can note no reboot. There it helps that the boot has lasted."""
+    settling = 3600 if answers else 0
+    put(card.run, "state/watch-reboots", "3\n")
+    for count in (1, 2, 3):
+        with watching(card, count):
+            pass
+    if not answers:
+        (card.run / "partitions/state").unlink()
+    with watching(card, 4 if answers else 1, settling=settling, patience=1) as watch:
+        turn_read_only(card, "data")
+        assert watch.has_rebooted()
+
+
+def test_reboots_that_no_partition_can_note_are_bounded_too(card):
+    put(card.run, "state/watched-boots", "3\n")
+    (card.run / "partitions/state").unlink()  # the disk stays away
+    with watching(card, 4, patience=1) as watch:
+        turn_read_only(card, "data")
+        assert not watch.has_rebooted()
+    assert "the last 3 boots were cut short" in card.status()["warnings"][0]
+
+
+def test_without_the_state_partition_it_counts_on_the_other(card):
+    put(card.run, "conditions/no-state", "")
+    with watching(card, 1, on="data") as watch:
         turn_read_only(card, "data")
         assert watch.has_rebooted()
 
