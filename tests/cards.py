@@ -232,7 +232,9 @@ class Card:
                 put(self.run, "state/initrd-failure", f"{install} too many boots, for the second time")
             return Card.start(self, consume=consume)
         script("mount-data", self.run, install, on_trial, self.root)
+        script("restore-identity", self.run, self.root)
         script("open-runtime", self.run, check=False)
+        sh(CHECKOUT / "mkosi.extra/usr/lib/abupdate/copy-identity", self.run, check=False)
         return entry
 
     def count_boot(self, entry):

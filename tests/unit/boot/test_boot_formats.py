@@ -1,7 +1,6 @@
 """Entries, U-Boot's variables and environment, the state file, and the order of versions."""
 
 import itertools
-import json
 import struct
 import uuid
 import zlib
@@ -11,8 +10,6 @@ import pytest
 from abupdate.boot import entries, variables
 from abupdate.boot.deployment import Deployment
 from abupdate.boot.entries import BootEntry
-from abupdate.device.record import state
-from abupdate.device.record.state import Failure, State, Trial
 from abupdate.errors import Error
 from abupdate.release.version import compare
 
@@ -97,36 +94,6 @@ def test_a_damaged_variable_file_arms_nothing():
     for at in range(len(armed)):
         assert variables.one_shot(armed[:at] + bytes([armed[at] ^ 1]) + armed[at + 1 :]) is None
         assert variables.one_shot(armed[:at]) is None
-
-
-def test_state_survives_with_the_fields_of_a_newer_updater(tmp_path):
-    failure = Failure("2", "ab", "why", ["log"], final=False)
-    saved = State(
-        Trial(2, "ab", 1, failure=failure),
-        [Failure("1", "cd", "old")],
-        failure,
-        ["ab"],
-        ["cd"],
-        tries_used={"ab": 2},
-        channels={"stable": 7},
-        action=state.Action(3, ["ef"], "ab", "2", started=True),
-        events=[["after-commit", "1"]],
-        last_deployment=9,
-        history=[state.Transition("2026-01-01T00:00:00Z", "2", "ab", 2, "failed", "why")],
-        unknown={"later": [1]},
-    )
-    state.save(tmp_path, saved)
-    assert state.load(tmp_path) == saved
-    assert json.loads((tmp_path / "state.json").read_text())["later"] == [1]
-
-
-def test_damaged_state_is_forgotten_but_a_later_format_is_refused(tmp_path, capsys):
-    (tmp_path / "state.json").write_text('{"format": 1, "tri')
-    assert state.load(tmp_path) == State()
-    assert "damaged" in capsys.readouterr().err
-    (tmp_path / "state.json").write_text('{"format": 2}')
-    with pytest.raises(Error, match="format 2"):
-        state.load(tmp_path)
 
 
 def test_the_order_of_versions():

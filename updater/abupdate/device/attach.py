@@ -92,7 +92,12 @@ def disk(path: Path, *, write: bool) -> Iterator[Device]:
         partition = loader.default().partition
         system = System(mount(partition, "system", f"ro,{initrd.SYSTEM_OPTIONS}"), partition, devices)
         strategy = stack.enter_context(closing(strategies.of(system)))
-        yield _ready(Device(loader, strategy, data, mount("state", "state", "noatime"), None, write))
+        try:
+            mount("state", "state", "noatime")
+        except Error as error:
+            progress.warn(f"the state partition is unusable: {error}")
+            data.unpack_identity(work / "state")
+        yield _ready(Device(loader, strategy, data, work / "state", None, write))
 
 
 def _ready(device: Device) -> Device:

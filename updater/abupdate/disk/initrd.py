@@ -21,6 +21,7 @@ SYSTEM_OPTIONS = "noatime,compress=zstd"
 # On the state partition.
 MACHINE_ID = "machine-id"
 HOSTNAME = "hostname"  # of a provisioned device
+HAS_COPY = "has-copy"  # tells a partition from which files were removed from one that is new
 RESET_REQUEST = "factory-reset"  # the next boot is to make the data partition anew
 FAILURE_NOTE = "initrd-failure"  # a deployment's number and why its initrd gave up, then the kernel's log
 UNFINISHED_BOOTS = "unfinished-boots"  # a folder, with a count for each release ID
@@ -30,6 +31,7 @@ ETC = "etc"
 ETC_CURRENT, ETC_NEXT, ETC_TRIAL = "current", "next", "trial-"  # the last is followed by a number
 ETC_UNCHANGED = "unchanged.json"
 ETC_VERSION = "version"
+IDENTITY_COPY = "identity.tar"
 SET_ASIDE = "set-aside"
 TRIALS = "trials"
 RESERVE = "reserve"

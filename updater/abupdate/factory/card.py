@@ -21,12 +21,15 @@ MARK = "usr/lib/abupdate/provisioning"
 _HOST_KEY, _CARD = "ssh_host_ed25519_key", "card"
 _OWN = {_HOST_KEY, _CARD, layout.DEVICE_ID, initrd.MACHINE_ID, initrd.HOSTNAME, initrd.RESET_REQUEST}
 _OWN |= {initrd.FAILURE_NOTE, initrd.UNFINISHED_BOOTS, initrd.RESERVE, identity.SSH_KEYS, identity.WIFI}
-_OWN |= {"state.json", "scrub.json", "watched-boots"}
+_OWN |= {"state.json", "scrub.json", "watched-boots", "watch-reboots", "clock-moved", initrd.HAS_COPY}
 
 
 class Card:
     def __init__(self, device: Device) -> None:
         self._device, self._state = device, device.state_folder
+        if not device.state_is_persistent:
+            hint = "Flash the card anew."
+            raise Error("the state partition cannot be mounted", hint=hint, code=Code.STATE_UNAVAILABLE)
         if not (device.tree(device.default) / MARK).exists():
             raise Error(
                 f"release {device.default.version} is from an abupdate that knows no provisioning",

@@ -9,7 +9,7 @@ def run(boot: ThisBoot) -> None:
     health.run_executables(dropins.folders(boot.root, "health.d"), boot.check_note)
     if not boot.resets_on_failure:
         return
-    stored = state.load(boot.state)
+    stored = state.load(boot)
     if any(trial and trial.needs_server for trial in (stored.trial, stored.boot_sets.trial)):
         from abupdate.fleet import server  # only now, since most boots need no network
 

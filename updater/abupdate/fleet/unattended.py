@@ -55,7 +55,7 @@ def after_verdict(boot: ThisBoot) -> None:
             spread = _AFTER_BOOT_FOR_HAWKBIT if config and config.hawkbit else _AFTER_BOOT
             _schedule(random.uniform(0, min(spread, (config or Config()).check_interval)), "active")
     with housekeeping("starting the hooks"):
-        if state.load(boot.state).events:
+        if state.load(boot).events:
             process.run("systemctl", "start", "--no-block", "abupdate-hooks.service")
     with housekeeping("writing the metrics"):
         metrics.renew(boot)

@@ -87,6 +87,6 @@ def _add_to_state(
         for name, text in files.items():
             (folder / name).write_text(text)
         if trust:
-            stored = state.load(mount)
+            stored = (store := state.Store(mount)).load()
             stored.keys = [trust.hex()]
-            state.save(mount, stored)
+            store.save(stored)

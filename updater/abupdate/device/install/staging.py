@@ -27,7 +27,7 @@ def dispensable(device: Device, plan: Plan) -> list[Deployment]:
 
 def make_room(device: Device, plan: Plan) -> None:
     """Raises unless the release fits."""
-    state.check_writable(device.state_folder)
+    state.check_writable(device.state_folder, remembers=device.remembers)
     collect_garbage(device)
     candidates = dispensable(device, plan)
     while error := lack_of_space(device, plan):

@@ -46,6 +46,6 @@ def clean_or_warn(device: Device) -> None:
 def keep_reserves(device: Device) -> None:
     with log.ignoring("reserving space on the data partition"):
         device.data.keep_reserve(device.config.download_reserve)
-    if not device.boot or device.boot.state_is_persistent:
+    if device.state_is_persistent:
         with log.ignoring("reserving space on the state partition"):
             state.keep_reserve(device.state_folder)

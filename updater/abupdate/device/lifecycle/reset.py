@@ -13,7 +13,7 @@ def is_pending(device: Device) -> bool:
 
 
 def request(device: Device) -> Outcome:
-    if device.boot and not device.boot.state_is_persistent:
+    if not device.state_is_persistent:
         raise Error(
             "the state partition cannot be mounted, so it cannot hold the request",
             hint="Flash the card anew.",

@@ -11,6 +11,7 @@ from abupdate.device.record.records import Records
 from abupdate.disk import initrd, walking
 from abupdate.disk.reserve import Reserve
 from abupdate.errors import Code, Error
+from abupdate.process import run
 from abupdate.progress import format_size
 
 # Btrfs needs room for metadata beside the bytes themselves.
@@ -38,6 +39,11 @@ class Data(NamedTuple):
     @property
     def reserve(self) -> Reserve:
         return Reserve(self.mount)
+
+    def unpack_identity(self, folder: Path) -> None:
+        """Fills a stand-in for the state partition, as the initrd does."""
+        if (copy := self.mount / initrd.IDENTITY_COPY).exists():
+            run("tar", "--extract", "--numeric-owner", "--file", copy, "--directory", folder)
 
     def spool(self, release_id: str) -> Path:
         return self.mount / "downloads" / release_id

@@ -35,19 +35,27 @@ class Device:
     def root(self) -> Path | None:
         return self.boot.root if self.boot else None
 
+    @property
+    def state_is_persistent(self) -> bool:
+        """Otherwise the state partition is unusable, and `state_folder` is memory that stands in for it."""
+        return self.boot.state_is_persistent if self.boot else self.state_folder.is_mount()
+
+    @cached_property
+    def _store(self) -> state.Store:
+        data = self.data.mount if self.data.persistent else None
+        return state.Store(self.state_folder, data, persistent=self.state_is_persistent, boot=self.boot)
+
     @cached_property
     def state(self) -> State:
-        return state.load(self.state_folder)
+        return self._store.load()
 
     @property
     def remembers(self) -> bool:
         """Whether a save outlasts this boot, on at least one partition."""
-        return not self.boot or self.boot.state_is_persistent
+        return self._store.remembers
 
     def save_state(self) -> None:
-        stored = state.load(self.state_folder).history
-        state.save(self.state_folder, self.state)
-        if self.boot and (new := [item for item in self.state.history if item not in stored]):
+        if (new := self._store.save(self.state)) and self.boot:
             from abupdate.device.record import events
 
             for transition in new:

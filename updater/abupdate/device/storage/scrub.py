@@ -30,7 +30,7 @@ def scrub_systems(device: Device) -> dict[str, Any]:
 
 
 def other_mounts(device: Device) -> Iterator[tuple[str, Path]]:
-    if not device.boot or device.boot.state_is_persistent:
+    if device.state_is_persistent:
         yield "state", device.state_folder
     if device.data.persistent:
         yield "data", device.data.mount

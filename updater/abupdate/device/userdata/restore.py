@@ -44,7 +44,7 @@ def restore_and_save(boot: ThisBoot) -> None:
 
 def _was_committed(boot: ThisBoot, record: Path) -> bool:
     """A commit leaves its record here if it cannot write to the partition."""
-    events = [event.event for event in state.load(boot.state).history if str(event.deployment) == record.name]
+    events = [event.event for event in state.load(boot).history if str(event.deployment) == record.name]
     return events[-1:] == [Event.COMMITTED]
 
 
