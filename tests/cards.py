@@ -12,19 +12,18 @@ from pathlib import Path
 
 from abupdate.boot import variables
 from abupdate.build.image import disk_image
-from abupdate.device import attach
-from abupdate.device.lifecycle import reset, supervisor, trial
-from abupdate.device.lifecycle.commit import commit
-from abupdate.device.lifecycle.rollback import rollback, unstage
+from abupdate.device.lifecycle import trial
+from abupdate.device.lifecycle.rollback import unstage
 from abupdate.device.record.this_boot import ThisBoot
 from abupdate.disk import mounts, table
 from abupdate.encode import pack
 from abupdate.encode.writer import write_delta
-from abupdate.fleet.by_hand import apply, repair
-from abupdate.fleet.server import Server
-from abupdate.fleet.step import Request
-from abupdate.service.status import status
+from abupdate.service import operations, supervisor, timer
+from abupdate.service.access import Access
+from abupdate.service.policy import Request
 from abupdate.signing import keys
+from abupdate.sources.source import Goal
+from played import PlayedSystemd
 from trees import ACL, CAPABILITY, built_picture, noise, picture, put
 
 CHECKOUT = Path(__file__).parent.parent
@@ -41,6 +40,10 @@ def sh(*command, check=True, **options):
 def script(name, *arguments, check=True):
     environment = {**os.environ, "PATH": f"{CHECKOUT}/tests/bin:{os.environ['PATH']}"}
     return sh("busybox", "sh", SCRIPTS / name, *arguments, check=check, env=environment)
+
+
+def request(*, dry_run=False, download_only=False, **options):
+    return Request(Goal.CHECK if dry_run else Goal.DOWNLOAD if download_only else Goal.INSTALL, **options)
 
 
 def fill(path, spare):
@@ -154,7 +157,7 @@ class Card:
         self.run, self.root = self.work / "run", self.work / "root"
         self.this_boot = ThisBoot(self.run, self.root)
         self.systems = [name for name in table.read(path) if name.startswith("system")]
-        self.loop = None
+        self.loop, self.systemd = None, PlayedSystemd(self)
 
     # The boot partition, from outside.
 
@@ -212,6 +215,7 @@ class Card:
     def start(self, *, consume=True):
         """Does what the boot loader and the initrd do. Returns the entry."""
         self.power_off()
+        self.systemd.next_run, self.systemd.rebooting = None, False
         disk = self.plug_in()
         entry = self.upcoming() if consume else self.entries()[0]
         if consume and self.one_shot():
@@ -257,10 +261,10 @@ class Card:
 
     def settle(self):
         """The supervisor's part of a boot. A trial stays in its health checks, and any other passes them."""
-        _, self.verdict = supervisor.start(self.this_boot)
+        _, self.verdict = supervisor.start(self.access("supervisor"))
         on_trial = self.this_boot.resets_on_failure
         if not on_trial and self.entries()[0]["abupdate.install"] == str(self.this_boot.number):
-            supervisor.conclude(self.this_boot, None)
+            supervisor.conclude(self.access("supervisor"), None)
         return int(self.this_boot.version)
 
     def fit_disk(self):
@@ -268,55 +272,59 @@ class Card:
 
     # The verbs.
 
+    def access(self, caller="command"):
+        access = Access(self.this_boot, caller)
+        access.systemd = self.systemd
+        return access
+
     def device(self, *, write=True):
-        return attach.running(self.this_boot, write=write)
+        return self.access().locked("test") if write else self.access().reading()
 
     def apply(self, release, **options):
         source = self.releases.bundle(release) if isinstance(release, int) else release
-        with self.device() as device:
-            return apply(device, str(source), **options).result.value
+        return operations.apply(self.access(), str(source), request(**options)).result.value
 
     def configure(self, **settings):
         put(self.root, "etc/abupdate/abupdate.conf", "".join(f"{n}={v}\n" for n, v in settings.items()))
 
-    def follow(self, **request):
-        """As `apply` without a source; with `look`, as `check`."""
-        with self.device() as device:
-            return Server(device).follow(Request(**request)).outcome
+    def follow(self, **options):
+        """As `apply` without a source; with `dry_run`, as `check`."""
+        return operations.follow(self.access(), request(**options))
+
+    def run_timer(self):
+        """Returns whether it has asked for the reboot."""
+        self.systemd.rebooting = False
+        timer.run(self.access("timer"))
+        return self.systemd.rebooting
 
     def commit(self):
         """As when the health checks pass."""
         with self.device() as device:
             trial.mark_healthy(device)
-            return commit(device).result.value
+        return operations.commit(self.access()).result.value
 
     def fail(self, log=("the last line",)):
         with self.device() as device:
             trial.fail(device, "a check failed", list(log), final=True)
 
     def rollback(self, version=None, **options):
-        with self.device() as device:
-            return rollback(device, version, **options).result.value
+        return operations.rollback(self.access(), version, **options).result.value
 
     def unstage(self):
-        with self.device() as device:
+        with self.access().changing("test") as device:
             unstage(device, "it was withdrawn")
 
     def factory_reset(self):
-        with self.device() as device:
-            return reset.request(device).result.value
+        return operations.factory_reset(self.access(), lambda: None).result.value
 
     def repair(self, source):
-        with self.device() as device:
-            return repair(device, str(source)).result.value
+        return operations.repair(self.access(), str(source)).result.value
 
     def status(self):
-        with self.device(write=False) as device:
-            return status(device)
+        return operations.status(self.access())
 
     def history(self):
-        with self.device(write=False) as device:
-            return [(item.version, item.event) for item in device.state.history]
+        return [(item["version"], item["event"]) for item in operations.history(self.access())["history"]]
 
     def states(self):
         return {release["version"]: release["state"] for release in self.status()["releases"]}

@@ -4,13 +4,12 @@ Only the choice of the slot is played here, from what the firmware documents. Th
 """
 
 import re
-from unittest import mock
 
 import pytest
 
 from abupdate.boot import variables
-from abupdate.device.lifecycle import health, supervisor
 from abupdate.errors import Code, Error
+from abupdate.service import supervisor
 from cards import Card, Releases, sh
 from trees import noise, put
 
@@ -114,9 +113,8 @@ class PiCard(Card):
         return self.boot() if self.verdict else running
 
     def turn_unhealthy(self, verdict):
-        # No systemd runs here to say that it is not shutting down.
-        with mock.patch.object(health, "interrupted", return_value=False), pytest.raises(Error) as reset:
-            supervisor.conclude(self.this_boot, verdict)
+        with pytest.raises(Error) as reset:
+            supervisor.conclude(self.access("supervisor"), verdict)
         assert reset.value.code is Code.UNHEALTHY
 
     def pair(self):

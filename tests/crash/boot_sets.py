@@ -1,6 +1,6 @@
 """Crash scenarios that change the boot set. PiCard checks at each boot that the set which starts is whole."""
 
-from abupdate.device.lifecycle import supervisor
+from abupdate.service import supervisor
 
 
 def _expect_tried_pair(card, running):
@@ -33,7 +33,7 @@ def stage_without_set(card):
 
 
 def pass_checks(card):
-    supervisor.conclude(card.this_boot, None)
+    supervisor.conclude(card.access("supervisor"), None)
 
 
 def await_move(card):

@@ -4,10 +4,9 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from abupdate.device.lifecycle import supervisor
 from abupdate.device.lifecycle.health import Unhealthy
 from abupdate.disk.initrd import RESET_REQUEST
-from abupdate.fleet import unattended
+from abupdate.service import supervisor
 from cards import sh
 from life.maker import UNHEALTHY
 from pi_cards import PiCard
@@ -79,10 +78,10 @@ class Device(PiCard):
     def decide(self):
         """What the supervisor does once the checks have run, or else the timer. True asks for a reboot."""
         if not self.this_boot.resets_on_failure:
-            return unattended.step(self.this_boot)
+            return self.run_timer()
         if (self.root / UNHEALTHY).exists():
             self.turn_unhealthy(Unhealthy("a check failed", []))
             return True
-        supervisor.conclude(self.this_boot, None)
+        supervisor.conclude(self.access("supervisor"), None)
         assert not self.this_boot.resets_on_failure, "the trial has no end, so the timer never starts"
         return False

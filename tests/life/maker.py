@@ -32,7 +32,12 @@ class Maker:
         return max(self.bundles, default=0)
 
     def _tree(self, number, more):
-        settings = {"Channel": f"{self._site.url}/stable", "DeviceID": "pole-7", **self.settings}
+        settings = {
+            "Channel": f"{self._site.url}/stable",
+            "DeviceID": "pole-7",
+            "RebootWindow": "always",
+            **self.settings,
+        }
         files = {
             **app.DECLARED,
             **{f"{SET}/{name}": content for name, content in set_of(self.boot_set).items()},

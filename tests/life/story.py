@@ -10,10 +10,10 @@ from pathlib import Path
 from unittest import mock
 
 import mischief
-from abupdate.device import checkup
 from abupdate.disk import table
 from abupdate.errors import Error
 from abupdate.net import client
+from abupdate.service import scrub
 from kills import killed_at
 from life.device import FILES, Device
 from life.maker import UNHEALTHY, Maker
@@ -194,7 +194,7 @@ class Life:
                 disk[at] ^= 1
         self.reboot()
         if not self.device.this_boot.resets_on_failure and self.rng.random() < 0.7:
-            checkup.run(self.device.this_boot)
+            scrub.run(self.device.access("timer"))
 
     def set_clock(self):
         self.clock_error = self.rng.choice([-30, -1, 1, 30]) * YEAR

@@ -16,27 +16,13 @@ from abupdate.errors import Code
 CHECKOUT = Path(__file__).parents[2]
 PACKAGE = CHECKOUT / "updater/abupdate"
 # Each may import only those after it.
-LAYERS = [
-    "cli",
-    "vm",
-    "remote",
-    "build",
-    "host",
-    "pi",
-    "api",
-    "fleet",
-    "device",
-    "boot",
-    "disk",
-    "release",
-    "delta",
-    "tree",
-    "signing",
-    "net",
-]
+LAYERS = """
+    cli vm remote publish factory build encode host pi api service sources device boot disk release delta tree
+    signing net
+""".split()  # noqa: SIM905
 MAY_IMPORT = {name: set(LAYERS[at + 1 :]) for at, name in enumerate(LAYERS)}
 
-NOT_SHIPPED = {"build", "host", "pi", "remote", "vm"}
+NOT_SHIPPED = {"build", "encode", "factory", "host", "pi", "publish", "remote", "vm"}
 MODULES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
         path.read_text()
@@ -70,13 +56,48 @@ def test_imports_run_one_way():
         assert used <= MAY_IMPORT.get(own, set()), module
 
 
+def test_imports_run_one_way_between_the_folders_of_a_package():
+    """A module beside the folders counts as one of them."""
+    graph = {}
+    for module in MODULES:
+        package, room = module.split(".")[:2], ".".join(module.split(".")[:3])
+        used = {".".join(name.split(".")[:3]) for name in imports(module) if name.split(".")[:2] == package}
+        graph.setdefault(room, set()).update(used - {room, ".".join(package)})
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(graph)
+
+    rooms = {room.split(".")[2]: used for room, used in graph.items() if room.startswith("abupdate.device.")}
+    rows = [{"install"}, {"lifecycle"}, {"storage", "etc", "userdata", "setup"}, {"record"}]
+    assert set(rooms) == set().union(*rows)
+    for at, row in enumerate(rows):
+        below = {f"abupdate.device.{name}" for lower in rows[at + 1 :] for name in lower}
+        assert [name for name in row if not rooms[name] <= below] == []
+
+
+def test_the_service_is_the_only_way_to_a_device():
+    outside = [module for module in MODULES if package_of(module) in ("cli", "api")]
+    used = {name for module in outside for name in imports(module) if package_of(name) == "device"}
+    assert {name.rpartition(".")[2] for name in used} <= {"outcome", "this_boot", "events", "health"}
+
+
+def test_the_policy_does_no_input_or_output_and_a_source_changes_no_device():
+    def calls(module):
+        nodes = (node.func for node in ast.walk(MODULES[module]) if isinstance(node, ast.Call))
+        return {getattr(node, "attr", None) or getattr(node, "id", None) for node in nodes}
+
+    assert not {"abupdate.process", "abupdate.device.record.device"} & set(imports("abupdate.service.policy"))
+    assert not {"open", "print", "time", "localtime", "monotonic"} & calls("abupdate.service.policy")
+    for module in (module for module in MODULES if package_of(module) == "sources"):
+        assert "save_state" not in calls(module), module
+        assert not [name for name in imports(module) if re.search(r"device\.(?!record)", name)], module
+
+
 def test_no_modules_import_each_other():
     order = graphlib.TopologicalSorter({module: set(imports(module)) for module in MODULES}).static_order()
     assert set(order) == set(MODULES)
 
 
 def test_a_device_knows_its_boot_loader_only_by_the_interface():
-    users = [module for module in MODULES if package_of(module) in ("device", "fleet", "cli")]
+    users = [module for module in MODULES if package_of(module) in ("device", "sources", "service", "cli")]
     used = {name for module in users for name in imports(module) if package_of(name) == "boot"}
     assert used == {f"abupdate.boot.{name}" for name in ("loader", "deployment", "slots", "boot_set")}
 
@@ -93,7 +114,7 @@ def test_only_the_state_machine_changes_a_trial():
     }
     # The second only notes which set belongs to the trial, and the third decodes the file.
     assert writers == {
-        f"abupdate.device.{name}" for name in ("lifecycle.trial", "lifecycle.boot_sets", "state")
+        f"abupdate.device.{name}" for name in ("lifecycle.trial", "lifecycle.boot_sets", "record.state")
     }
 
 

@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from abupdate.boot.boot_set import FOLDER
-from abupdate.device import attach
 from abupdate.host import cache
+from abupdate.service.access import Access
 from abupdate.vm import Board, Boot, prepare_disk
 from cards import sh
 from released import FIRST
@@ -29,7 +29,7 @@ def has_spi(device):
 
 def bring(card, *bundles):
     """A Pi 3 in QEMU has no network."""
-    with attach.disk(card, write=True) as disk:
+    with Access(card).locked("test") as disk:
         for bundle in bundles:
             shutil.copy(bundle, disk.data.mount)
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from abupdate.boot import entries
-from abupdate.device import attach
 from abupdate.disk.fat import Fat
 from abupdate.host import cache
+from abupdate.service.access import Access
 from abupdate.signing import keys
 from abupdate.vm import prepare_disk
 from stories import hat
@@ -46,9 +46,9 @@ def test_a_release_with_the_makers_keys_and_hat(built, build_with, scratch, imag
         component["name"] for component in json.loads((scratch / files["sbom"]).read_text())["components"]
     }
     assert {"abupdate", "systemd", "linux-image-arm64"} <= listed
-    with attach.disk(scratch / files["raw_image"], write=False) as disk:
+    with Access(scratch / files["raw_image"]).reading() as disk:
         assert b"revision" in devicetree_of(disk)
-    with attach.disk(prepare_disk(scratch / files["raw_image"], scratch / "card.img"), write=False) as disk:
+    with Access(prepare_disk(scratch / files["raw_image"], scratch / "card.img")).reading() as disk:
         assert not devicetree_of(disk)
 
 

@@ -4,9 +4,9 @@ import subprocess
 
 import pytest
 
-from abupdate.device import attach
 from abupdate.disk import btrfs
 from abupdate.disk.fat import Fat
+from abupdate.service.access import Access
 from cards import fill
 from stories import (
     BAD_MOUNT,
@@ -102,7 +102,7 @@ def test_a_disk_that_turns_read_only_leads_to_a_reboot_once_it_answers_again(run
 @pytest.mark.full
 @pytest.mark.strategy("snapshot")  # a seed's other partition is emptied for each update
 def test_full_partitions(machines, card, release):
-    with attach.disk(card, write=True) as disk:
+    with Access(card).locked("test") as disk:
         fill(disk.data.mount / "var/filler", spare=2 * MIB)
         with btrfs.writable(system := disk.data.mount.with_name("system")):
             fill(system / "filler", spare=8 * MIB)

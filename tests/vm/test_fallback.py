@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from abupdate.device import attach
+from abupdate.service.access import Access
 from abupdate.vm.machine import SERVER
 from sites import Site
 from stories import BAD_MOUNT, UNITS, check_unit, expect_another_try, expect_kept, expect_rejection, wipe
@@ -193,7 +193,7 @@ def test_a_committed_release_that_is_unhealthy_stays_up_and_can_be_updated(machi
 def test_a_committed_release_in_emergency_mode_gives_way(machines, card_with, release, cli):
     card = card_with(release("2", BAD_MOUNT))
     cli("commit", "--force", "--disk", card)
-    with attach.disk(card, write=True) as disk:  # as after four such boots
+    with Access(card).locked("test") as disk:  # as after four such boots
         put(disk.state_folder, f"unfinished-boots/{disk.default.id}", "2 4 0\n")
     device = machines(card)
     device.power_on()
@@ -216,7 +216,7 @@ def test_the_only_release_takes_an_update_in_emergency_mode(
     files = {"usr/lib/abupdate/abupdate.conf": lambda old: old + settings}
     card = card_with(release("2", files | BAD_MOUNT))
     cli("commit", "--force", "--disk", card)
-    with attach.disk(card, write=True) as disk:
+    with Access(card).locked("test") as disk:
         disk.loader.retain({disk.default.number})
     site = Site(scratch / "site", cli, image_key)
     site.publish(release("3", files))

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from abupdate.device import attach
+from abupdate.service.access import Access
 from abupdate.vm import Board
 from abupdate.vm.storage import CARD_SIZE
 from trees import built_picture, picture
@@ -91,7 +91,7 @@ def test_the_flashed_image_and_the_bundle_hold_the_built_tree(built, image, imag
     assert "discovered bmap file" in copied.stderr
     bundle = built / "appliance_1.abu"
     expected = built_picture(built / "tree")
-    with attach.disk(card, write=False) as device:
+    with Access(card).reading() as device:
         assert picture(device.tree(device.default)) == expected
     assert json.loads(cli("apply", bundle, "--disk", card, "--json").stdout)["result"] == ("nothing-to-do")
     cli("extract", bundle, scratch / "tree", "--trust", image_key.with_suffix(".pub"))

@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from abupdate.device import attach
 from abupdate.encode.writer import write_delta
+from abupdate.service.access import Access
 from abupdate.signing import keys
 from abupdate.vm import Board, Boot
 from stories import BROKEN_SERVICE, NEW_INITRD, copy_of, expect_kept, hat
@@ -41,7 +41,7 @@ def test_a_pi_3_commits_a_release_with_a_hat(machines, new_card, release, cli, s
 @pytest.mark.minutes(7)
 def test_update_and_fallback(machines, new_card, release, board, scratch):
     card = copy_of(new_card, scratch / "card.img")
-    with attach.disk(card, write=True) as disk:
+    with Access(card).locked("test") as disk:
         shutil.copy(release("2", {**NEW_INITRD, **hat(2), **NOTE_THE_HAT}), disk.data.mount)
         shutil.copy(release("3", {**BROKEN_SERVICE, **hat(3), **NOTE_THE_HAT}), disk.data.mount)
     device = machines(card, board)

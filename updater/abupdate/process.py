@@ -1,6 +1,7 @@
 """Running other programs."""
 
 import os
+import signal
 import subprocess
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -72,10 +73,12 @@ def run(
     environment: Mapping[str, str] | None = None,
     timeout: float | None = None,
     secret: bool = False,
+    gently: bool = False,
 ) -> subprocess.CompletedProcess[bytes]:
     """Runs a program in a fixed environment and captures what it prints.
 
-    With `secret`, `--debug` does not show its standard output.
+    With `secret`, `--debug` does not show its standard output. With `gently`, a program that has to be
+    stopped first gets SIGINT.
     """
     log.program(command)
     name = os.fspath(command[0])
@@ -96,6 +99,10 @@ def run(
     except subprocess.TimeoutExpired:
         raise Error(f"{name} did not finish within {timeout:g} s", code=Code.TIMEOUT) from None
     finally:
+        if gently and program.poll() is None:
+            program.send_signal(signal.SIGINT)
+            with suppress(subprocess.TimeoutExpired):
+                program.wait(_GRACE)
         _end(program)
     result = subprocess.CompletedProcess(command, program.returncode, *printed)
     log.program_output(result.returncode, None if secret else result.stdout, result.stderr)

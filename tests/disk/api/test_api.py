@@ -16,8 +16,9 @@ import pytest
 
 from abupdate.api import handler, routes, server, upload
 from abupdate.device.record.this_boot import Condition
-from abupdate.fleet import unattended
 from abupdate.process import BASE_ENVIRONMENT
+from abupdate.service import reboot
+from abupdate.service.access import Access
 from abupdate.signing import keys
 from cards import CHECKOUT, sh
 from trees import bundle_of, put
@@ -229,8 +230,10 @@ def test_a_reader_cannot_act_and_nobody_can_ask_for_more(api, card, site):
 def test_the_timers_update_is_announced_and_can_be_cancelled(api, card, site, releases):
     card.configure(Channel=f"{site.url}/stable", RateLimit="10K")
     site.publish(releases.bundle(3))
-    script = "import sys, pathlib; from abupdate.fleet.unattended import ThisBoot, step; "
-    script += "step(ThisBoot(*map(pathlib.Path, sys.argv[1:])))"
+    script = (
+        "import sys, pathlib; from abupdate.service.access import *; from abupdate.service import timer; "
+    )
+    script += "timer.run(Access(ThisBoot(*map(pathlib.Path, sys.argv[1:])), 'timer'))"
     with site.serve(), api.events() as until, ThreadPoolExecutor() as pool:
         timer = pool.submit(sh, sys.executable, "-c", script, card.run, card.root, check=False)
         assert until("progress")[-1]["phase"] == "downloading"
@@ -284,8 +287,9 @@ def test_a_hold_stops_the_devices_own_reboot_but_not_one_on_request(api, card, t
     reboots = put(tmp_path, "reboots", "")
 
     def timer():
-        with card.device() as device:
-            unattended.reboot(device)
+        with (access := Access(card.this_boot, "timer")).reading() as device:
+            if not reboot.delay(access, device, in_window=True):
+                reboot.now(access)
         return len(reboots.read_text())
 
     card.apply(2)

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from abupdate.device import checkup
 from abupdate.device.install import verify
 from abupdate.device.lifecycle.health import Unhealthy
 from abupdate.disk.fat import Fat
+from abupdate.service import scrub
 from crash.boot_sets import await_move, pass_checks
 from pi_cards import BROKEN, FLASHED, PiCard, PiReleases
 
@@ -152,7 +152,7 @@ def test_verify_finds_damage_and_a_repair_goes_through_the_other_slot(pi):
 @snapshot
 def test_the_scrub_mends_the_boot_set(pi):
     pi.write("slot-a/u-boot.bin", b"rotten")
-    checkup.run(pi.this_boot)
+    scrub.run(pi.access("timer"))
     assert (findings(pi), pi.set_in("config.txt")) == ([], ("b", 1))
 
 

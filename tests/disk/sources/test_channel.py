@@ -11,10 +11,9 @@ import pytest
 from abupdate.device.record.state import Failure
 from abupdate.encode.writer import write_delta
 from abupdate.errors import Error
-from abupdate.fleet.server import Server, trouble
-from abupdate.fleet.step import Request
 from abupdate.release import channel
 from abupdate.release import delta as decoder
+from abupdate.service.server import connection_error
 from abupdate.signing import keys
 from cards import make_tree
 from trees import bundle_of, flip, noise, put
@@ -38,11 +37,11 @@ def take(card, number):
 
 @pytest.mark.strategy("snapshot", "seed")
 def test_check_says_what_apply_then_fetches(card, site, publish):
-    assert card.follow(look=True).result.value == "nothing-to-do"
+    assert card.follow(dry_run=True).result.value == "nothing-to-do"
     publish(2)
     delta, _ = publish(3)["releases"][-1]["deltas"]
     site.hits()
-    offer = card.follow(look=True)
+    offer = card.follow(dry_run=True)
     assert (offer.result.value, offer.version) == ("update-available", "3")
     assert offer.figures["bytes_to_fetch"] == delta["size"]
     assert ([hit.name for hit in site.hits()], card.states()) == (["stable.index"], {"1": "committed"})
@@ -61,7 +60,7 @@ def test_check_says_what_apply_then_fetches(card, site, publish):
 
 def test_without_a_delta_only_the_lacking_blocks_are_fetched(card, site, publish, releases):
     publish(2, "--deltas", 0)
-    cost = card.follow(look=True).figures["bytes_to_fetch"]
+    cost = card.follow(dry_run=True).figures["bytes_to_fetch"]
     site.hits()
     take(card, 2)
     assert (
@@ -75,7 +74,7 @@ def test_a_rejected_release_is_skipped_and_the_next_is_taken(card, publish):
     card.fail()
     assert card.boot() == 1
     assert "Release 2 was rejected" in card.follow().message
-    assert card.follow(look=True, retry=True).version == "2"
+    assert card.follow(dry_run=True, retry=True).version == "2"
     publish(3)
     take(card, 3)
 
@@ -132,7 +131,7 @@ def test_an_old_index_or_another_s_is_refused(card, site, publish, releases, tmp
     publish(2)
     old = index.read_bytes()
     site.publish("2", "--withdraw")
-    card.follow(look=True)
+    card.follow(dry_run=True)
     card.boot()
     site.publish(releases.bundle(3), channel="beta")
     stranger = keys.generate(tmp_path / "stranger.key")
@@ -162,8 +161,8 @@ def test_a_server_that_reuses_an_etag_holds_a_device_back_for_a_week_at_most(car
     site.hits()
     card.follow()
     os.utime(card.run / "data/channel.json", (time.time() - 7 * 86400,) * 2)
-    card.follow(look=True)
-    card.follow(look=True)
+    card.follow(dry_run=True)
+    card.follow(dry_run=True)
     assert [hit.status for hit in site.hits()] == [304, 200, 304]
 
 
@@ -215,9 +214,9 @@ def test_a_trial_needs_the_channel_that_it_came_from(card, site, publish):
     publish(2)
     take(card, 2)
     with card.device() as device:
-        assert (device.state.trial.needs_server, trouble(device)) == (True, None)
+        assert (device.state.trial.needs_server, connection_error(device)) == (True, None)
         put(site.folder, "stable.index", "<html>Please log in")
-        assert "not a channel's index" in trouble(device)
+        assert "not a channel's index" in connection_error(device)
 
 
 def test_a_card_at_a_workstation_follows_its_own_channel(card, publish, cli):
@@ -271,7 +270,7 @@ def test_the_network_check_asks_what_the_next_update_would(
 ):
     def complaint():
         with card.device(write=False) as device:
-            return trouble(device)
+            return connection_error(device)
 
     index, new = site.folder / "stable.index", keys.generate(tmp_path / "new.key")
     stale = index.read_bytes()
@@ -296,7 +295,7 @@ def test_the_network_check_asks_what_the_next_update_would(
 
 
 @pytest.mark.parametrize("what", ["repair", "downgrade", "skip"])
-def test_what_is_staged_by_hand_stays_though_the_channel_lists_it(card, publish, releases, what):
+def test_what_is_staged_by_hand_stays_though_the_channel_lists_it(card, site, publish, releases, what):
     if what == "repair":
         card.rot((card.root / "usr/share/1/moved").read_bytes())
         card.boot()
@@ -310,22 +309,22 @@ def test_what_is_staged_by_hand_stays_though_the_channel_lists_it(card, publish,
         publish(3)
         card.apply(3)
     staged = card.one_shot()
-    with card.device() as device:
-        step = Server(device).follow(Request())
+    put(card.root, "etc/abupdate/abupdate.conf", f"Channel={site.url}/stable\nRebootWindow=always")
+    assert card.follow().result.value == "reboot-needed"
     # It takes the reboot that the channel's own release would have had, or it would stand in that one's way.
-    assert (step.outcome.result.value, step.ready) == ("reboot-needed", what == "skip")
+    assert card.run_timer() == (what == "skip")
     assert card.one_shot() == staged is not None
 
 
-def test_a_downgrade_gives_way_to_a_new_release_and_says_so(card, publish, capsys):
+def test_a_downgrade_is_replaced_by_a_new_release_and_says_so(card, publish, capsys):
     card.update(2)
     card.apply(1, allow_downgrade=True)
     publish(3)
     take(card, 3)
-    assert "release 1 gives way: the channel offers release 3" in capsys.readouterr().err
+    assert "release 1 is replaced by 3" in capsys.readouterr().err
 
 
-def test_a_staged_release_gives_way_to_one_that_has_become_required(card, site, publish):
+def test_a_staged_release_is_called_off_for_one_that_has_become_required(card, site, publish):
     publish(2)
     publish(3)
     assert card.follow().version == "3"

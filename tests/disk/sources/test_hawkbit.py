@@ -7,12 +7,11 @@ import shutil
 import pytest
 
 import services
-from abupdate.device.lifecycle import supervisor
 from abupdate.errors import Error
-from abupdate.fleet import offers, unattended
-from abupdate.fleet.server import Server, trouble
-from abupdate.fleet.step import Request
+from abupdate.service import supervisor
+from abupdate.service.server import connection_error
 from abupdate.signing import keys
+from abupdate.sources import files
 from trees import bundle_of, flip, put
 
 pytestmark = [pytest.mark.strategy("snapshot"), pytest.mark.xdist_group("hawkbit")]
@@ -48,16 +47,16 @@ def test_a_target_token_attributes_and_the_interval(card, hawkbit):
     with pytest.raises(Error, match="HTTP 401"):
         card.follow()
     put(card.root, "etc/token", made["securityToken"])
+    card.run_timer()
     with card.device() as device:
-        (server := Server(device)).follow(Request())
-        assert (server.interval, trouble(device)) == (3723, None)
+        assert (0.8 <= card.systemd.next_run / 3723 <= 1.2, connection_error(device)) == (True, None)
     attributes = hawkbit.get(f"targets/{name}/attributes")
     assert (attributes["compatible"], attributes["version"]) == ("box", "1")
 
 
 def test_success_is_reported_only_after_the_commit(card, hawkbit, target, releases):
     action = hawkbit.assign(target, releases.bundle(2), releases.delta(1, 2), releases.delta(3, 4))
-    offer = card.follow(look=True)
+    offer = card.follow(dry_run=True)
     assert (offer.version, offer.figures["bytes_to_fetch"]) == ("2", releases.delta(1, 2).stat().st_size)
     assert card.follow().result.value == "reboot-needed"
     assert card.boot() == 2
@@ -92,12 +91,12 @@ def test_a_timer_that_only_checks_still_answers_and_reports(card, hawkbit, targe
     settings = card.root / "etc/abupdate/abupdate.conf"
     settings.write_text(f"{settings.read_text()}Automatic=check\n")
     replaced, action = (hawkbit.assign(target, releases.bundle(number)) for number in (3, 2))
-    assert not unattended.step(card.this_boot)
+    assert not card.run_timer()
     assert (card.status()["last_check"]["version"], card.states()) == ("2", {"1": "committed"})
     assert state_of(hawkbit, replaced) == ("canceled", False)
     card.follow()
     assert (card.boot(), card.commit()) == (2, "done")
-    unattended.step(card.this_boot)
+    card.run_timer()
     assert state_of(hawkbit, action) == ("finished", False)
 
 
@@ -124,9 +123,7 @@ def test_the_maintenance_window(card, hawkbit, target, releases):
     assert card.boot() == 1
 
     hawkbit.assign(target, releases.bundle(2), maintenanceWindow=window(0))
-    with card.device() as device:
-        step = Server(device).follow(Request())
-    assert (step.ready, step.window_open, card.boot()) == (True, True, 2)
+    assert (card.run_timer(), card.boot()) == (True, 2)
 
 
 def test_cancellation(card, hawkbit, target, releases):
@@ -177,7 +174,7 @@ def test_a_pre_release_reports_its_attributes_and_goes_on(card, hawkbit, target,
     action = hawkbit.assign(target, candidate)
     card.follow()
     card.start()
-    supervisor.start(card.this_boot)
+    supervisor.start(card.access("supervisor"))
     card.commit()
     assert card.follow().result.value == "done"
     assert state_of(hawkbit, action) == ("finished", False)
@@ -218,8 +215,8 @@ def test_a_cancellation_during_the_download(card, hawkbit, target, releases, mon
         hawkbit.call("DELETE", action)
         return fitting(*arguments)
 
-    action, fitting = hawkbit.assign(target, releases.bundle(2)), offers.fitting
-    monkeypatch.setattr(offers, "fitting", cancel_first)
+    action, fitting = hawkbit.assign(target, releases.bundle(2)), files.offers
+    monkeypatch.setattr(files, "offers", cancel_first)
     assert card.follow().result.value == "nothing-to-do"
     assert (state_of(hawkbit, action), card.states()) == (("canceled", False), {"1": "committed"})
 
@@ -238,6 +235,5 @@ def test_the_bundle_serves_if_the_delta_is_damaged(card, hawkbit, target, releas
 
 def test_an_interval_of_a_day(card, hawkbit, target):
     hawkbit.configure("pollingTime", "PT24H")
-    with card.device() as device:
-        (server := Server(device)).follow(Request())
-    assert server.interval == 86400
+    card.run_timer()
+    assert 0.8 <= card.systemd.next_run / 86400 <= 1.2

@@ -4,9 +4,10 @@ import shutil
 
 import pytest
 
+from abupdate.service.update import update
 from abupdate.signing import keys
 from abupdate.sources import usb
-from cards import sh
+from cards import request, sh
 from trees import bundle_of, flip, put
 
 pytestmark = pytest.mark.strategy("snapshot")
@@ -19,8 +20,8 @@ def stick(tmp_path):
 
 
 def insert(card, stick):
-    with card.device() as device:
-        outcome = usb.update_from(device, stick)
+    with card.access("usb").updating("install") as device:
+        outcome = update(device, usb.Stick(device, stick), request(), manual=True).outcome
     return outcome.result.value, outcome.version
 
 

@@ -4,8 +4,8 @@ import time
 
 import pytest
 
-from abupdate.fleet import window
 from abupdate.parsing import weekly_times
+from abupdate.service import policy
 
 HOUR = 3600
 
@@ -28,12 +28,12 @@ def at(text):
     ],
 )
 def test_when_it_opens(text, now, hours_until, hours_open):
-    assert window.opens(weekly_times(text), at(now)) == (hours_until * HOUR, hours_open * HOUR)
+    assert policy.opens(weekly_times(text), at(now)) == (hours_until * HOUR, hours_open * HOUR)
 
 
 def test_always_and_never():
-    assert window.opens(weekly_times("Always"), at("Su 23:59"))[0] == 0
-    assert window.opens(weekly_times("never"), at("Su 23:59")) is None
+    assert policy.opens(weekly_times("Always"), at("Su 23:59"))[0] == 0
+    assert policy.opens(weekly_times("never"), at("Su 23:59")) is None
 
 
 @pytest.mark.parametrize(

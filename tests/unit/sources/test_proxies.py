@@ -2,7 +2,7 @@
 
 import os
 
-from abupdate.fleet import proxies
+from abupdate.sources import network
 from trees import put
 
 
@@ -16,6 +16,6 @@ def test_exported_proxies_count_too(tmp_path, monkeypatch):
         "export PATH=/opt",
     ]
     put(tmp_path, "etc/environment", "\r\n".join(lines))
-    proxies.adopt_exported(tmp_path)
+    network.adopt_proxies(tmp_path)
     proxy = "http://me:pa$s@127.0.0.1:3128"
     assert dict(os.environ) == {"http_proxy": proxy, "HTTPS_PROXY": proxy, "no_proxy": "set by systemd"}

@@ -16,8 +16,8 @@ from abupdate import JSON_FORMAT, log
 from abupdate.api import routes
 from abupdate.api.upload import Upload
 from abupdate.device.record import events
-from abupdate.device.record.this_boot import ThisBoot
 from abupdate.errors import Code, Error, explain, interrupted
+from abupdate.service.access import Access
 
 PATIENCE = 20  # seconds for a request to arrive, and for a client to take each part of the answer
 _MOST_JSON = 4096
@@ -92,8 +92,8 @@ class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     timeout = PATIENCE
 
-    def __init__(self, connection: socket.socket, boot: ThisBoot, *, may_act: bool) -> None:
-        self._boot, self._may_act = boot, may_act
+    def __init__(self, connection: socket.socket, access: Access, *, may_act: bool) -> None:
+        self._access, self._may_act = access, may_act
         for number in (signal.SIGALRM, signal.SIGTERM):
             signal.signal(number, _stop)
         super().__init__(connection, "", None)  # type: ignore[arg-type]
@@ -159,7 +159,7 @@ class Handler(BaseHTTPRequestHandler):
                 return
             if route.takes_bundle:
                 options = {"upload": Upload(self.connection, self.rfile, self._length())}
-            answer, then = route.run(self._boot, **options), route.then
+            answer, then = route.run(self._access, **options), route.then
         except (Error, OSError, Stopped) as failure:
             log.causes(failure)
             answer = (error := _explain(failure)).as_json()
@@ -169,7 +169,7 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(_response(status, answer if isinstance(answer, bytes) else _encode(answer)))
             self.connection.shutdown(socket.SHUT_WR)
         if then:
-            then()
+            then(self._access)
         self._drain()
 
     do_GET = do_POST = do_PUT = do_DELETE = _answer
@@ -180,9 +180,9 @@ class Handler(BaseHTTPRequestHandler):
             while self.connection.recv(1 << 16):
                 pass
 
-    def _stream(self, status: Callable[[ThisBoot], Any]) -> None:
-        with events.subscription(self._boot) as receiver:
-            first = _encode({"event": "status", **status(self._boot)})
+    def _stream(self, status: Callable[[Access], Any]) -> None:
+        with events.subscription(self._access.boot) as receiver:
+            first = _encode({"event": "status", **status(self._access)})
             head = b"HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Type: application/x-ndjson\r\n\r\n"
             # A hang-up, and not the end of its input, since a client may close its own half early.
             poll = select.poll()

@@ -12,6 +12,7 @@ from contextlib import suppress
 from abupdate.api import handler
 from abupdate.device.record.this_boot import ThisBoot
 from abupdate.errors import Code, Error
+from abupdate.service.access import Access
 
 IDLE = 20  # seconds
 # For each user on each socket, so that a client that hangs takes nobody else's place; and for each socket.
@@ -33,6 +34,10 @@ def from_systemd() -> dict[socket.socket, bool]:
     return sockets
 
 
+def run(access: Access) -> None:
+    serve(access.boot, from_systemd())
+
+
 def serve(boot: ThisBoot, sockets: dict[socket.socket, bool]) -> None:
     clients: dict[int, tuple[socket.socket, int]] = {}  # by process: its socket and its user
     busy = time.monotonic()
@@ -49,21 +54,23 @@ def serve(boot: ThisBoot, sockets: dict[socket.socket, bool]) -> None:
                 users = [other for used, other in clients.values() if used is listener]
                 if users.count(user) >= _EACH or len(users) >= _ALL:
                     handler.turn_away(connection)
-                elif process := os.fork():
+                    continue
+                access = Access(boot, "api")  # in the order in which the clients came
+                if process := os.fork():
                     clients[process] = listener, user
                 else:
-                    _attend(boot, connection, sockets, may_act=sockets[listener])
+                    _attend(access, connection, sockets, may_act=sockets[listener])
 
 
 def _attend(
-    boot: ThisBoot, connection: socket.socket, sockets: dict[socket.socket, bool], *, may_act: bool
+    access: Access, connection: socket.socket, sockets: dict[socket.socket, bool], *, may_act: bool
 ) -> None:
     """In the new process, which it ends."""
     try:
         for listener in sockets:
             listener.close()
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
-        handler.Handler(connection, boot, may_act=may_act)
+        handler.Handler(connection, access, may_act=may_act)
     except (OSError, handler.Stopped):
         pass  # the client has gone, or was too slow
     except BaseException:

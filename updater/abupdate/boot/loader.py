@@ -48,6 +48,9 @@ class BootLoader:
         self._cache, self._repaired = None, True
         return damaged
 
+    def forget(self) -> None:
+        self._cache = None
+
     def deployments(self) -> list[Deployment]:
         """The default first, and the others in the order in which they would follow it."""
         return [entry.deployment for entry in self._entries()]

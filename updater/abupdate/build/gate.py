@@ -7,7 +7,7 @@ from typing import NamedTuple
 from abupdate.boot import boot_set, entries
 from abupdate.boot.deployment import Deployment
 from abupdate.build.traits import Opened, Traits, in_bundle
-from abupdate.device.lifecycle import startup
+from abupdate.device.lifecycle import rehearsal
 from abupdate.device.userdata import declared
 from abupdate.errors import Code, Error
 from abupdate.release.bundle import open_bundle
@@ -38,7 +38,8 @@ def check_release(release: Opened) -> Traits:
         entries.make(Deployment.of(manifest, "", number=1, partition="system"), manifest, release.start_of)
         if own := boot_set.BootSet.of(release.tree):
             own.config(boot_set.SLOTS[0])
-        startup.check_updatable(release.tree)
+        for _, fault in rehearsal.key_faults(release.tree):
+            raise fault
         declared.read(release.tree)
         release.settings(None)
     return traits

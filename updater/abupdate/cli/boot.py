@@ -1,107 +1,60 @@
-"""The steps that a device's initrd and systemd units run."""
+"""The hidden verb, whose steps a device's initrd and its systemd units run."""
 
+import os
 import sys
 from argparse import Namespace
+from importlib import import_module
 
 from abupdate import progress
 from abupdate.device.record.this_boot import ThisBoot
+from abupdate.errors import Code, Error
+
+# In the initrd nothing else runs yet, and the device is not whole.
+_IN_INITRD = {
+    "settle-data": "device.userdata.restore:restore_and_save",
+    "settle-etc": "device.etc.changes:follow_release",
+    "populate": "device.userdata.populate:populate",
+}
+# Each with who is said to have started it.
+_IN_UNITS = {
+    "supervise": ("service.supervisor:run", "supervisor"),
+    "run-checks": ("service.supervisor:run_checks", "supervisor"),
+    "explain-reset": ("service.supervisor:explain_reset", "supervisor"),
+    "run-hooks": ("service.supervisor:tell_hooks", "supervisor"),
+    "set-up": ("service.operations:set_up", "system"),
+    "scrub": ("service.scrub:run", "timer"),
+    "timer": ("service.timer:run", "timer"),
+    "usb": ("service.timer:take_stick", "usb"),
+    "api": ("api.server:run", "api"),
+}
+_ON_THE_NETWORK = ("run-checks", "run-hooks", "timer", "usb", "api")
+
+
+def _call(name: str, *arguments: object) -> None:
+    module, _, function = name.partition(":")
+    getattr(import_module(f"abupdate.{module}"), function)(*arguments)
 
 
 def boot(args: Namespace) -> None:
-    _STEPS[args.step](ThisBoot(args.runtime))
+    this_boot, step = ThisBoot(args.runtime), args.step
+    if step in _IN_INITRD:
+        return _call(_IN_INITRD[step], this_boot)
+    if step == "check-release":
+        return _call("service.supervisor:check_built_tree")
 
+    from abupdate.device.lifecycle.health import TryAgain
+    from abupdate.service.access import Access
 
-def _supervise(boot: ThisBoot) -> None:
-    from abupdate.device.lifecycle import supervisor
-    from abupdate.fleet import unattended
-
+    if step == "receive-push":
+        with Access(this_boot).reading() as device:
+            return _call("service.push:receive", device, sys.stdin, sys.stdout)
+    if step in _ON_THE_NETWORK:
+        _call("sources.network:adopt_proxies", this_boot.root)
+    name, caller = _IN_UNITS[step]
     try:
-        supervisor.supervise(boot)
-    finally:
-        if not boot.resets_on_failure:
-            unattended.after_verdict(boot)
-
-
-def _run_checks(boot: ThisBoot) -> None:
-    from abupdate.device.lifecycle import health
-    from abupdate.fleet import checks, proxies
-
-    proxies.adopt_exported(boot.root)
-    try:
-        checks.run(boot)
-    except health.TryAgain as unsure:
-        progress.say(str(unsure))
-        raise SystemExit(health.TRY_AGAIN) from None
-
-
-def _explain_reset(boot: ThisBoot) -> None:
-    from abupdate.device.lifecycle import supervisor
-
-    supervisor.explain_reset(boot)
-
-
-def _check_release(_: ThisBoot) -> None:
-    from abupdate.fleet import selfcheck
-
-    selfcheck.check_built_tree()
-
-
-def _set_up(boot: ThisBoot) -> None:
-    from abupdate.device.setup.apply import set_up_if_allowed
-
-    set_up_if_allowed(boot)
-
-
-def _settle_data(boot: ThisBoot) -> None:
-    from abupdate.device.userdata import restore
-
-    restore.restore_and_save(boot)
-
-
-def _settle_etc(boot: ThisBoot) -> None:
-    from abupdate.device.etc import changes
-
-    changes.follow_release(boot)
-
-
-def _populate(boot: ThisBoot) -> None:
-    from abupdate.device.userdata.populate import populate
-
-    populate(boot)
-
-
-def _scrub(boot: ThisBoot) -> None:
-    from abupdate.device import checkup
-    from abupdate.service import metrics
-
-    checkup.run(boot)
-    metrics.renew(boot)
-
-
-def _api(boot: ThisBoot) -> None:
-    from abupdate.api import server
-    from abupdate.fleet import proxies
-
-    proxies.adopt_exported(boot.root)
-    server.serve(boot, server.from_systemd())
-
-
-def _receive_push(boot: ThisBoot) -> None:
-    from abupdate.fleet import push
-
-    push.receive(boot, sys.stdin, sys.stdout)
-
-
-_STEPS = {
-    "api": _api,
-    "receive-push": _receive_push,
-    "supervise": _supervise,
-    "run-checks": _run_checks,
-    "explain-reset": _explain_reset,
-    "check-release": _check_release,
-    "set-up": _set_up,
-    "settle-data": _settle_data,
-    "settle-etc": _settle_etc,
-    "populate": _populate,
-    "scrub": _scrub,
-}
+        return _call(name, Access(this_boot, caller), *filter(None, [args.partition]))
+    except Error as error:
+        if not isinstance(error, TryAgain) and (step, error.code) != ("scrub", Code.BUSY):
+            raise
+        progress.say(str(error))
+        raise SystemExit(os.EX_TEMPFAIL) from None

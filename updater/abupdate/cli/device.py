@@ -5,86 +5,97 @@ import sys
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from typing import Any
 
-from abupdate import process
 from abupdate.cli import report
-from abupdate.device.record.device import Device
 from abupdate.device.record.outcome import Outcome, Result
 from abupdate.device.record.this_boot import ThisBoot
 from abupdate.errors import Code, Error
-from abupdate.fleet import verbs
-from abupdate.fleet.step import Request
+from abupdate.progress import format_size
+from abupdate.service import operations
+from abupdate.service.access import Access
 
 
-def _target(args: Namespace) -> verbs.Target:
-    return args.disk or ThisBoot()
-
-
-def attached(args: Namespace, *, write: bool) -> AbstractContextManager[Device]:
-    return verbs.attached(_target(args), write=write)
+def access(args: Namespace) -> Access:
+    return Access(getattr(args, "disk", None) or ThisBoot())
 
 
 def finish(args: Namespace, outcome: Outcome) -> None:
     report.result(outcome.as_json(), [outcome.message], as_json=args.json)
     wanted = getattr(args, "reboot", False) and not getattr(args, "dry_run", False)
     if wanted and outcome.result is Result.REBOOT_NEEDED:
-        process.run("systemctl", "reboot")
+        operations.reboot(access(args))
 
 
 def apply(args: Namespace) -> None:
-    if args.source is None:
-        if args.allow_downgrade:
-            raise Error(
-                "a channel never leads to an older release",
-                hint="Name the bundle as SOURCE.",
-                code=Code.INVALID_ARGUMENT,
-            )
-        finish(args, verbs.follow(_target(args), Request(args.dry_run, args.retry, args.download_only)))
-        return
-    options = {name: getattr(args, name) for name in ("retry", "allow_downgrade", "dry_run", "download_only")}
-    finish(args, verbs.apply(_target(args), args.source, **options))
+    asker = access(args)
+
+    from abupdate.service.policy import Request
+    from abupdate.sources.source import Goal
+
+    goal = Goal.CHECK if args.dry_run else Goal.DOWNLOAD if args.download_only else Goal.INSTALL
+    request = Request(goal, args.retry, args.allow_downgrade)
+    if args.source is not None:
+        finish(args, operations.apply(asker, args.source, request))
+    elif args.allow_downgrade:
+        hint = "Name the bundle as SOURCE."
+        raise Error("a channel never leads to an older release", hint=hint, code=Code.INVALID_ARGUMENT)
+    else:
+        finish(args, operations.follow(asker, request))
 
 
 def check(args: Namespace) -> None:
-    finish(args, verbs.follow(_target(args), Request(look=True)))
+    from abupdate.service.policy import Request
+    from abupdate.sources.source import Goal
+
+    finish(args, operations.follow(access(args), Request(Goal.CHECK)))
+
+
+def cancel(args: Namespace) -> None:
+    finish(args, operations.cancel(access(args)))
+
+
+def hold(args: Namespace) -> None:
+    finish(args, operations.hold(access(args), args.time))
 
 
 def commit(args: Namespace) -> None:
-    finish(args, verbs.commit(_target(args), force=args.force))
+    finish(args, operations.commit(access(args), force=args.force))
+
+
+def reject(args: Namespace) -> None:
+    finish(args, operations.reject(access(args)))
 
 
 def rollback(args: Namespace) -> None:
-    finish(args, verbs.rollback(_target(args), args.version, with_data=args.with_data))
+    finish(args, operations.rollback(access(args), args.version, with_data=args.with_data))
 
 
 def run(args: Namespace) -> None:
     from abupdate.disk import mounts
-    from abupdate.fleet.by_hand import run_command
 
-    with attached(args, write=True) as device:
-        if device.boot:
-            mounts.make_private()  # so that the copy is unmounted however this process ends
-        outcome = run_command(device, args.command, stdout=sys.stderr.fileno() if args.json else None)
-    finish(args, outcome)
+    if not args.disk and access(args).boot:
+        mounts.make_private()  # so that the copy is unmounted however this process ends
+    finish(
+        args, operations.run(access(args), args.command, stdout=sys.stderr.fileno() if args.json else None)
+    )
 
 
-def _read(args: Namespace, verb: Callable[[verbs.Target], dict[str, Any]]) -> dict[str, Any]:
+def _read(args: Namespace, operation: Callable[[Access], dict[str, Any]]) -> dict[str, Any]:
     if os.geteuid() and not args.disk and ThisBoot().folder.is_dir():
         from abupdate.api import client
 
-        return client.get(f"/{verb.__name__}")
-    return verb(_target(args))
+        return client.get(f"/{operation.__name__}")
+    return operation(access(args))
 
 
 def status(args: Namespace) -> None:
-    data = _read(args, verbs.status)
+    data = _read(args, operations.status)
     report.result(data, report.table(_status_rows(data)), as_json=args.json)
 
 
 def history(args: Namespace) -> None:
-    data = _read(args, verbs.history)
+    data = _read(args, operations.history)
     lines = [
         f"{t['time']}  {t['version']:12} {t['event']:11} {t['reason'] or ''}".rstrip()
         for t in data["history"]
@@ -138,6 +149,14 @@ def _status_rows(data: dict[str, Any]) -> Iterator[tuple[str, object]]:
             "Last check",
             f"{time.strftime('%Y-%m-%d %H:%M', time.localtime(last['time']))}: {last['message']}",
         )
+    if doing := data["operation"]:
+        share = (
+            f", {doing['done'] * 100 // doing['total']}% of {format_size(doing['total'])}"
+            if doing["total"]
+            else ""
+        )
+        yield "Under way", f"{doing['name']}, started by {doing['started_by']}: {doing['phase']}{share}"
+    yield "Waiting", None if last and data["waiting"] == last["message"] else data["waiting"]
     yield "Reboots", f"are held back for {data['reboot_hold']} s" if data["reboot_hold"] else None
     if pushed := data["pushed"]:
         yield "Pushed", f"{report.some(pushed)}, until the next boot"

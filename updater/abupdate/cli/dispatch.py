@@ -69,13 +69,14 @@ def _check_output(output: streams.Output) -> None:
 
 
 def dispatch(argv: Sequence[str] | None) -> int:
-    output, as_json = streams.guard(), False
+    output, as_json, is_unit = streams.guard(), False, False
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's threads would only cost time and memory
     try:
         try:
             _on_signals(_stop)
             args = make_parser().parse_args(argv)
             log.debugging, as_json = args.debug, getattr(args, "json", False)
+            is_unit = args.verb == "boot"
             report.as_lines = getattr(args, "json_lines", False)
             with progress.heard_by(report.event) if report.as_lines else nullcontext():
                 _run_verb(args)
@@ -92,7 +93,8 @@ def dispatch(argv: Sequence[str] | None) -> int:
     except _Stopped as stopped:
         _on_signals(signal.SIG_DFL)
         log.causes(stopped)
-        report.failure(interrupted(), as_json=as_json)
+        if not is_unit:  # a shutdown or `cancel` has stopped that, and it starts again by itself
+            report.failure(interrupted(), as_json=as_json)
         signal.raise_signal(stopped.args[0])
     gc.freeze()  # spares the search for cycles at exit
     return 0

@@ -45,6 +45,13 @@ def _secret(text: str) -> tuple[str, Path]:
     return place, Path(file)
 
 
+def _duration(text: str) -> int:
+    try:
+        return parsing.seconds(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"it must be {error}") from None
+
+
 def _serial(text: str) -> int:
     if not (text.isascii() and text.isdecimal()):
         raise argparse.ArgumentTypeError("it must be a whole number")
@@ -110,6 +117,13 @@ def make_parser() -> argparse.ArgumentParser:
 
     sub = device_verb("commit", "accept the release that is on trial")
     sub.add_argument("--force", action="store_true", help="even if it has not passed its health checks")
+
+    device_verb("cancel", "stop the update that is under way, and drop a staged release")
+    device_verb("reject", "reject the release that is staged or on trial", reboot=True)
+
+    sub = verb("device", "hold", "keep the device from rebooting by itself for a while")
+    how_long = "such as 90s or 2h, at most a day; 0 ends the hold; default: %(default)s"
+    sub.add_argument("time", metavar="TIME", type=_duration, nargs="?", default="1h", help=how_long)
 
     sub = device_verb(
         "rollback", "reject a staged or trial release, or go back from a committed one", reboot=True
@@ -356,12 +370,8 @@ def make_parser() -> argparse.ArgumentParser:
     sub = verbs.add_parser("boot")
     sub.set_defaults(handler="boot:boot")
     steps = "supervise run-checks explain-reset set-up check-release settle-data settle-etc populate scrub"
-    sub.add_argument("step", choices=[*steps.split(), "api", "receive-push"])
+    sub.add_argument("step", choices=[*steps.split(), "timer", "usb", "run-hooks", "api", "receive-push"])
     sub.add_argument("--json", action="store_true")
+    sub.add_argument("--partition", type=Path)
     sub.add_argument("runtime", type=Path, nargs="?", default=Path(initrd.RUNTIME))
-    steps_of_fleet = verbs.add_parser("fleet").add_subparsers(required=True)
-    for name in ("auto", "run-hooks", "from-usb"):
-        sub = steps_of_fleet.add_parser(name)
-        sub.set_defaults(handler=f"fleet:{name.replace('-', '_')}")
-    sub.add_argument("partition", type=Path)
     return parser

@@ -66,11 +66,11 @@ def _delete_subvolumes(folder: Path) -> None:
 
 
 def scrub(mount: Path, *, repair: bool = False) -> subprocess.CompletedProcess[bytes]:
-    """Reads every block, at idle priority."""
+    """Reads every block, at idle priority. Only SIGINT has btrfs stop the kernel's scrub as it ends."""
     # btrfs would leave a status file in /var/lib for each filesystem that it has ever scrubbed.
     script = 'mount -t tmpfs tmpfs /var/lib && exec btrfs scrub start -B -R -c 3 "$@"'
     options = [] if repair else ["-r"]
-    return run("unshare", "--mount", "sh", "-c", script, "sh", *options, mount, check=False)
+    return run("unshare", "--mount", "sh", "-c", script, "sh", *options, mount, check=False, gently=True)
 
 
 def has_unreclaimed(mount: Path) -> bool:

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from abupdate import parsing
-from abupdate.device import attach
 from abupdate.device.setup import form as forms
 from abupdate.errors import Code, Error
 from abupdate.factory import sheet as sheets
 from abupdate.factory.card import Card
 from abupdate.factory.ledger import Ledger, ledger_of
 from abupdate.factory.order import Order, Secret, check_distinct
+from abupdate.service.access import Access
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,7 +109,7 @@ def provision(request: Request) -> dict[str, str]:
     """Returns the record for the maker's books. It holds no secret."""
     _check(request)
     offered = orders(request)
-    with attach.disk(request.disk, write=True) as device:
+    with Access(request.disk).locked("provision") as device:
         card = Card(device)
         if request.sheet:
             with ledger_of(request.sheet) as ledger:

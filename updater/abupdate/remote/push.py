@@ -16,7 +16,7 @@ from abupdate.build.steps import private_keys
 from abupdate.errors import Code, Error, printable
 from abupdate.progress import format_size
 from abupdate.remote.ssh import Ssh
-from abupdate.service.pushed import UNPUSHABLE
+from abupdate.service.push import UNPUSHABLE
 
 _MOST = 32 * 1024**2  # it all lies in the device's memory
 # Only the build, or a boot, acts on these.

@@ -4,10 +4,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from abupdate import log, progress
-from abupdate.device import attach
+from abupdate import progress
 from abupdate.device.record.device import Device
-from abupdate.device.record.this_boot import ThisBoot
 from abupdate.errors import Error, explain
 from abupdate.service.status import status
 
@@ -76,8 +74,3 @@ def write(device: Device) -> None:
         draft.rename(path)
     except (Error, OSError) as error:
         progress.warn(f"the metrics are not written: {explain(error)}")
-
-
-def renew(boot: ThisBoot) -> None:
-    with log.ignoring("renewing the metrics"), attach.running(boot, write=False) as device:
-        write(device)

@@ -11,7 +11,7 @@ from abupdate.device.record.state import Failure
 from abupdate.device.storage import scrub
 from abupdate.device.userdata import saved
 from abupdate.release import record
-from abupdate.service import pushed
+from abupdate.service import locks, push
 
 
 def _state_of(device: Device, deployment: Deployment) -> str:
@@ -99,7 +99,9 @@ def status(device: Device) -> dict[str, Any]:
         "scrub": scrub.last(device),
         "disk_errors": scrub.counters(device),
         "last_check": device.boot and device.boot.last_check,
+        "operation": device.boot and locks.operation(device.boot),
+        "waiting": device.boot and device.boot.waiting,
         "reboot_hold": device.boot.reboot_hold if device.boot else 0,
-        "pushed": pushed.paths(device.boot) if device.boot else [],
+        "pushed": push.paths(device.boot) if device.boot else [],
         "warnings": [*(device.boot.warnings().values() if device.boot else ()), *device.ignored_settings],
     }

@@ -1,4 +1,4 @@
-"""Carrying out what a hawkBit server asks. Each poll takes the open action as far as it can go."""
+"""A hawkBit server: it assigns one release in an action, and hears of each step until that is closed."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -6,25 +6,24 @@ from functools import partial
 from typing import Any
 
 from abupdate import __version__, log, progress
-from abupdate.device.install import apply
-from abupdate.device.lifecycle import hooks, rollback, trial
-from abupdate.device.lifecycle.change import recover
 from abupdate.device.record.device import Device
 from abupdate.device.record.outcome import Outcome, Result
-from abupdate.device.record.state import Action
-from abupdate.errors import Code, Error, explain, printable
-from abupdate.fleet import offers, routes
-from abupdate.fleet.step import Request, Step, server_answered
+from abupdate.device.record.state import Action, State
+from abupdate.errors import Code, Error, printable
 from abupdate.net.client import Refused
 from abupdate.net.settings import HttpSettings
-from abupdate.release.header import Header
-from abupdate.sources import network
-from abupdate.sources.ddi import Ddi, Deployment, Poll
+from abupdate.progress import format_size
+from abupdate.sources import files, network
+from abupdate.sources.ddi import Ddi, Deployment
+from abupdate.sources.source import Answer, Goal, Offer, Source
 
 # The server keeps a limited number of messages for each action.
 _PROGRESS_STEPS = 4
 # These say nothing of the release: a token can be renewed, an outage ends, and a 404 may be a cancellation.
-_PASSING = {Code.UNREACHABLE, Code.REFUSED, Code.TLS_FAILED, Code.BAD_SETTING, Code.BUSY}
+_PASSING = {
+    *(Code.UNREACHABLE, Code.REFUSED, Code.TLS_FAILED, Code.BAD_SETTING),
+    *(Code.BUSY, Code.INTERRUPTED, Code.REBOOT_FIRST, Code.TRIAL_RUNNING),
+}
 
 
 def _delivered(what: str, report: Callable[[], None]) -> bool:
@@ -37,54 +36,157 @@ def _delivered(what: str, report: Callable[[], None]) -> bool:
     return True
 
 
-def connect(device: Device, http: HttpSettings) -> Ddi:
-    if not (name := network.device_id(device)):
-        raise Error(
-            "this card has never booted, and so has no identity",
-            hint="Boot it, or set DeviceID=.",
-            code=Code.BAD_SETTING,
-        )
-    return Ddi(device.config.hawkbit, name, replace(http, limit=0))
-
-
-class Session:
-    interval = 0  # until the next poll, once the server has said
-
-    def __init__(self, device: Device, request: Request) -> None:
-        self._device, self._request = device, request
-        self._is_passive = request.look and not request.tends
+class HawkBit(Source):
+    def __init__(self, device: Device, http: HttpSettings) -> None:
+        if not (name := network.device_id(device)):
+            raise Error(
+                "this card has never booted, and so has no identity",
+                hint="Boot it, or set DeviceID=.",
+                code=Code.BAD_SETTING,
+            )
+        self._device, self.ddi = device, Ddi(device.config.hawkbit, name, http)
+        self._action = device.state.action and replace(device.state.action)
+        self._number: int | None = None  # of the action that the server has open
+        self._artifacts: list[str] = []
+        self._last_word: Callable[[], object] | None = None  # for an action that has ended, before a new poll
+        self._asked_again = False
+        self._fails_action = False  # whether a failure now is the action's result
         self._unseen: Error | None = None  # why an artifact could not be looked at just now
-        self._ddi = connect(device, network.http_settings(device))
+        self._told, self._only_downloads = -1, False
 
-    def follow(self) -> Step:
-        poll = self._ddi.poll()
-        self.interval = poll.interval
+    def ask(self) -> Answer:
+        poll = self.ddi.poll()
+        self.interval, self._number, self._fails_action = poll.interval, poll.deployment, False
         if poll.wants_attributes:
             self._send_attributes()
-        try:
-            return self._act(poll)
-        except Refused as refusal:
-            # An action that is cancelled under way takes its files with it.
-            if refusal.status != 404 or (again := self._ddi.poll()).deployment == poll.deployment:
-                raise
-            return self._act(again)
-
-    def _act(self, poll: Poll) -> Step:
-        device = self._device
-        if poll.cancellation is not None and not self._is_passive:
-            self._cancel(poll.cancellation)
-            poll = self._ddi.poll()  # a new assignment cancels the one before it
-        if poll.deployment is not None:
-            return self._deploy(poll.deployment, self._ddi.deployment(poll.deployment))
         if poll.cancellation is not None:
-            return self._rest("hawkBit is cancelling an action.")
-        if not self._is_passive:
-            self._forget()  # the server has closed it without asking
-        why = "" if poll.confirmation is None else " An action waits for a confirmation."
-        return self._rest(f"hawkBit has nothing for release {device.running.version}.{why}")
+            return self._cancel(poll.cancellation)
+        if poll.deployment is None:
+            why = "" if poll.confirmation is None else " An action waits for a confirmation."
+            return self._end(f"hawkBit has nothing for release {self._device.running.version}.{why}")
+        deployment, action = self.ddi.deployment(poll.deployment), self._action
+        self._artifacts = sorted(deployment.bundles)
+        if action and (action.number, action.artifacts) != (poll.deployment, self._artifacts):
+            self._last_word = lambda: None
+            return self._end("hawkBit has replaced its action.")
+        return self._deploy(deployment)
 
-    def _rest(self, message: str, result: Result = Result.NOTHING_TO_DO) -> Step:
-        return Step(Outcome(result, self._device.running.version, message))
+    def _idle(self, message: str, result: Result = Result.NOTHING_TO_DO) -> Answer:
+        return Answer([], Outcome(result, self._device.running.version, message))
+
+    def _end(self, message: str) -> Answer:
+        action, self._action = self._action, None
+        ended = {action.release: "hawkBit's action has ended"} if action and action.started else {}
+        return self._idle(message)._replace(withdrawn=ended)
+
+    def _cancel(self, number: int) -> Answer:
+        """The server hears of it only once the release is no longer staged."""
+        action, message = self._action, "hawkBit is cancelling an action."
+        tell = partial(self._tell, number, about="cancelAction")
+        if not action or action.number != number:
+            action = None
+        elif action.started and action.release == self._device.running.id:
+            self._last_word = partial(tell, "rejected", [f"Release {action.version} is running already."])
+            return self._idle(message)
+        self._last_word = partial(tell, "closed", ["Cancelled."], finished="success")
+        return self._end(message) if action else self._idle(message)
+
+    def _deploy(self, deployment: Deployment) -> Answer:
+        device, action = self._device, self._action
+        if action and (answer := self._without_download(action, deployment)):
+            return answer
+        if not deployment.download:
+            return self._idle("hawkBit says to wait with the download.")
+        offer = self._choose(deployment)
+        if offer.id == device.running.id:
+            return self._running(offer.version)
+        renewed = device.remembers and not (action and action.started)
+        most = Goal.INSTALL if deployment.update else Goal.DOWNLOAD
+        return self._offering(offer._replace(renewed=renewed, most=most), deployment)
+
+    def _offering(self, offer: Offer, deployment: Deployment) -> Answer:
+        offers = [offer._replace(assigned=True)]
+        return self._idle("")._replace(offers=offers, window_open=deployment.window_open)
+
+    def _running(self, version: str) -> Answer:
+        if self._device.running != self._device.default:
+            return self._idle("The action waits until this device has committed, or rebooted.")
+        told = self._close("success", [f"Release {version} is committed."])
+        self._send_attributes()
+        return self._idle(f"Release {version} is committed, and {told}.", Result.DONE)
+
+    def _without_download(self, action: Action, deployment: Deployment) -> Answer | None:
+        device, name = self._device, f"Release {action.version}"
+        if device.running.id == action.release and device.running == device.default:
+            return self._running(action.version)
+        if action.started and (rejection := device.state.rejection(action.release)):
+            fallback = device.state.fallback
+            lines = fallback.log if fallback and fallback.id == action.release else []
+            told = self._close("failure", [f"{name} was rejected: {rejection.reason}", *lines])
+            return self._idle(f"{name} was rejected, and {told}.", Result.DONE)
+        is_staged = action.started and device.staged and device.staged.id == action.release
+        if not deployment.update and (action.downloaded or is_staged):
+            self._say("downloaded", f"{name} is downloaded.")
+            answer = self._idle(f"{name} is downloaded; hawkBit says to wait.", Result.UPDATE_AVAILABLE)
+            # The window has closed, and a power cut must not start the trial.
+            withdrawn = {action.release: "hawkBit says to wait"} if is_staged else {}
+            return answer._replace(withdrawn=withdrawn, keep=True)
+        return self._offering(Offer(action.release, action.version, []), deployment) if is_staged else None
+
+    def _choose(self, deployment: Deployment) -> Offer:
+        found, refusals = files.offers(self._device, deployment.bundles.values())
+        self._unseen = next((refusal for refusal in refusals if refusal.code in _PASSING), None)
+        if found:
+            return found[-1]
+        self._fails_action = True
+        causes = "; ".join(map(str, refusals)) or "it has no .abu file"
+        raise self._unseen or Error(
+            f"the deployment has no bundle for this device: {causes}",
+            hint="Assign another.",
+            code=Code.INCOMPATIBLE,
+        )
+
+    def remember(self, state: State) -> None:
+        state.action = self._action and replace(self._action)
+
+    def hear_start(self, offer: Offer, goal: Goal) -> None:
+        assert self._number is not None
+        self._action = self._action or Action(self._number, self._artifacts, offer.id, offer.version)
+        self._action.started |= goal is Goal.INSTALL
+        self._fails_action, self._only_downloads = True, offer.most is Goal.DOWNLOAD
+
+    def hear_progress(self, done: int, total: int) -> None:
+        if self._number is not None and (step := done * _PROGRESS_STEPS // total) > self._told:
+            self._told, line = step, f"Downloading: {format_size(done)} of {format_size(total)}."
+            with log.ignoring("reporting progress", Error):
+                self.ddi.tell(self._number, "download", [line], progress=(step, _PROGRESS_STEPS))
+
+    def hear_result(self, outcome: Outcome) -> Outcome | None:
+        action, last_word, self._last_word = self._action, self._last_word, None
+        if last_word:
+            # A new assignment cancels the one before it. A server that takes no report would repeat itself.
+            return outcome if last_word() is False else None
+        if action and self._fails_action:
+            action.downloaded = True
+        if action and outcome.result is Result.REBOOT_NEEDED and action.started:
+            fallback = self._device.state.fallback
+            failed = [fallback.reason] if fallback and fallback.id == action.release else []
+            again = (f"The last try failed: {printable(reason)}" for reason in failed)
+            self._say("proceeding", *again, f"Release {action.version} is staged, and waits for the reboot.")
+        elif action and self._only_downloads:
+            self._say("downloaded", f"Release {action.version} is downloaded.")
+        return outcome
+
+    def hear_failure(self, error: Error) -> bool:
+        if error.code is Code.VETOED:
+            self._say("scheduled", printable(str(error)))
+        # The artifact that was out of reach may be the one that serves.
+        elif self._fails_action and error.code not in _PASSING and not self._unseen:
+            self._close("failure", [str(error), error.hint])
+        # An action that is cancelled under way takes its files with it.
+        is_gone = isinstance(error, Refused) and error.status == 404 and self._number is not None
+        again, self._asked_again = is_gone and not self._asked_again, True
+        return again
 
     def _send_attributes(self) -> None:
         device, running = self._device, self._device.running
@@ -97,156 +199,23 @@ class Session:
         }
         if board := device.loader.board:
             attributes["board"] = board.decode(errors="replace")
-        _delivered("the attributes", partial(self._ddi.send_attributes, attributes))
+        _delivered("the attributes", partial(self.ddi.send_attributes, attributes))
 
     def _tell(self, number: int, execution: str, lines: Sequence[str], **how: Any) -> bool:
         return _delivered(
-            f"the report {execution!r}", partial(self._ddi.tell, number, execution, lines, **how)
+            f"the report {execution!r}", partial(self.ddi.tell, number, execution, lines, **how)
         )
 
-    def _unstage(self, reason: str, *, keep: bool = False) -> None:
-        action, staged = self._device.state.action, self._device.staged
-        if action and action.started and staged and staged.id == action.release:
-            rollback.unstage(self._device, reason, keep=keep)
-
-    def _forget(self) -> None:
-        self._unstage("hawkBit's action has ended")
-        self._device.state.action = None
-        self._device.save_state()
-
-    def _cancel(self, number: int) -> None:
-        action = self._device.state.action
-        if (
-            action
-            and action.number == number
-            and action.started
-            and action.release == self._device.running.id
-        ):
-            lines = [f"Release {action.version} is running already."]
-            self._tell(number, "rejected", lines, about="cancelAction")
-            return
-        if action and action.number == number:
-            self._forget()
-        self._tell(number, "closed", ["Cancelled."], finished="success", about="cancelAction")
-
-    def _say(self, action: Action, execution: str, *lines: str) -> None:
+    def _say(self, execution: str, *lines: str) -> None:
         """What was said last is not said again."""
-        if action.said != (said := f"{execution}: {lines[0]}") and self._tell(
-            action.number, execution, lines
-        ):
+        action, said = self._action, f"{execution}: {lines[0]}"
+        if action and action.said != said and self._tell(action.number, execution, lines):
             action.said = said
-            self._device.save_state()
 
-    def _close(self, number: int, finished: str, lines: Sequence[str]) -> str:
+    def _close(self, finished: str, lines: Sequence[str]) -> str:
         """The action is remembered until the server has heard, or it would pass for a new one."""
-        if not self._tell(number, "closed", list(map(printable, lines)), finished=finished):
+        assert self._number is not None
+        if not self._tell(self._number, "closed", list(map(printable, lines)), finished=finished):
             return "hawkBit hears of it at a later poll"
-        self._forget()
+        self._action = None
         return "hawkBit knows"
-
-    def _deploy(self, number: int, deployment: Deployment) -> Step:
-        device, action = self._device, self._device.state.action
-        is_under_way = action and action.number == number and action.started
-        if self._request.look and (self._is_passive or not is_under_way):
-            header, files = self._choose(deployment)
-            options = apply.Options(retry=True, dry_run=True)
-            outcome = routes.take(device, header.id, files, options, server_answered)
-            is_staged = device.staged and device.staged.id == header.id
-            return Step(apply.waiting(device.staged) if device.staged and is_staged else outcome)
-        recover(device)
-        action = device.state.action
-        if not action or (action.number, action.artifacts) != (number, sorted(deployment.bundles)):
-            self._forget()
-        elif step := self._report(action, deployment):
-            return step
-        if device.running != device.default or device.restores_data:
-            return self._rest("The action waits until this device has committed, or rebooted.")
-        if not deployment.download:
-            return self._rest("hawkBit says to wait with the download.")
-        return self._work(number, deployment)
-
-    def _report(self, action: Action, deployment: Deployment) -> Step | None:
-        """Deals with an action whose next step is not a download."""
-        device, name = self._device, f"Release {action.version}"
-        if device.running.id == action.release and device.running == device.default:
-            told = self._close(action.number, "success", [f"{name} is committed."])
-            self._send_attributes()
-            return self._rest(f"{name} is committed, and {told}.", Result.DONE)
-        fallback = device.state.fallback
-        fallback = fallback if fallback and fallback.id == action.release else None
-        if action.started and (rejection := device.state.rejection(action.release)):
-            lines = [f"{name} was rejected: {rejection.reason}", *(fallback.log if fallback else [])]
-            told = self._close(action.number, "failure", lines)
-            return self._rest(f"{name} was rejected, and {told}.", Result.DONE)
-        if not deployment.update:
-            # The window has closed, and a power cut must not start the trial.
-            self._unstage("hawkBit says to wait", keep=True)
-            if action.downloaded:
-                self._say(action, "downloaded", f"{name} is downloaded.")
-                return self._rest(f"{name} is downloaded; hawkBit says to wait.", Result.UPDATE_AVAILABLE)
-        elif (staged := device.staged) and staged.id == action.release and action.started and device.armed:
-            again = [f"The last try failed: {printable(fallback.reason)}"] if fallback else []
-            self._say(action, "proceeding", *again, f"{name} is staged, and waits for the reboot.")
-            return Step(apply.waiting(staged), ready=True, window_open=deployment.window_open)
-        return None
-
-    def _choose(self, deployment: Deployment) -> tuple[Header, list[routes.Route]]:
-        found, refusals = offers.fitting(self._device, deployment.bundles.values())
-        self._unseen = next((refusal for refusal in refusals if refusal.code in _PASSING), None)
-        if not found and self._unseen:
-            raise self._unseen
-        if not found:
-            causes = "; ".join(map(str, refusals)) or "it has no .abu file"
-            raise Error(
-                f"the deployment has no bundle for this device: {causes}",
-                hint="Assign another.",
-                code=Code.INCOMPATIBLE,
-            )
-        header, locations = offers.by_release(found)[0]
-        return header, [routes.Route(location) for location in locations]
-
-    def _work(self, number: int, deployment: Deployment) -> Step:
-        device = self._device
-        try:
-            header, files = self._choose(deployment)
-            action = device.state.action or Action(
-                number, sorted(deployment.bundles), header.id, header.version
-            )
-            device.state.action = action
-            if header.id != device.running.id:
-                self._install(action, files, arm=deployment.update and not self._request.download_only)
-        except hooks.Veto as veto:
-            assert device.state.action
-            self._say(device.state.action, "scheduled", printable(str(veto)))
-            raise
-        except (Error, OSError) as error:
-            # The artifact that was out of reach may be the one that serves.
-            if (failure := explain(error)).code not in _PASSING and not self._unseen:
-                self._close(number, "failure", [str(failure), failure.hint])
-            raise
-        return self._report(action, deployment) or self._rest(
-            f"Release {action.version} is downloaded.", Result.UPDATE_AVAILABLE
-        )
-
-    def _install(self, action: Action, files: list[routes.Route], *, arm: bool) -> None:
-        device, told = self._device, -1
-
-        def watch(done: int, total: int) -> None:
-            nonlocal told
-            if (step := done * _PROGRESS_STEPS // total) > told:
-                told, line = (
-                    step,
-                    f"Downloading: {progress.format_size(done)} of {progress.format_size(total)}.",
-                )
-                with log.ignoring("reporting progress", Error):
-                    self._ddi.tell(action.number, "download", [line], progress=(step, _PROGRESS_STEPS))
-
-        if arm and not action.started:
-            # A new assignment asks for a rejected release again. From here on, a rejection is this action's.
-            trial.pardon(device, action.release)
-            action.started = True
-        device.save_state()
-        options = apply.Options(retry=True, download_only=not arm)
-        routes.take(device, action.release, files, options, server_answered, watch)
-        action.downloaded = True
-        device.save_state()

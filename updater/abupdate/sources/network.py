@@ -1,9 +1,10 @@
 """A device's name on the network, and how it talks to its server."""
 
+import os
 import re
 from pathlib import Path
 
-from abupdate import parsing
+from abupdate import log, parsing
 from abupdate.device.record.device import Device
 from abupdate.disk.initrd import MACHINE_ID
 from abupdate.disk.layout import DEVICE_ID
@@ -57,3 +58,16 @@ def _authorization(device: Device) -> str:
             code=Code.BAD_SETTING,
         )
     return f"{config.token_kind or ('TargetToken' if config.hawkbit else 'Bearer')} {token}"
+
+
+def adopt_proxies(root: Path) -> None:
+    """In /etc/environment, a login reads the lines that start with `export`, and systemd does not."""
+    file = root / "etc/environment"
+    with log.ignoring(f"reading {file}", OSError, ValueError):
+        for _, line in parsing.stored_lines(file.read_bytes() if file.exists() else b""):
+            if parsing.is_garbled(line):
+                continue
+            if match := re.fullmatch(r"export\s+((?i:https?_proxy|no_proxy))\s*=\s*(.*)", line):
+                value = parsing.unquoted(match[2])
+                is_reference = re.fullmatch(r"\$(\w+|\{\w+\})", value)  # a password may hold a $ too
+                os.environ.setdefault(match[1], os.path.expandvars(value) if is_reference else value)

@@ -1,51 +1,22 @@
-"""Updating from a USB stick."""
+"""A USB stick."""
 
 import os
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from abupdate import progress
-from abupdate.device import attach
 from abupdate.device.record.device import Device
 from abupdate.device.record.outcome import Outcome, Result
-from abupdate.device.record.this_boot import ThisBoot
 from abupdate.errors import Code, Error, printable
-from abupdate.fleet import by_hand, offers, unattended
 from abupdate.process import output, run
 from abupdate.release.reader import Unfit
-from abupdate.release.version import compare
-from abupdate.service import metrics
+from abupdate.sources import files
+from abupdate.sources.source import Answer, Goal, Offer, Source
 
 # ext4 would replay its journal even on a read-only mount.
 _OPTIONS = {"vfat": "utf8", "exfat": "ro", "ext4": "noload", "ext3": "noload", "ext2": "ro"}
-
-
-def on_insertion(boot: ThisBoot, partition: Path) -> None:
-    with attach.running(boot, write=False) as device:
-        if not device.config.usb or is_own(boot, partition):
-            return
-    # A stick that was in at boot waits for the verdict.
-    while boot.health == "pending" or boot.resets_on_failure:
-        time.sleep(2)
-    with attach.running(boot, write=True, wait=True) as device:
-        with mounted(partition) as top:
-            outcome = update_from(device, top)
-        progress.say(outcome.message)
-        metrics.write(device)
-        ready = device.staged if outcome.result is Result.REBOOT_NEEDED else None
-    while ready:
-        with attach.running(boot, write=True, wait=True) as device:
-            if device.armed != ready or (wait := unattended.reboot(device)) == float("inf"):
-                return
-        time.sleep(min(wait, 30))
-
-
-def is_own(boot: ThisBoot, partition: Path) -> bool:
-    """A device may have booted from USB."""
-    return any(link.resolve() == partition.resolve() for link in boot.partitions.iterdir())
 
 
 @contextmanager
@@ -77,20 +48,23 @@ def _bundles(top: Path) -> list[str]:
     )
 
 
-def update_from(device: Device, top: Path) -> Outcome:
-    """Nothing is taken twice, so the stick can stay in."""
-    found, refusals = offers.fitting(device, _bundles(top))
-    for refusal in refusals:
-        progress.warn(printable(str(refusal)))
-    running, staged = device.running, device.staged
-    for header, locations in offers.by_release(found):
-        outdone = staged and compare(header.version, staged.version) < 0
-        if outdone or compare(header.version, running.version) <= 0 or device.state.rejection(header.id):
-            continue
-        try:
-            return by_hand.apply_first(device, header.id, locations)
-        except Unfit as unfit:
-            progress.warn(printable(str(unfit)))
-    return Outcome(
-        Result.NOTHING_TO_DO, running.version, f"The stick has nothing for release {running.version}."
-    )
+class Stick(Source):
+    def __init__(self, device: Device, top: Path) -> None:
+        self._version, self._taken = device.running.version, ""
+        self._offers, refusals = files.offers(device, _bundles(top))
+        for refusal in refusals:
+            progress.warn(printable(str(refusal)))
+
+    def ask(self) -> Answer:
+        message = f"The stick has nothing for release {self._version}."
+        return Answer(self._offers, Outcome(Result.NOTHING_TO_DO, self._version, message))
+
+    def hear_start(self, offer: Offer, goal: Goal) -> None:
+        self._taken = offer.id
+
+    def hear_failure(self, error: Error) -> bool:
+        """If a release has only a delta that does not fit, an older one may serve."""
+        if isinstance(error, Unfit):
+            progress.warn(printable(str(error)))
+            self._offers = [offer for offer in self._offers if offer.id != self._taken]
+        return isinstance(error, Unfit)

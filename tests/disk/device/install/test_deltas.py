@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from abupdate.errors import Error
-from abupdate.fleet.by_hand import apply
+from abupdate.service import operations
 from abupdate.vm.server import FileServer, RangeHandler
-from cards import fill, make_tree, sh
+from cards import fill, make_tree, request, sh
 from trees import bundle_of, delta_of, noise, picture, put
 
 
@@ -73,8 +73,7 @@ class WithoutRange(RangeHandler):
 def test_a_dry_run_gives_the_bytes_that_are_then_fetched(card, releases, handler, as_delta):
     with FileServer(handler) as server:
         url = offer(server, releases.delta(1, 3) if as_delta else releases.bundle(3))
-        with card.device(write=False) as device:
-            figures = apply(device, url, dry_run=True).figures
+        figures = operations.apply(card.access(), url, request(dry_run=True)).figures
         assert not list(card.run.glob("data/downloads/*"))
     with FileServer(handler) as server:
         card.apply(offer(server, releases.delta(1, 3) if as_delta else releases.bundle(3)))

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from abupdate.errors import Error
-from abupdate.fleet.by_hand import run_command
+from abupdate.service import operations
 from cards import make_tree, sh
 from trees import bundle_of, picture, put
 
@@ -34,8 +34,7 @@ def card(cards, tmp_path, key):
 
 
 def run(card, script):
-    with card.device() as device:
-        return run_command(device, ["busybox", "sh", "-ec", script]).result.value
+    return operations.run(card.access(), ["busybox", "sh", "-ec", script]).result.value
 
 
 def test_the_result_goes_on_trial_and_a_signed_release_installs_over_it(card, tmp_path, monkeypatch):

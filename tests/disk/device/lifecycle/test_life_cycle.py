@@ -220,7 +220,8 @@ def test_a_fallback_leaves_every_subvolume_old(card):
 
 
 def test_one_update_runs_at_a_time(card):
-    with card.device(), pytest.raises(Error, match="another update is running"):
+    busy = "another update is running: 'install', started by api"
+    with card.access("api").updating("install"), pytest.raises(Error, match=busy):
         card.apply(2)
     with card.device():
         assert card.status()["default"] == "1"

@@ -10,11 +10,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from abupdate.build.image import disk_image
-from abupdate.device import attach
 from abupdate.errors import Error, explain
 from abupdate.release import opening
 from abupdate.release.bundle import open_bundle
 from abupdate.release.extract import extract
+from abupdate.service.access import Access
 
 
 def _make(args: argparse.Namespace) -> None:
@@ -25,7 +25,7 @@ def _make(args: argparse.Namespace) -> None:
         release = disk_image.fit_for_mkfs(tree, replace(release, version=args.version or release.version))
         disk_image.make_image_as_set(args.image, tree, release, firmware)
     if args.trust:
-        with attach.disk(args.image, write=True) as device:
+        with Access(args.image).locked("build") as device:
             device.state.keys = [args.trust]
             device.save_state()
 

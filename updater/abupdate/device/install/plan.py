@@ -1,4 +1,4 @@
-"""Whether a bundle may be installed, and what that takes. Nothing in here changes a release."""
+"""What it takes to install a release. Nothing in here changes a release."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,8 +12,6 @@ from abupdate.device.storage import scrub
 from abupdate.disk.layout import MANIFEST
 from abupdate.errors import Code, Error
 from abupdate.progress import format_size
-from abupdate.release import version
-from abupdate.release.header import Header
 from abupdate.release.manifest import Manifest
 from abupdate.release.reader import Base
 from abupdate.tree import filling
@@ -39,46 +37,6 @@ class ChunkSource(Protocol):
     def chunk(self, sha256: bytes) -> bytes: ...
 
     def save_manifest(self, path: Path) -> None: ...
-
-
-def require_default(device: Device) -> None:
-    running = device.running
-    if running != device.default:
-        waiting = not running.committed and not device.state.rejection(running.id)
-        raise Error(
-            f"release {running.version} is running, but {device.default.version} is the default",
-            hint="Wait for the commit, or roll back and reboot." if waiting else "Reboot first.",
-            code=Code.TRIAL_RUNNING if waiting else Code.REBOOT_FIRST,
-        )
-    if device.restores_data:
-        raise Error(
-            f"release {running.version} is to have its data back",
-            hint="Reboot first.",
-            code=Code.REBOOT_FIRST,
-        )
-
-
-def admit(device: Device, header: Header, *, retry: bool, allow_downgrade: bool) -> None:
-    running = device.running
-    if header.compatible != running.compatible:
-        raise Error(
-            f"the bundle is for {header.compatible!r}, and this device is {running.compatible!r}",
-            hint="Use a bundle that was built for this device.",
-            code=Code.INCOMPATIBLE,
-        )
-    require_default(device)
-    if (rejection := device.state.rejection(header.id)) and not retry:
-        raise Error(
-            f"release {header.version} was rejected: {rejection.reason}",
-            hint="Use --retry to try it again.",
-            code=Code.REJECTED,
-        )
-    if version.compare(header.version, running.version) < 0 and not allow_downgrade:
-        raise Error(
-            f"release {header.version} is older than the running {running.version}",
-            hint="Use --allow-downgrade to install it anyway.",
-            code=Code.DOWNGRADE,
-        )
 
 
 @dataclass(frozen=True)

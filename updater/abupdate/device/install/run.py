@@ -15,11 +15,7 @@ from abupdate import log
 from abupdate.boot.deployment import Deployment
 from abupdate.device.install import plan as planning
 from abupdate.device.install import staging
-from abupdate.device.install.apply import ServerProbe, arm
-from abupdate.device.lifecycle import hooks
-from abupdate.device.lifecycle.change import changing
 from abupdate.device.record.device import Device
-from abupdate.device.record.outcome import Outcome, Result
 from abupdate.errors import Code, Error
 from abupdate.process import BASE_ENVIRONMENT, run
 from abupdate.release.manifest import Manifest
@@ -55,22 +51,7 @@ class _Changed:
             file.writelines(self.manifest.lines())
 
 
-def run_command(
-    device: Device, command: Sequence[str], reaches_server: ServerProbe, *, stdout: int | None = None
-) -> Outcome:
-    if not device.config.allow_run:
-        hint = "Its maker can set AllowRun=yes in the release's /usr/lib/abupdate/abupdate.conf."
-        raise Error("this release does not allow 'abupdate run'", hint=hint, code=Code.NOT_ALLOWED)
-    version = device.running.version
-    with changing(device):
-        planning.require_default(device)
-        hooks.run_before(device, version)
-        if not (deployment := _stage_result(device, command, stdout)):
-            return Outcome(Result.NOTHING_TO_DO, version, "The command changed nothing.")
-        return arm(device, deployment, reaches_server, name=f"Release {version}, locally changed,")
-
-
-def _stage_result(device: Device, command: Sequence[str], stdout: int | None) -> Deployment | None:
+def stage_result(device: Device, command: Sequence[str], stdout: int | None) -> Deployment | None:
     old = device.manifest(device.running)
     with _copy(device, old.entries[0]) as scratch:
         _execute(scratch, command, stdout)

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from abupdate import log, progress
 from abupdate.boot.deployment import Deployment
 from abupdate.device.install.plan import ChunkSource, Plan, lack_of_space
-from abupdate.device.lifecycle.change import recover
+from abupdate.device.lifecycle import trial
 from abupdate.device.lifecycle.cleanup import collect_garbage
 from abupdate.device.record import history, state
 from abupdate.device.record.device import Device
@@ -15,8 +15,19 @@ from abupdate.tree.listing import Entry
 from abupdate.tree.writer import write_tree
 
 
+def present(device: Device, release_id: str) -> Deployment | None:
+    """This release, if it is staged already or was rejected, and is still whole."""
+    for deployment in device.deployments:
+        if deployment.id == release_id and deployment.uncommitted:
+            with log.ignoring("reading the staged release"):
+                device.manifest(deployment)
+                if device.tree(deployment).is_dir():
+                    return deployment
+    return None
+
+
 def dispensable(device: Device, plan: Plan) -> list[Deployment]:
-    """What gives way to a release that does not fit, in that order: rejected releases, then the oldest."""
+    """What is removed for a release that does not fit, in that order: rejected releases, then the oldest."""
     needed = [device.running, device.default, device.rollback_target, device.pending]
     older = device.committed[1 if device.rollback_target else 2 :]
     # The plan may take files from an earlier deployment of the same release.
@@ -64,7 +75,7 @@ def stage(
             source.save_manifest(draft.folder / MANIFEST)
     except (Error, OSError):
         with log.ignoring("removing a half-staged release"):
-            recover(device)
+            trial.recover(device)
             collect_garbage(device, keep_uncommitted=False)
         raise
     history.record(device.state, history.Event.STAGED, deployment)

@@ -2,28 +2,26 @@
 
 from abupdate import log
 from abupdate.device.lifecycle import boot_sets, cleanup, trial
-from abupdate.device.lifecycle.change import changing
 from abupdate.device.record.device import Device
 from abupdate.device.record.outcome import Outcome, Result
 from abupdate.errors import Code, Error
 
 
 def commit(device: Device, *, force: bool = False) -> Outcome:
-    with changing(device):
-        if not (pending := device.pending):
-            return _nothing_to_commit(device)
-        if device.boot and pending != device.running:
-            raise Error(
-                f"release {pending.version} is staged, and has not booted yet",
-                hint="Reboot to start its trial.",
-                code=Code.REBOOT_FIRST,
-            )
-        if not force:
-            _require_healthy(device, pending.version)
-        needs_server = trial.needs_server(device)
-        trial.commit(device)
-        cleanup.clean_or_warn(device)
-        offer_set_a_trial(device, needs_server=needs_server)
+    if not (pending := device.pending):
+        return _nothing_to_commit(device)
+    if device.boot and pending != device.running:
+        raise Error(
+            f"release {pending.version} is staged, and has not booted yet",
+            hint="Reboot to start its trial.",
+            code=Code.REBOOT_FIRST,
+        )
+    if not force:
+        _require_healthy(device, pending.version)
+    needs_server = trial.needs_server(device)
+    trial.commit(device)
+    cleanup.clean_or_warn(device)
+    offer_set_a_trial(device, needs_server=needs_server)
     return Outcome(Result.DONE, pending.version, f"Release {pending.version} is committed.")
 
 

@@ -11,10 +11,16 @@ from abupdate.disk.layout import MANIFEST, SYSTEM_PARTITIONS
 from abupdate.errors import Error
 
 
+def is_needed(device: Device) -> bool:
+    with log.ignoring("looking at the boot entries"):
+        return bool(_lost(device) or device.loader.edited() or _retitled(device))
+    return False
+
+
 def repair(device: Device) -> None:
-    """Writes nothing if all is in order."""
+    """Comes before anything asks which release is running. It writes nothing if all is in order."""
     loader = device.loader
-    if not (_lost(device) or loader.edited() or _retitled(device)):
+    if not is_needed(device):
         return
     damaged = loader.repair()
     loader.normalize(_retitled(device))

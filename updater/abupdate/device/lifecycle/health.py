@@ -49,27 +49,6 @@ def _first_column(*command: str) -> list[str]:
     return [line.split()[0] for line in output("systemctl", "--plain", "--no-legend", *command).splitlines()]
 
 
-def _queued_or_reached(*targets: str) -> bool:
-    """Also true of a target that was left again, as emergency mode is when the checks start after it."""
-    if "start" in output("systemctl", "--no-legend", "list-jobs", *targets).split():
-        return True
-    times = output("systemctl", "show", "--value", "--property=ActiveEnterTimestampMonotonic", *targets)
-    return any(reached != "0" for reached in times.split())
-
-
-def had_emergency() -> bool:
-    return _queued_or_reached("emergency.target", "rescue.target")
-
-
-def is_emergency() -> bool:
-    """Not rescue mode, which someone has asked for."""
-    return _queued_or_reached("emergency.target")
-
-
-def interrupted() -> bool:
-    return _queued_or_reached("emergency.target", "rescue.target", "shutdown.target")
-
-
 def _restarted() -> list[str]:
     """Services that systemd starts again when they crash. They never show as failed while it does."""
     shown = output("systemctl", "show", "--property=Id,NRestarts,SubState", "*.service")

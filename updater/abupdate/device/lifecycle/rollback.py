@@ -2,7 +2,6 @@
 
 from abupdate.boot.deployment import Deployment
 from abupdate.device.lifecycle import cleanup, trial
-from abupdate.device.lifecycle.change import changing
 from abupdate.device.record.device import Device
 from abupdate.device.record.outcome import Outcome, Result
 from abupdate.device.record.this_boot import housekeeping
@@ -10,19 +9,18 @@ from abupdate.errors import Code, Error
 
 
 def rollback(device: Device, version: str | None = None, *, with_data: bool = False) -> Outcome:
-    with changing(device):
-        pending = device.pending
-        target = _previous(device) if version is None else _named(device, version)
-        leaving = device.default if target != device.default else None
-        if leaving:
-            _check_bootable(device, target)
-        # A trial's data falls back in any case.
-        if with_data and (leaving or version is not None or not _is_trial_left(device)):
-            _ask_for_data(device, target)
-        elif leaving:
-            with housekeeping("withdrawing the request for old data", device.boot):
-                device.data.records.set_request(None)
-        trial.roll_back(device, target)
+    pending = device.pending
+    target = _previous(device) if version is None else _named(device, version)
+    leaving = device.default if target != device.default else None
+    if leaving:
+        _check_bootable(device, target)
+    # A trial's data falls back in any case.
+    if with_data and (leaving or version is not None or not _is_trial_left(device)):
+        _ask_for_data(device, target)
+    elif leaving:
+        with housekeeping("withdrawing the request for old data", device.boot):
+            device.data.records.set_request(None)
+    trial.roll_back(device, target)
 
     if device.running != device.default or (leaving and not device.boot) or device.restores_data:
         data = ", with its data as it left it" if device.restores_data else ""
@@ -37,10 +35,9 @@ def rollback(device: Device, version: str | None = None, *, with_data: bool = Fa
 
 def unstage(device: Device, reason: str, *, keep: bool = False) -> None:
     """Calls off the staged release's trial, without a verdict. With `keep`, the release stays on the disk."""
-    with changing(device):
-        trial.disarm(device, reason)
-        if not keep:
-            cleanup.collect_garbage(device, keep_uncommitted=False)
+    trial.disarm(device, reason)
+    if not keep:
+        cleanup.collect_garbage(device, keep_uncommitted=False)
 
 
 def _previous(device: Device) -> Deployment:

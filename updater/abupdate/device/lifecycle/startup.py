@@ -1,15 +1,12 @@
 """What happens once in each boot, before the services: a trial begins, or the last one is concluded."""
 
-from pathlib import Path
-
 from abupdate.device.etc import origins
 from abupdate.device.lifecycle import cleanup, journal, trial
-from abupdate.device.lifecycle.change import changing
 from abupdate.device.lifecycle.trial import Phase, Start
 from abupdate.device.record.device import Device
 from abupdate.device.record.this_boot import Condition, ThisBoot, housekeeping
 from abupdate.disk.initrd import FAILURE_NOTE, RESERVE_SPENT
-from abupdate.errors import Code, Error, explain
+from abupdate.errors import Error, explain
 
 
 def start_up(device: Device) -> Start:
@@ -17,10 +14,13 @@ def start_up(device: Device) -> Start:
     if device.running.uncommitted:
         _begin_trial(device, device.boot)
     else:
-        with changing(device):
-            with housekeeping("reading why the initrd gave up"):
-                _read_failure_note(device)
-            _conclude_last_trial(device, device.boot)
+        trial.recover(device)
+        with housekeeping("reading why the initrd gave up"):
+            _read_failure_note(device)
+        _conclude_last_trial(device, device.boot)
+        if not device.remembers:
+            trial.reject_uncounted(device)
+        device.save_state()
     with housekeeping("keeping the reserves"):
         # The initrd may have needed one, and the applications have yet to start.
         if (device.boot.folder / RESERVE_SPENT).exists():
@@ -61,15 +61,3 @@ def _conclude_last_trial(device: Device, boot: ThisBoot) -> None:
         boot.enter(Condition.STUCK_ONE_SHOT, text)
     elif phase in (Phase.FAILED, Phase.INTERRUPTED):
         trial.retry_or_reject(device)
-
-
-def check_updatable(tree: Path) -> None:
-    """Raises unless the running release, which lies in `tree`, could take the next one."""
-    from abupdate.net import client  # noqa: F401 - proves that their libraries load
-    from abupdate.release import bundle  # noqa: F401
-    from abupdate.signing import keys
-
-    if not keys.trusted_by(tree):
-        raise Error(
-            f"the release trusts no key: there is none in /{keys.TRUSTED_FOLDER}", code=Code.NOT_UPDATABLE
-        )

@@ -22,6 +22,7 @@ updater does, the set has a trial alone: arm_set, begin_set, and then commit_set
 from enum import Enum, auto
 from functools import cmp_to_key
 
+from abupdate import progress
 from abupdate.boot.deployment import Deployment, DeploymentState
 from abupdate.device.lifecycle import boot_sets, hooks, journal
 from abupdate.device.record import history
@@ -105,6 +106,23 @@ def _fall_back(device: Device, deployment: Deployment, failure: Failure) -> None
     history.record(device.state, Event.REJECTED, deployment, failure.reason)
     hooks.queue(device, "after-fallback", deployment.version)
     device.save_state()
+
+
+def recover(device: Device) -> None:
+    """Finishes what a power cut, a reset or a killed command has left."""
+    if device.loader.repair():
+        progress.warn("the boot partition needed a repair")
+        with housekeeping("restoring the boot files", device.boot):
+            device.restore_boot_files(device.default)
+    reject_if_final(device)
+    finish_commit(device)
+
+
+def is_unfinished(device: Device) -> bool:
+    """Whether `recover` has a trial to end."""
+    trial = device.state.trial
+    has_failed = bool(trial and trial.failure and trial.failure.final and device.pending != device.running)
+    return has_failed or phase(device) is Phase.COMMITTED
 
 
 def arm(device: Device, deployment: Deployment, *, needs_server: bool) -> None:
@@ -222,6 +240,14 @@ def reject_if_final(device: Device) -> None:
             _fall_back(device, deployment, trial.failure)
         else:
             _reject(device.state, trial.failure)
+
+
+def reject_uncounted(device: Device) -> None:
+    """Where no partition keeps the state, only a release's entry shows its try. So it gets no other."""
+    for deployment in device.deployments:
+        if not deployment.committed and deployment not in (device.armed, device.running):
+            reason = "its trial was not committed, and no partition can count further tries"
+            _reject(device.state, Failure(deployment.version, deployment.id, reason))
 
 
 def retry_or_reject(device: Device) -> None:
@@ -374,7 +400,7 @@ def needs_server(device: Device) -> bool:
     return bool(trial and trial.needs_server)
 
 
-def pardon(device: Device, release_id: str) -> None:
+def clear_rejection(device: Device, release_id: str) -> None:
     """A server asks for a release anew, so earlier failures say nothing about this attempt."""
     _forgive(device.state, release_id)
     device.state.fallback = None

@@ -22,6 +22,7 @@ class Config(NamedTuple):
     keep_set_aside: int = 0
     allow_run: bool = False
     allow_push: bool = False
+    allow_urgent: bool = True
     setup_file: bool = True
     channel: str = ""
     hawkbit: str = ""
@@ -108,6 +109,7 @@ _SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "KeepSetAside": ("keep_set_aside", lambda text: _at_least(1, parsing.count)(text) if text else 0),
     "AllowRun": ("allow_run", parsing.boolean),
     "AllowPush": ("allow_push", parsing.boolean),
+    "AllowUrgent": ("allow_urgent", parsing.boolean),
     "SetupFile": ("setup_file", parsing.boolean),
     "Channel": ("channel", _like(_URL, "a URL that ends with the channel, as https://example.com/stable")),
     "HawkBit": ("hawkbit", _like(_URL, "a URL that ends with the tenant, as https://example.com/DEFAULT")),

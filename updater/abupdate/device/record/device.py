@@ -29,7 +29,11 @@ class Device:
     data: Data
     state_folder: Path
     boot: ThisBoot | None  # None for a disk on a workstation
-    locked: bool  # nobody else can change it meanwhile
+
+    def forget(self) -> None:
+        """Has all that can change read anew."""
+        vars(self).pop("state", None)
+        self.loader.forget()
 
     @property
     def root(self) -> Path | None:

@@ -116,6 +116,28 @@ class ThisBoot(NamedTuple):
                 return json.loads(path.read_bytes())
         return None
 
+    def note_waiting(self, reason: str | None) -> None:
+        """Why an update goes no further for now."""
+        with log.ignoring("noting why the update waits", OSError):
+            (path := self.folder / "waiting").touch(0o600)
+            path.write_text(reason or "")
+
+    @property
+    def waiting(self) -> str | None:
+        with suppress(OSError):
+            return (self.folder / "waiting").read_text() or None
+        return None
+
+    def note_cancellation(self, moment: float) -> None:
+        """No update starts that was asked for before this moment, on the monotonic clock."""
+        (self.folder / "cancelled").write_text(str(moment))
+
+    @property
+    def cancelled_at(self) -> float:
+        with suppress(OSError, ValueError):
+            return float((self.folder / "cancelled").read_text())
+        return 0
+
     def mark_healthy(self) -> None:
         (self.folder / "healthy").touch()
 

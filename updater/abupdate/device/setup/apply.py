@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 
 from abupdate import durable, progress
-from abupdate.device import attach
 from abupdate.device.record.this_boot import ThisBoot
 from abupdate.device.setup import form as forms
 from abupdate.device.setup import identity, imager
@@ -12,7 +11,6 @@ from abupdate.device.setup.form import Form
 from abupdate.disk.fat import Fat
 from abupdate.disk.initrd import HOSTNAME
 from abupdate.errors import Code, Error
-from abupdate.process import run
 
 _FILE = re.compile(r"setup(\.txt)*", re.IGNORECASE)
 _NOT_TEXT = re.compile(r"setup(\.txt)*\.(rtf|docx?|odt|pages)", re.IGNORECASE)
@@ -25,17 +23,6 @@ _HEADING = (
     "Correct these mistakes, and start the device again. All else has been set.\n"
     "Lines that could not be used are still in the file, passwords included.\n"
 )
-
-
-def set_up_if_allowed(boot: ThisBoot) -> None:
-    with attach.running(boot, write=False) as device:
-        if device.config.setup_file:
-            try:
-                set_up(boot, boot.root)
-            finally:
-                run("hostname", "--file", boot.root / "etc/hostname")
-        else:
-            report_ignored(boot)
 
 
 def report_ignored(boot: ThisBoot) -> None:

@@ -6,9 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from abupdate.device.lifecycle import boot_count, health, supervisor
+from abupdate.device.lifecycle import health
 from abupdate.errors import Code, Error
 from abupdate.process import BASE_ENVIRONMENT
+from abupdate.service import supervisor
+from abupdate.service.access import Access
 from cards import Releases
 from trees import put
 from user_manager import UNITS, UserManager
@@ -56,7 +58,7 @@ class Boots:
         self.card.start()
         self.manager = UserManager(self.card)
         self._monkeypatch.setitem(BASE_ENVIRONMENT, "PATH", f"{self.manager.bin}:/usr/sbin:/usr/bin")
-        self.supervisor = self.pool.submit(supervisor.supervise, self.card.this_boot)
+        self.supervisor = self.pool.submit(supervisor.run, Access(self.card.this_boot, "supervisor"))
 
     def stop(self):
         if self.manager:
@@ -74,7 +76,7 @@ class Boots:
         with pytest.raises(Error) as failure:
             self.supervisor.result(120)
         assert failure.value.code is Code.UNHEALTHY
-        supervisor.explain_reset(self.card.this_boot)
+        supervisor.explain_reset(Access(self.card.this_boot, "supervisor"))
         self.stop()
         assert self.card.boot() == 1
         return self.card.status()
@@ -161,7 +163,7 @@ def test_a_release_that_trusts_no_key_is_rejected(boots):
     boots.stage(without="usr/lib/abupdate/keys")
     boots.start()
     cause = "the release trusts no key: there is none in /usr/lib/abupdate/keys"
-    boots.expect_rejection(f"the updater cannot work: {cause}")
+    boots.expect_rejection(f"it could not take the next update: {cause}")
 
 
 def test_exit_status_75_costs_a_try_and_without_auto_commit_the_next_waits(boots, card, tmp_path):
@@ -198,7 +200,7 @@ def test_a_committed_boot_counts_as_unfinished_only_in_emergency_mode(boots, car
     boots.manager.systemctl("start", "emergency.target")
     boots.manager.systemctl("stop", "abupdate-checks.service")
     boots.supervisor.result(120)
-    assert (counts(), boot_count.reboot_leads_on(card.this_boot)) == (["2 1 0\n"], True)
+    assert counts() == ["2 1 0\n"]
     assert boots.manager.reboots.exists()
 
     # A check that outlasts the time for which the device is usually on says nothing against the release.
@@ -220,7 +222,7 @@ def test_failed_housekeeping_does_not_fail_a_good_trial(boots, card, monkeypatch
         "abupdate.device.lifecycle.journal.save",
         "abupdate.device.etc.origins.note_release",
         "abupdate.device.record.data.Data.label_etc",
-        "abupdate.device.lifecycle.boot_count.strike_off",
+        "abupdate.device.lifecycle.boot_count.reset",
         "abupdate.device.lifecycle.cleanup.clean_or_warn",
     ):
         monkeypatch.setattr(name, fail)

@@ -1,4 +1,4 @@
-"""Files that `abupdate push` has laid over the running release, in memory."""
+"""The device's end of `abupdate push`: it lays files over the running release, in memory."""
 
 import base64
 import json
@@ -8,12 +8,14 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
+from abupdate.device.record.device import Device
 from abupdate.device.record.this_boot import ThisBoot
 from abupdate.errors import Code, Error
 from abupdate.process import run
 
+_UNIT_FOLDERS = ("/systemd/system/", "/systemd/system.conf")
 _FOLDER, _LIST = "pushed", "paths.json"
 # These are not the release's, or not only. The initrd copies what a release has there to the data partition.
 UNPUSHABLE = ("boot", "dev", "home", "proc", "root", "run", "sys", "tmp", "var")
@@ -96,3 +98,29 @@ def lay_over(boot: ThisBoot, tree: Path, files: Mapping[str, Mapping[str, Any] |
     if (boot.folder / _FOLDER / "etc").exists():
         boot.warn("push", "since a push, all changes to /etc last only until the next boot")
     return touched
+
+
+def receive(device: Device, requests: TextIO, answers: TextIO) -> None:
+    """Each side sends one line of JSON in turn, over SSH."""
+    assert device.boot
+    running, tree = device.running, device.tree(device.running)
+    if not device.config.allow_push:
+        hint = "Build it with the development key, or with AllowPush=yes. Or use 'push --release'."
+        raise Error(f"release {running.version} does not allow pushes", hint=hint, code=Code.NOT_ALLOWED)
+    if not running.committed:  # its checks would judge other files than its own
+        raise Error(
+            f"release {running.version} is on trial",
+            hint="Wait for its verdict.",
+            code=Code.TRIAL_RUNNING,
+        )
+    print(json.dumps({"version": running.version, "id": running.id}), file=answers, flush=True)
+    if not (line := requests.readline()).endswith("\n"):
+        return
+    request = json.loads(line)
+    touched = lay_over(device.boot, tree, request["files"])
+    if any(folder in path for path in touched for folder in _UNIT_FOLDERS):
+        run("systemctl", "daemon-reload")
+    for verb, units in (("restart", request["restart"]), ("reload-or-restart", request["reload"])):
+        if units:
+            run("systemctl", verb, "--", *units)
+    print(json.dumps({"touched": touched}), file=answers, flush=True)

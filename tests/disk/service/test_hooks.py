@@ -4,6 +4,7 @@ import pytest
 
 import services
 from abupdate.device.lifecycle import hooks
+from abupdate.errors import Error
 from abupdate.service import metrics
 from trees import put
 
@@ -36,7 +37,7 @@ def test_hooks_hear_of_each_step_once(card, tmp_path):
 def test_only_a_hook_before_staging_can_veto(card, capsys):
     hook(card, "busy", "exit 3")
     before = card.digest("esp", "system")
-    with pytest.raises(hooks.Veto, match="busy ended with exit status 3"):
+    with pytest.raises(Error, match="busy ended with exit status 3"):
         card.apply(2)
     assert (card.digest("esp", "system"), card.status()["rejected"]) == (before, [])
     hook(card, "busy", '[ "$1" = before-stage ]')
@@ -47,7 +48,7 @@ def test_only_a_hook_before_staging_can_veto(card, capsys):
 def test_a_hook_that_hangs_is_ended(card, monkeypatch):
     monkeypatch.setattr(hooks, "TIMEOUT", 1)
     hook(card, "hangs", "sleep 1000")
-    with pytest.raises(hooks.Veto, match="did not finish"):
+    with pytest.raises(Error, match="did not finish"):
         card.apply(2)
 
 

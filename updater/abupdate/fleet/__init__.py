@@ -1,1 +1,0 @@
-"""Where updates come from, and when: channels, hawkBit and USB sticks."""

@@ -1,0 +1,86 @@
+"""All that the service asks of the system around it: the clock, timers, units and the reboot."""
+
+import json
+import os
+import signal
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from abupdate.device.lifecycle import health
+from abupdate.process import run
+
+# It has to run in emergency mode too, where sysinit.target is not reached.
+_TIMER = (
+    "AccuracySec=1s",
+    "DefaultDependencies=no",
+    "Conflicts=shutdown.target",
+    "Before=shutdown.target",
+    "IgnoreOnIsolate=yes",
+)
+_AFTER_KILLED_RUN = 900  # seconds
+
+
+class Systemd:
+    def local_time(self) -> time.struct_time:
+        return time.localtime()
+
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    def start(self, unit: str) -> None:
+        run("systemctl", "start", "--no-block", unit)
+
+    def schedule(self, seconds: float, *, first: bool) -> None:
+        """A timer for each run of abupdate-auto.service, since the server and the window say when one is due.
+
+        A later one counts from the end of this run: a timer that elapsed during it would start nothing.
+        """
+        run("systemctl", "stop", "abupdate-auto.timer", check=False)
+        delay = max(1, round(seconds))
+        timer = [f"--on-unit-inactive={_AFTER_KILLED_RUN if first else delay}"]
+        timer += [f"--on-active={delay}"] * first
+        timer += [f"--timer-property={line}" for line in _TIMER]
+        run("systemd-run", "--no-block", "--unit=abupdate-auto.service", *timer)
+
+    def inhibitors(self) -> list[str]:
+        """Not through systemctl, which also holds back for anyone who is logged in, as for a kiosk's user."""
+        logind = ["org.freedesktop.login1", "/org/freedesktop/login1", "org.freedesktop.login1.Manager"]
+        answer = run("busctl", "--json=short", "call", *logind, "ListInhibitors", check=False)
+        if answer.returncode:
+            # Without logind, nobody can hold a lock.
+            has_logind = not run("systemctl", "is-active", "systemd-logind", check=False).returncode
+            return ["whoever logind does not name"] if has_logind else []
+        locks = json.loads(answer.stdout)["data"][0]
+        return [who for what, who, _, mode, *_ in locks if "shutdown" in what.split(":") and mode != "delay"]
+
+    def reboot(self) -> None:
+        """The policy has weighed the inhibitors. The caller is done, so it is deaf to the shutdown."""
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGHUP})
+        try:
+            run("systemctl", "--no-block", "--check-inhibitors=no", "reboot")
+        except BaseException:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+            raise
+
+    def reset(self) -> None:
+        """Stops no unit first."""
+        run("systemctl", "reboot", "--force")
+        time.sleep(60)
+
+    def notify(self, message: str) -> None:
+        import socket
+
+        if address := os.environ.get("NOTIFY_SOCKET"):
+            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+                sender.sendto(message.encode(), "\0" + address[1:] if address[0] == "@" else address)
+
+    def await_checks(self, deadline: int, note: Path, tick: Callable[[], None]) -> health.Unhealthy | None:
+        return health.wait(deadline, note, tick=tick)
+
+    def is_heading_for(self, *targets: str) -> bool:
+        """Also true of a target that was left again, as emergency mode is when the checks start after it."""
+        if b"start" in run("systemctl", "--no-legend", "list-jobs", *targets).stdout.split():
+            return True
+        times = run("systemctl", "show", "--value", "--property=ActiveEnterTimestampMonotonic", *targets)
+        return any(reached != b"0" for reached in times.stdout.split())
