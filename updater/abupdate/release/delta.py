@@ -5,7 +5,7 @@ import os
 import zlib
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
@@ -40,6 +40,7 @@ class Delta(BundleReader):
     def __init__(self, bundle: Bundle, base: Base | None) -> None:
         super().__init__(bundle, base)
         self._packing: tuple[int, Iterator[tuple[int, bytes]]] = -1, iter(())  # a file, and its next chunks
+        self._read_archive: Read  # that file's old version, while one of its chunks is made
         self._helpers: Helpers | None = None
         self._decoded: dict[int, list[Patch]] = {}
         assert bundle.header.base
@@ -64,7 +65,7 @@ class Delta(BundleReader):
         except (*streams.MALFORMED, zlib.error) as error:
             raise self._malformed(error) from None
 
-    def _text(self) -> Iterator[bytes]:
+    def _text(self) -> Generator[bytes, None, None]:
         with self._start.open_listing() as file, self._decoding():
             start, stored = file.tell(), memoryview(self._stored_manifest)
             while stored:
@@ -190,25 +191,26 @@ class Delta(BundleReader):
         with open(open_regular(self._path(file)), "rb", buffering=0) as old:
             yield partial(_read, old.fileno(), 0)
 
-    def _archive(self, first: int) -> Iterator[bytes]:
+    def _archive(self, first: int, size: int, openings: Sequence[archives.Opening]) -> Iterator[bytes]:
         """Its chunks, which can be made only in order."""
-        archive = self._index.archives[self._row(first).file]
-        with self._reading(file := self._start.entries[archive.old_file]) as read:
-            old = archives.Unpacked(read, file.size, archive.openings)
-            unpacked = (
-                self._chunk(number, within, old.read)
-                for number in self._with_its_archive(first)
-                for within in range(self._row(number).length)
-            )
-            yield from iter(partial(reader_of(archives.pack(unpacked)).read, CHUNK_SIZE), b"")
+        old = archives.Unpacked(lambda offset, count: self._read_archive(offset, count), size, openings)
+        unpacked = (
+            self._chunk(number, within, old.read)
+            for number in self._with_its_archive(first)
+            for within in range(self._row(number).length)
+        )
+        yield from iter(partial(reader_of(archives.pack(unpacked)).read, CHUNK_SIZE), b"")
 
     def _from_archive(self, first: int, within: int) -> bytes:
-        if self._packing[0] == first:
-            for number, chunk in self._packing[1]:
-                if number == within:
-                    return chunk
-        self._packing = first, enumerate(self._archive(first))
-        return next((chunk for number, chunk in self._packing[1] if number == within), b"")
+        """No file stays open between two chunks, or the disk that it lies on could not be unmounted."""
+        archive = self._index.archives[self._row(first).file]
+        with self._reading(file := self._start.entries[archive.old_file]) as self._read_archive:
+            if self._packing[0] == first:
+                for number, chunk in self._packing[1]:
+                    if number == within:
+                        return chunk
+            self._packing = first, enumerate(self._archive(first, file.size, archive.openings))
+            return next((chunk for number, chunk in self._packing[1] if number == within), b"")
 
     def decoding_ahead(self) -> AbstractContextManager[None]:
         return self._helpers.running(self._at) if self._helpers else nullcontext()

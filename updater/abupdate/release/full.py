@@ -3,7 +3,7 @@
 import os
 import struct
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from functools import cached_property, lru_cache
 
 import zstandard
@@ -60,7 +60,7 @@ class Full(BundleReader):
         except zstandard.ZstdError as error:
             raise self._malformed(error) from None
 
-    def _text(self) -> Iterator[bytes]:
+    def _text(self) -> Generator[bytes, None, None]:
         table = self.bundle.header.parts
         if not (table and self._base and self.bundle.source.remote and self.bundle.source.seeks):
             yield from self._parts(self._stored_manifest, listing.CHUNK_SIZE)

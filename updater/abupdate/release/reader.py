@@ -1,8 +1,8 @@
 """The release in a bundle, whether that holds it whole or as a delta."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -44,8 +44,8 @@ class BundleReader(ABC):
         self.bundle, self.id, self._base = bundle, bundle.header.id, base
 
     @abstractmethod
-    def _text(self) -> Iterator[bytes]:
-        """The manifest, in parts."""
+    def _text(self) -> Generator[bytes, None, None]:
+        """The manifest, in parts. Until it is closed, it may keep a file of the base open."""
 
     @abstractmethod
     def _decode(self, sha256: bytes) -> bytes: ...
@@ -74,7 +74,8 @@ class BundleReader(ABC):
                 entries = self._base.entries
                 shared = entries.plain if isinstance(entries, Entries) else entries
                 known = dict(zip(map(digest, lines), shared, strict=False))
-        result = manifest.read(parts.reader_of(self._text()), self.id, known)
+        with closing(self._text()) as text:
+            result = manifest.read(parts.reader_of(text), self.id, known)
         if (result.version, result.compatible) != (self.bundle.header.version, self.bundle.header.compatible):
             raise Error(
                 "the bundle's header and manifest name different releases",
@@ -90,8 +91,8 @@ class BundleReader(ABC):
 
     def save_manifest(self, path: Path) -> None:
         """Writes the very bytes that were signed, with any fields that this updater does not know."""
-        with path.open("wb") as file:
-            file.writelines(self._text())
+        with path.open("wb") as file, closing(self._text()) as text:
+            file.writelines(text)
 
     def chunk(self, sha256: bytes) -> bytes:
         if digest(data := self._decode(sha256)) != sha256:

@@ -1,5 +1,7 @@
 """Deltas on a device, and what an update fetches, reads and writes."""
 
+import gzip
+import json
 import os
 import subprocess
 import sys
@@ -11,7 +13,7 @@ import pytest
 from abupdate.errors import Error
 from abupdate.service import operations
 from abupdate.vm.server import FileServer, RangeHandler
-from cards import fill, make_tree, request, sh
+from cards import Card, Releases, fill, make_tree, request, sh
 from trees import bundle_of, delta_of, noise, picture, put
 
 
@@ -27,6 +29,24 @@ def test_a_chain_of_deltas_gives_each_built_tree(card, releases):
         card.expect_whole()
     assert card.apply(releases.delta(3, 4)) == "nothing-to-do"
     card.expect_tidy()
+
+
+def test_a_delta_of_an_archive_leaves_no_file_open_on_a_disk(releases, key, strategy, tmp_path, cli):
+    def files(number):
+        text = noise("text", 400_000).hex() + str(number)
+        return {"usr/zz.gz": gzip.compress(text.encode(), mtime=0)}
+
+    (tmp_path / "releases").mkdir()
+    own = Releases(tmp_path / "releases", key, files)
+    card = Card(own.image(tmp_path / "card.img", strategy), own)
+    try:
+        answer = cli("apply", own.delta(1, 2), "--disk", card.path, "--json")
+        assert json.loads(answer.stdout)["result"] == "reboot-needed"
+        assert not sh("losetup", "--associated", card.path).stdout
+        assert card.boot() == 2
+        card.expect_whole()
+    finally:
+        card.power_off()
 
 
 def test_a_delta_from_another_release_is_not_downloaded(card, releases, server, capsys):
