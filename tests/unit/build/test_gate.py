@@ -204,3 +204,22 @@ def test_a_dry_run_says_what_would_change_for_whom(cli, publish, systems, tmp_pa
             "error"
         ]
     )
+
+
+def test_a_dry_run_says_for_whom_a_release_is_urgent(cli, publish, systems, tmp_path):
+    publish(systems.bundle("1", files={"usr/bin/abupdate": "#!/usr/bin/python3"}, stated=False))
+    publish(systems.bundle("2", files={"usr/lib/abupdate/abupdate.conf": "AllowUrgent=no"}))
+    publish(systems.bundle("3"))
+    command = ["publish", systems.bundle("4"), "--urgent", "--dry-run", "--to=site", "--channel=stable"]
+    assert cli(*command, cwd=tmp_path).stdout.splitlines()[:4] == [
+        "Devices on 4 would get no update, as before.",
+        "Devices on 3 would get 4 (before: no update). It is urgent.",
+        "Devices on 2 would get 4 (before: 3). They ignore --urgent: they have AllowUrgent=no.",
+        "Devices on 1 would get 4 (before: 3). They ignore --urgent: their abupdate is older than 0.3.0.",
+    ]
+    devices = publish("3", "--urgent", "--rollout=10", "--dry-run")["devices"]
+    assert [(d["urgent"], d["ignores_urgent"]) for d in devices] == [
+        (0, None),
+        (10, "opted-out"),
+        (10, "old-updater"),
+    ]

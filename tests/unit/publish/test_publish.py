@@ -98,10 +98,55 @@ def test_each_change_raises_the_serial_and_keeps_the_others(publish, bundle):
 def test_the_index_stays_small_but_keeps_what_devices_need(publish, bundle):
     publish(bundle("1"), "--required")
     publish(bundle("2"))
+    publish(bundle("2.1"), "--urgent", "--deltas", 0)
+    publish(bundle("2.2"), "--urgent", "--deltas", 0)
     publish(bundle("3"))
     for number in range(4, 15):
         answer = publish(bundle(str(number)), "--rollout", 1, "--deltas", 0)
-    assert [int(release["version"]) for release in answer["releases"]] == [1, 3, *range(5, 15)]
+    assert [float(release["version"]) for release in answer["releases"]] == [1, 2.2, 3, *range(5, 15)]
+
+
+def urgent_in(answer):
+    return [release["version"] for release in answer["releases"] if release["urgent"]]
+
+
+def test_a_release_is_urgent_until_that_is_taken_back(publish, bundle, site, cli, key):
+    assert urgent_in(publish(bundle("1"))) == []
+    assert b"urgent" not in (site / "stable.index").read_bytes()
+    assert urgent_in(publish(bundle("2"), "--urgent")) == ["2"]
+    assert publish(bundle("2"))["result"] == "nothing-to-do"
+    assert urgent_in(publish("1", "--urgent")) == ["1", "2"]
+    assert urgent_in(publish("2", "--no-urgent")) == ["1"]
+    index = channel.decode("it", (site / "stable.index").read_bytes(), {keys.public_of(key)}, "stable")
+    assert [release.urgent for release in index.releases] == [True, False]
+    table = cli("publish", "--list", "--to", site, "--channel=stable").stdout.splitlines()
+    assert [row.split()[0] for row in table if "urgent" in row] == ["1"]
+
+
+def test_only_a_release_on_offer_can_be_made_urgent(publish, bundle):
+    publish(bundle("1"))
+    assert "no release is named" in publish("--urgent", status=1)["error"]
+    assert "contradict" in publish("1", "--withdraw", "--urgent", status=1)["error"]
+    publish("1", "--withdraw")
+    assert "--reinstate" in publish("1", "--urgent", status=1)["hint"]
+
+
+def test_a_promotion_is_urgent_only_if_it_says_so(publish, bundle, site, cli, key_file):
+    publish(bundle("1"), "--urgent", "--required", to="beta")
+    publish(bundle("2"), "--urgent", to="beta")
+    promotion = cli("publish", "2", "--from=beta", "--to", site, "--channel=stable", "--key", key_file)
+    assert "urgent only in beta" in promotion.stderr
+    assert "urgent" not in promotion.stdout.partition("VERSION")[2]
+    assert urgent_in(publish("2", "--from=beta", "--urgent")) == ["2"]
+    assert urgent_in(publish("2", "--from=beta")) == ["2"]
+
+
+def test_an_earlier_abupdate_reads_an_index_with_an_urgent_release(publish, bundle, site, released, key_file):
+    publish(bundle("1"), "--urgent")
+    answer = released.answer(
+        "publish", "1", "--required", "--to", site, "--channel=stable", "--key", key_file
+    )
+    assert [(release["version"], release["required"]) for release in answer["releases"]] == [("1", True)]
 
 
 def test_a_mistake_changes_nothing(publish, bundle, site, tmp_path):

@@ -1,5 +1,6 @@
 """Could devices take this release, and then the next? `build`, `bundle`, `sign` and `publish` ask here."""
 
+import math
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -106,6 +107,13 @@ def offers(index: Index, running: Release) -> list[Release]:
             if release.required:
                 break
     return found[: next((at + 1 for at, release in enumerate(found) if release.rollout >= 100), None)]
+
+
+def urgent_share(index: Index, running: Release) -> float:
+    """The per cent of the devices on that release that an urgent one reaches. Each draws its own lots."""
+    later = index.releases[index.releases.index(running) + 1 :]
+    missed = math.prod(1 - r.rollout / 100 for r in later if r.urgent and not r.withdrawn)
+    return round(100.0 * (1 - missed), 6)
 
 
 def in_channel(index: Index, signers: Collection[str]) -> Iterator[Problem]:

@@ -31,6 +31,7 @@ class Traits(NamedTuple):
     server: str = ""  # a short hash of the address that it takes updates from
     development_key: str = ""
     gives_up: tuple[str, ...] = ()
+    ignores_urgent: str = ""  # why: "old-updater" or "opted-out"
 
     @classmethod
     def decode(cls, fields: Mapping[str, Any]) -> "Traits":
@@ -64,7 +65,9 @@ class Opened:
     def traits(self) -> Traits:
         signers = tuple(map(keys.fingerprint, self.signers))
         stated = record.of(self.tree) or self._unstated(signers)
-        server = log.without_secrets(self.settings([]).server).rstrip("/").removesuffix(channel.SUFFIX)
+        settings = self.settings([])
+        is_old = not record.of(self.tree) and self.manifest.file(record.UPDATER)
+        server = log.without_secrets(settings.server).rstrip("/").removesuffix(channel.SUFFIX)
         return Traits(
             tuple(sorted(map(keys.fingerprint, keys.trusted_by(self.tree)))),
             signers,
@@ -72,6 +75,7 @@ class Opened:
             server and listing.digest(server.encode()).hex()[:8],
             stated.development_key,
             stated.gives_up,
+            "old-updater" if is_old else "" if settings.allow_urgent else "opted-out",
         )
 
     def _unstated(self, signers: Sequence[str]) -> record.Record:

@@ -214,6 +214,8 @@ def make_parser() -> argparse.ArgumentParser:
         "--rollout", type=_percentage, metavar="PERCENT", help="offer it to this share of devices"
     )
     sub.add_argument("--required", action=argparse.BooleanOptionalAction, help="no device may skip it")
+    urgent = "no hook, hold, download limit or Automatic= holds it back"
+    sub.add_argument("--urgent", action=argparse.BooleanOptionalAction, help=urgent)
     flashed = "cards have it, so it stays and gets deltas; default: if its build made an image"
     sub.add_argument("--flashed", action=argparse.BooleanOptionalAction, help=flashed)
     sub.add_argument("--dry-run", action="store_true", help="only say what would change for which devices")

@@ -43,7 +43,16 @@ def _change(devices: dict[str, Any]) -> str:
     now, before = text(devices["offered"]), text(devices["before"])
     effects = f" Each {', '.join(devices['effects'])}." if devices["effects"] else ""
     change = ", as before." if now == before else f" (before: {before})."
-    return f"Devices on {devices['running']} would get {now}{change}{effects}"
+    return f"Devices on {devices['running']} would get {now}{change}{effects}{_urgency(devices)}"
+
+
+def _urgency(devices: dict[str, Any]) -> str:
+    if not (share := devices["urgent"]):
+        return ""
+    if why := devices["ignores_urgent"]:
+        reason = "their abupdate is older than 0.3.0" if why == "old-updater" else "they have AllowUrgent=no"
+        return f" They ignore --urgent: {reason}."
+    return " It is urgent." if share >= 100 else f" It is urgent for {share:g}% of them."
 
 
 def _table(index: Index) -> list[str]:
@@ -53,6 +62,7 @@ def _table(index: Index) -> list[str]:
         reach = "withdrawn" if release.withdrawn else f"{release.rollout:g}%"
         deltas = (f"{versions.get(d.base, d.base[:8])} ({format_size(d.size)})" for d in release.deltas)
         reach += ", required" if release.required else ""
+        reach += ", urgent" if release.urgent else ""
         reach += ", flashed" if release.flashed else ""
         return [release.version, reach, format_size(release.size), ", ".join(deltas) or "none"]
 

@@ -33,7 +33,6 @@ from abupdate.tree.listing import CHUNK_SIZE, Entry, digest
 _BLOCK = 4 * 1024**2
 _TASK = 8 * 1024**2  # of new content, for one worker at a time
 
-_UPDATER = b"usr/bin/abupdate"
 
 _Result = TypeVar("_Result")
 _Files = dict[int, tuple[Row, Collection[int]]]  # each whole file, and its chunks that the old release lacks
@@ -82,7 +81,7 @@ def write_delta(
         known = (
             codec
             or _codec_of(old)
-            or (1 if old.manifest.file(_UPDATER) and not assume_latest_codec else None)
+            or (1 if old.manifest.file(record.UPDATER) and not assume_latest_codec else None)
         )
         with durable.replacing(path) as file, tempfile.TemporaryFile(dir=path.parent) as body:
             old_listing = old.text().partition(b"\n")[2]

@@ -101,7 +101,7 @@ class Channel:
         # With a further signature it is another file, to which the old deltas do not lead.
         return self._list(known, release, keep_deltas=bool(known and known.file == name))
 
-    def promote(self, wanted: str, origin: str) -> list[Release]:
+    def promote(self, wanted: str, origin: str, *, warn_of_urgent: bool) -> list[Release]:
         """Returns it, after the releases that devices may not skip on their way to it."""
         other = self._read(origin)
         release = self.named(wanted, other)
@@ -123,7 +123,10 @@ class Channel:
         brought = [self._bring(other, replace(r, rollout=0.0)) for r in required]
         for step in brought:
             step.required = True
-        return [*brought, self._bring(other, replace(release, rollout=100.0))]
+        promoted = self._bring(other, replace(release, rollout=100.0))
+        if warn_of_urgent and release.urgent and not promoted.urgent:
+            progress.warn(f"release {wanted} is urgent only in {origin}; to make it so here, add --urgent")
+        return [*brought, promoted]
 
     def _bring(self, origin: Index, release: Release) -> Release:
         if not self._folder.holds(release.file, release.size):
@@ -132,7 +135,8 @@ class Channel:
                 f"{self._folder.name}/{release.file} is missing or damaged", hint=hint, code=Code.NOT_FOUND
             )
         known = self._admit(origin.compatible, release.version, release.id)
-        return self._list(known, release, keep_deltas=False)
+        # To overrule one channel's owners is no reason to overrule another's.
+        return self._list(known, replace(release, urgent=False), keep_deltas=False)
 
     def abandon(self, versions: Sequence[str]) -> None:
         releases, named = self.index.releases, list(map(self.named, versions))
@@ -166,8 +170,11 @@ class Channel:
                 code=Code.NOT_FOUND,
             )
         _settle_flashed(index)
-        for_all = [r for r in index.releases if r.rollout >= 100 and not r.withdrawn][-1:]
-        kept = [*index.releases[-_LISTED:], *for_all, *named]
+        for_all = [r for r in index.releases if r.rollout >= 100 and not r.withdrawn]
+        # A device that has been away still needs its way past a hook or a limit. A later one may replace it.
+        urgent = [r for r in index.releases if r.urgent and r.rollout and not r.withdrawn]
+        replaced = max((at for at, r in enumerate(urgent) if r in for_all), default=0)
+        kept = [*index.releases[-_LISTED:], *for_all[-1:], *urgent[replaced:], *named]
         index.releases = [
             r for r in index.releases if r in kept or r.flashed or (r.required and not r.withdrawn)
         ]
@@ -231,7 +238,7 @@ class Channel:
         releases = self.index.releases
         if known:
             release.rollout, release.required = known.rollout, known.required
-            release.withdrawn = known.withdrawn
+            release.withdrawn, release.urgent = known.withdrawn, known.urgent
             release.flashed = release.flashed if known.flashed is None else known.flashed
             release.deltas = known.deltas if keep_deltas else release.deltas
             releases.remove(known)

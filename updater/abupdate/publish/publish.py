@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from abupdate import progress
 from abupdate.build import gate
 from abupdate.build.project import devkey, memory
+from abupdate.build.traits import Traits
 from abupdate.errors import Code, Error
 from abupdate.publish.channel import Channel
 from abupdate.publish.deltas import Deltas
@@ -34,6 +35,7 @@ class Request:
     abandon: Sequence[str] = ()
     rollout: float | None = None
     required: bool | None = None
+    urgent: bool | None = None
     flashed: bool | None = None
     deltas: int = 3
     serial: int | None = None
@@ -101,7 +103,7 @@ def _change(channel: Channel, request: Request) -> list[Release]:
     if request.bundle:
         listed = [channel.add(request.bundle)]
     elif request.release and request.origin:
-        listed = channel.promote(request.release, request.origin)
+        listed = channel.promote(request.release, request.origin, warn_of_urgent=request.urgent is None)
     named = listed or ([channel.named(request.release)] if request.release else [])
     if named:
         _offer(channel, named[-1], request, is_new=bool(listed))
@@ -111,7 +113,8 @@ def _change(channel: Channel, request: Request) -> list[Release]:
 
 
 def _offer(channel: Channel, release: Release, request: Request, *, is_new: bool) -> None:
-    if release.withdrawn and not (request.reinstate or request.withdraw) and (is_new or request.rollout):
+    is_offered = is_new or request.rollout or request.urgent
+    if release.withdrawn and is_offered and not (request.reinstate or request.withdraw):
         raise Error(
             f"release {release.version} is withdrawn from {request.channel}",
             hint="Publish a newer one. To offer this one again, add --reinstate.",
@@ -120,6 +123,7 @@ def _offer(channel: Channel, release: Release, request: Request, *, is_new: bool
     release.withdrawn = request.withdraw or (release.withdrawn and not request.reinstate)
     release.rollout = release.rollout if request.rollout is None else request.rollout
     release.required = release.required if request.required is None else request.required
+    release.urgent = release.urgent if request.urgent is None else request.urgent
     release.flashed = release.flashed if request.flashed is None else request.flashed
     if request.origin or request.rollout:
         channel.widen_up_to(release)
@@ -170,6 +174,8 @@ def _offers(channel: Channel, running: Release) -> dict[str, Any]:
         "before": shares(channel.saved),
         "offered": shares(channel.index),
         "effects": gate.effects(running, offered[0]) if offered else [],
+        "urgent": gate.urgent_share(channel.index, running) if offered else 0.0,
+        "ignores_urgent": Traits.decode(running.traits or {}).ignores_urgent or None,
     }
 
 
@@ -208,10 +214,11 @@ def _validate(request: Request) -> None:
     ):
         raise refuse("--list changes nothing", "Run it by itself.")
     needs_version = request.origin or request.withdraw
-    sets = request.reinstate or (request.rollout, request.required, request.flashed) != (None, None, None)
+    marks = (request.rollout, request.required, request.urgent, request.flashed)
+    sets = request.reinstate or any(mark is not None for mark in marks)
     if not request.release and (needs_version or sets):
         raise refuse("no release is named", "Name a bundle, or a version that is published.")
     if request.bundle and needs_version:
         raise refuse(f"{request.release} is a bundle", "With --from and --withdraw, name the version.")
-    if request.release in request.abandon or (request.withdraw and request.reinstate):
+    if request.release in request.abandon or (request.withdraw and (request.reinstate or request.urgent)):
         raise refuse("these options contradict each other", "Leave one out.")

@@ -9,6 +9,7 @@ from abupdate.errors import Code, Error
 
 FILE = "usr/lib/abupdate/release.json"
 FORMAT = 1
+UPDATER = b"usr/bin/abupdate"  # a release that has this and no record has abupdate 0.2.0 or older
 
 
 class Record(NamedTuple):
