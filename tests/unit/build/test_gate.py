@@ -5,9 +5,13 @@ import json
 
 import pytest
 
+from abupdate.build import gate, traits
+from abupdate.device.lifecycle import rehearsal
 from abupdate.encode import pack
+from abupdate.errors import Error
 from abupdate.release import record
 from systems import Systems
+from trees import put
 
 
 @pytest.fixture
@@ -61,6 +65,111 @@ def test_what_a_device_would_refuse_is_not_bundled(answer, systems, tmp_path, ca
     assert not (tmp_path / "2.abu").exists()
 
 
+HOOK = "usr/lib/abupdate/hooks.d/app"
+SETTINGS = "etc/abupdate/abupdate.conf"
+
+
+def verdict(systems, programs, links=None, files=None):
+    """Of the gate, on a release whose /bin is a link, as Debian's is."""
+    tree = systems.tree("2", files=files)
+    for name, content in {"usr/bin/dash": "\x7fELF", "usr/bin/env": "\x7fELF", **programs}.items():
+        put(tree, name, content, 0o755)
+    for name, target in {"bin": "usr/bin", "usr/bin/sh": "dash", **(links or {})}.items():
+        (tree / name).parent.mkdir(parents=True, exist_ok=True)
+        (tree / name).symlink_to(target)
+    with traits.in_tree(tree, pack.describe(tree, version="2", compatible="box"), []) as release:
+        try:
+            gate.check_release(release)
+        except Error as error:
+            return str(error)
+    return None
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [
+        ("#!/bin/sh\r\nexit 0\r\n", "has CRLF line ends"),
+        ("exit 0\n", "does not start with #!"),
+        ("", "does not start with #!"),
+        ("\N{BYTE ORDER MARK}#!/bin/sh\n", "does not start with #!"),
+        # This machine has these two.
+        ("#!/bin/bash\n", "needs /bin/bash, which the release lacks"),
+        ("#!/usr/bin/env python3\n", "needs python3, which the release lacks"),
+        ("#!/usr/bin/env sh -e\n", "has more than one argument in its #! line"),
+        ("#!/bin/sh -e -u\n", "has more than one argument in its #! line"),
+        ("#! /bin/sh -eu\n", None),
+        ("#!/usr/bin/env -S LANG=C sh -e\n", None),
+        ("#!/var/lib/app/bin/python\n", None),
+        ("\x7fELF", None),
+    ],
+)
+def test_a_hook_has_to_be_able_to_start(systems, script, cause):
+    assert verdict(systems, {HOOK: script}) == (cause and f"the hook /{HOOK} {cause}")
+
+
+@pytest.mark.parametrize(
+    ("links", "cause"),
+    [
+        ({HOOK: "/opt/app/good"}, None),
+        ({HOOK: "../../../../opt/app/crlf"}, "CRLF"),
+        ({HOOK: "/opt/app/plain"}, "not executable"),
+        ({HOOK: "/bin/true"}, "not executable"),  # this machine has it
+        ({HOOK: "app"}, "not executable"),
+        ({HOOK: "/var/lib/app/hook"}, None),
+        ({HOOK: "/opt/app/crlf", "etc/abupdate/hooks.d/app": "/dev/null"}, None),
+        ({f"{HOOK}~": "/opt/app/crlf"}, None),
+        ({"etc/abupdate/hooks.d": "/opt/app"}, "CRLF"),
+        ({"usr/lib/abupdate/abupdate.conf": "/opt/app/plain"}, "DownloadLimit= is 500 B"),
+    ],
+)
+def test_links_are_followed_as_on_a_device(systems, links, cause):
+    programs = {"opt/app/good": "#!/bin/sh\n", "opt/app/crlf": "#!/bin/sh\r\n"}
+    said = verdict(systems, programs, links, {"opt/app/plain": "DownloadLimit=500"})
+    assert cause in said if cause else said is None
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("DownloadLimit=500", "DownloadLimit= is 500 B, so no update could come"),
+        ("DownloadLimit=15K", "so no update could come"),
+        ("RateLimit=256", "RateLimit= is 256 B"),
+        ("downloadlimit = '50000' # kB", "line 1: downloadlimit='50000' has no unit"),
+        ("RateLimit=2048/s", "has no unit"),
+        ("DownloadLimit=16K\nRateLimit=2048B", None),
+        ("DownloadLimit=500000000\nRateLimit=0", None),
+    ],
+)
+def test_a_limit_has_to_let_an_update_through(systems, line, cause):
+    said = verdict(systems, {}, files={SETTINGS: line})
+    assert cause in said if cause else said is None
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [
+        ("#!/bin/sh\nif true; then\n", "syntax error: 3: Syntax error: end of file"),
+        ("#!/bin/sh\nwords=(a b)\n", "syntax error: 2:"),
+        ("#!/bin/sh\nexit 0\r\n", "CRLF"),
+        ("#!/usr/bin/env bash\n\nfi\n", "syntax error: line 3:"),
+        ("#!/usr/bin/python3\n\nprint 1\n", "syntax error: line 3: SyntaxError"),
+        ("\x7fELF" + "\0" * 14 + "\x08\0", "another kind of processor"),
+        ("#!/bin/bash\nshopt -s extglob\nls !(a)\ntouch ran\n", None),
+        ("#!/bin/sh\n'''exec' python3 \"$0\"\n' '''\nprint(1)\n", None),
+        ("#!/usr/bin/python3\nopen('ran', 'w')\r\n", None),
+    ],
+)
+def test_inside_the_release_a_hook_is_read_by_its_interpreter(tmp_path, monkeypatch, script, cause):
+    """The build runs this in the tree, where the interpreters are the release's."""
+    monkeypatch.chdir(tmp_path)
+    for name in ("bin/sh", "bin/bash", "usr/bin/env", "usr/bin/python3"):
+        put(tmp_path, name, "", 0o755)
+    put(tmp_path, HOOK, script, 0o755)
+    said = [str(fault) for _, fault in rehearsal.faults(tmp_path) if HOOK in str(fault)]
+    assert [cause in line for line in said] == [True] if cause else said == []
+    assert not (tmp_path / "ran").exists()
+
+
 def test_nor_is_a_copy_of_a_key_that_signs_updates(answer, systems):
     tree = systems.tree("2", ["main", "spare"], {"opt/app/notes": systems.key("spare").read_text()})
     options = ["-o", "2.abu", "--version=2", "--compatible=box", "--key", systems.key("main")]
@@ -71,6 +180,8 @@ def test_nor_is_it_signed_or_published(answer, publish, systems):
     unfit = systems.bundle("2", files=UNFIT["cmdline is not valid"])
     assert "cmdline" in answer("sign", unfit, "--key", systems.key("main"), status=1)["error"]
     assert "cmdline" in publish(unfit, status=1)["error"]
+    for number, files in enumerate([{HOOK: "#!/bin/sh"}, {SETTINGS: "DownloadLimit=500"}], 4):
+        assert publish(systems.bundle(str(number), files=files), status=1)["code"] == "not-updatable"
     assert "trusts no key" in publish(systems.bundle("3", []), status=1)["error"]
 
 

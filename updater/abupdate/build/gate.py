@@ -1,13 +1,16 @@
 """Could devices take this release, and then the next? `build`, `bundle`, `sign` and `publish` ask here."""
 
 import math
+import re
 from collections.abc import Collection, Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
+from abupdate import parsing
 from abupdate.boot import boot_set, entries
 from abupdate.boot.deployment import Deployment
-from abupdate.build.traits import Opened, Traits, in_bundle
+from abupdate.build.traits import SETTINGS, Opened, Traits, in_bundle
 from abupdate.device.lifecycle import rehearsal
 from abupdate.device.userdata import declared
 from abupdate.errors import Code, Error
@@ -39,11 +42,26 @@ def check_release(release: Opened) -> Traits:
         entries.make(Deployment.of(manifest, "", number=1, partition="system"), manifest, release.start_of)
         if own := boot_set.BootSet.of(release.tree):
             own.config(boot_set.SLOTS[0])
-        for _, fault in rehearsal.key_faults(release.tree):
-            raise fault
         declared.read(release.tree)
-        release.settings(None)
+        for _, fault in chain(
+            rehearsal.key_faults(release.tree),
+            rehearsal.hook_faults(release.tree, None, release.has_program),
+            rehearsal.limit_faults(release.settings(None)),
+        ):
+            raise fault
+        refuse(_limits_without_unit(release.tree))
     return traits
+
+
+def _limits_without_unit(tree: Path) -> Iterator[Problem]:
+    """A device takes them for bytes. Below a million, kilobytes or megabytes may well have been meant."""
+    for name in (name for name in SETTINGS if (tree / name).exists()):
+        for number, line in parsing.lines((tree / name).read_bytes(), name):
+            key, _, value = (part.strip() for part in line.partition("="))
+            bare = re.fullmatch(r"0*([1-9][0-9]{0,5})(/s)?", parsing.unquoted(value))
+            if bare and key.lower() in ("downloadlimit", "ratelimit"):
+                hint = f"Write {bare[1]}B for bytes, {bare[1]}K or {bare[1]}M."
+                yield Problem(f"/{name}, line {number}: {key}={value} has no unit", hint, Code.BAD_SETTING)
 
 
 def signing(version: str, traits: Traits, signers: Collection[str]) -> Iterator[Problem]:

@@ -4,11 +4,12 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 from abupdate import log
 from abupdate.boot import boot_set
+from abupdate.device.lifecycle import dropins, hooks, rehearsal
 from abupdate.device.record import config
 from abupdate.disk import initrd
 from abupdate.release import channel, opening, record
@@ -18,8 +19,9 @@ from abupdate.signing import keys
 from abupdate.tree import listing
 from abupdate.tree.listing import Entry
 
-_SETTINGS = (config.RELEASE_FILE, config.LOCAL_FILE)
-_SMALL_FILES = (*_SETTINGS, record.FILE, initrd.TRIAL_DATA, f"{boot_set.FOLDER}/{boot_set.CONFIG}")
+SETTINGS = (config.RELEASE_FILE, config.LOCAL_FILE)
+_TOP = Path("/")
+_SMALL_FILES = (record.FILE, initrd.TRIAL_DATA, f"{boot_set.FOLDER}/{boot_set.CONFIG}")
 
 
 class Traits(NamedTuple):
@@ -57,10 +59,18 @@ class Opened:
     manifest: Manifest
     start_of: Callable[[Entry], bytes]  # a file's first chunk, or more
     signers: Sequence[bytes]
-    tree: Path  # has at least its keys and its settings
+    tree: Path  # has its keys, its settings and the start of each hook
+
+    def has_program(self, name: str) -> bool:
+        paths = (_resolved(self.manifest, place) for place in rehearsal.places_of(name))
+        return any(
+            rehearsal.is_unseen(_TOP, path)
+            or ((file := self.manifest.file(_name(path))) and file.mode & 0o111)
+            for path in paths
+        )
 
     def settings(self, ignored: list[str] | None) -> config.Config:
-        return config.load(((name, self.tree / name) for name in _SETTINGS), ignored)
+        return config.load(((name, self.tree / name) for name in SETTINGS), ignored)
 
     def traits(self) -> Traits:
         signers = tuple(map(keys.fingerprint, self.signers))
@@ -98,19 +108,51 @@ class Opened:
         )
 
 
+def _name(path: Path) -> bytes:
+    return bytes(path)[1:]
+
+
+def _resolved(release: Manifest, name: str | PurePath) -> Path:
+    """Where that path leads on a device."""
+
+    def target_of(path: Path) -> str | None:
+        at = listing.find(release.entries, _name(path))
+        links = (e for e in release.entries[at : at + 1] if (e.path, e.type) == (_name(path), "symlink"))
+        return next((listing.text(link.target) for link in links), None)
+
+    return rehearsal.inside(_TOP, name, target_of)
+
+
+def _names_in(release: Manifest, folder: bytes) -> list[str]:
+    start, end = (listing.find(release.entries, path) for path in (folder, folder + b"\0"))
+    parts = (entry.path.rpartition(b"/") for entry in release.entries[start:end])
+    return [listing.text(name) for parent, _, name in parts if parent == folder]
+
+
 @contextmanager
 def _opened(
     release: Manifest, parts_of: Callable[[Entry], Iterator[bytes]], signers: Sequence[bytes]
 ) -> Iterator[Opened]:
-    folder = f"{keys.TRUSTED_FOLDER}/".encode()
-    inside = release.entries[listing.find(release.entries, folder[:-1]) :][:1000]
-    names = [entry.path for entry in inside if entry.path.startswith(folder)]
+    def start_of(file: Entry) -> bytes:
+        return next(parts_of(file), b"")
+
+    def place(name: str) -> Path:
+        (path := Path(tree, name)).parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+    trusted = [f"{keys.TRUSTED_FOLDER}/{name}" for name in _names_in(release, keys.TRUSTED_FOLDER.encode())]
     with tempfile.TemporaryDirectory() as tree:
-        for name in (*map(listing.text, names), *_SMALL_FILES):
-            if file := release.file(name.encode(errors="surrogateescape")):
-                (path := Path(tree, name)).parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(b"".join(parts_of(file)))
-        yield Opened(release, lambda file: next(parts_of(file), b""), signers, Path(tree))
+        for name in (*trusted, *SETTINGS, *_SMALL_FILES):
+            if file := release.file(_name(_resolved(release, name) if name in SETTINGS else _TOP / name)):
+                place(name).write_bytes(b"".join(parts_of(file)))
+        for folder in dropins.folders(Path(), hooks.FOLDER):
+            for name in (f"{folder}/{n}" for n in _names_in(release, _name(_resolved(release, folder)))):
+                if file := release.file(_name(target := _resolved(release, name))):
+                    place(name).write_bytes(start_of(file))
+                    place(name).chmod(0o700 if file.mode & 0o111 else 0o600)
+                else:  # it is masked, lies on the data partition, or is no file
+                    place(name).symlink_to(target)
+        yield Opened(release, start_of, signers, Path(tree))
 
 
 @contextmanager

@@ -1,15 +1,17 @@
 """Could this release take the next update? The build asks it of a tree, and a trial of the real device."""
 
 import os
+import re
+import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath
 
 from abupdate import log
 from abupdate.device.lifecycle import dropins, hooks
 from abupdate.device.record import config
 from abupdate.device.record.device import Device
-from abupdate.errors import Code, Error
-from abupdate.process import BASE_ENVIRONMENT
+from abupdate.errors import Code, Error, printable
+from abupdate.process import BASE_ENVIRONMENT, run
 from abupdate.progress import format_size
 from abupdate.signing import keys
 
@@ -25,15 +27,26 @@ _UNITS = {
     "abupdate-checks.service": "boot-complete.target.requires",
 }
 _ON_THE_DEVICE = ("var", "home", "root", "run")  # no tree shows what lies in these
+_ELF = b"\x7fELF"
+_ARM = (b"\xb7\0", b"\x28\0")  # ELF's machines: arm64 also runs programs for 32 bits
+_PYTHON = re.compile(r"python[0-9.]*")
+# What makes each read a script without running it. A script may turn extglob on, which -n would miss.
+_SHELLS = {"sh": ["-n"], "dash": ["-n"], "bash": ["-O", "extglob", "-n"]}
+_COMPILE = ["-ISc", "import sys; compile(open(sys.argv[1], 'rb').read(), sys.argv[1], 'exec')"]
+_USE_LF = "Save it with LF, and keep git from converting it."
 
 
 def _fault(message: str, hint: str) -> Error:
     return Error(message, hint=hint, code=Code.NOT_UPDATABLE)
 
 
-def _inside(tree: Path, name: str | PurePosixPath) -> Path:
+def _target(path: Path) -> str | None:
+    return os.readlink(path) if path.is_symlink() else None
+
+
+def inside(tree: Path, name: str | PurePath, target_of: Callable[[Path], str | None] = _target) -> Path:
     """Where a path of the release leads, with no link followed out of the tree."""
-    path, rest = tree, list(PurePosixPath(name).parts)
+    path, rest = tree, list(PurePath(name).parts)
     for _ in range(200):
         if not rest:
             break
@@ -42,37 +55,76 @@ def _inside(tree: Path, name: str | PurePosixPath) -> Path:
             path = tree
         elif part == "..":
             path = path if path == tree else path.parent
-        elif (path / part).is_symlink():
-            rest[:0] = PurePosixPath(os.readlink(path / part)).parts
+        elif target := target_of(path / part):
+            rest[:0] = PurePath(target).parts
         else:
             path /= part
     return path
 
 
-def _is_unseen(tree: Path, path: Path) -> bool:
+def is_unseen(tree: Path, path: Path) -> bool:
     return any(path.is_relative_to(tree / folder) for folder in _ON_THE_DEVICE)
 
 
+def places_of(program: str) -> list[PurePath]:
+    folders = [""] if "/" in program else BASE_ENVIRONMENT["PATH"].split(":")
+    return [PurePath(folder, program) for folder in folders]
+
+
 def _has_program(tree: Path, name: str) -> bool:
-    folders = [""] if "/" in name else BASE_ENVIRONMENT["PATH"].split(":")
-    paths = (_inside(tree, PurePosixPath(folder, name)) for folder in folders)
-    return any(_is_unseen(tree, path) or (path.is_file() and os.access(path, os.X_OK)) for path in paths)
+    paths = (inside(tree, place) for place in places_of(name))
+    return any(is_unseen(tree, path) or (path.is_file() and os.access(path, os.X_OK)) for path in paths)
+
+
+def _first_words(start: bytes) -> list[str]:
+    return os.fsdecode(start[2:].partition(b"\n")[0]).split() if start.startswith(b"#!") else []
+
+
+def _interpreters(words: list[str]) -> list[str]:
+    """The last of them reads the script."""
+    named = [word for word in words[1:] if not word.startswith("-") and "=" not in word]
+    return [words[0], *named[: words[0].endswith("/env")]]
 
 
 def script_fault(name: str, start: bytes, has_program: Callable[[str], bool]) -> Error | None:
     """Why the kernel could not start the executable file that begins with these bytes."""
-    if start.startswith(b"\x7fELF"):
+    if start.startswith(_ELF):
         return None
-    line = start.partition(b"\n")[0]
-    if not line.startswith(b"#!") or not (words := os.fsdecode(line[2:]).split()):
+    if not (words := _first_words(start)):
         hint = "Make #!/bin/sh its first line, and save it as UTF-8 without a byte order mark."
         return _fault(f"{name} does not start with #!", hint)
-    if b"\r" in line:
-        return _fault(f"{name} has CRLF line ends", "Save it with LF, and keep git from converting it.")
-    named = [word for word in words[1:] if not word.startswith("-") and "=" not in word]
-    for program in [words[0], *named[: words[0].endswith("/env")]]:
+    if b"\r" in start.partition(b"\n")[0]:
+        return _fault(f"{name} has CRLF line ends", _USE_LF)
+    first = os.path.basename(words[0])
+    is_fussy = first in ("env", *_SHELLS) or _PYTHON.fullmatch(first)
+    if is_fussy and words[2:] and not (first == "env" and re.match(r"-\w*S|--split", words[1])):
+        hint = "Linux passes them as one. Start the line with #!/usr/bin/env -S."
+        return _fault(f"{name} has more than one argument in its #! line", hint)
+    for program in _interpreters(words):
         if not has_program(program):
             return _fault(f"{name} needs {program}, which the release lacks", "Add its package to Packages=.")
+    return None
+
+
+def _content_fault(name: str, file: Path) -> Error | None:
+    """It takes the release's own programs to tell. A syntax error would pass for a veto."""
+    with file.open("rb") as stream, open(sys.executable, "rb") as native:
+        text, machine = stream.read(1024**2), native.read(20)[18:]
+    if text.startswith(_ELF) and text[18:20] not in (_ARM if machine in _ARM else [machine]):
+        return _fault(f"{name} is a program for another kind of processor", "Compile it for arm64.")
+    # A shell stops reading before an appended archive, or where it hands the file to another language.
+    if not (words := _first_words(text)) or b"\0" in text or re.search(rb"(?m)^['\"]+exec['\"]", text):
+        return None
+    kind = os.path.basename(program := _interpreters(words)[-1])
+    if kind in _SHELLS and b"\r\n" in text:
+        return _fault(f"{name} has CRLF line ends", _USE_LF)
+    if options := _COMPILE if _PYTHON.fullmatch(kind) else _SHELLS.get(kind):
+        result = run(program, *options, file, check=False, timeout=_HOOK_TIMEOUT)
+        if result.returncode > 0:
+            said = result.stderr.decode(errors="replace").replace(f"{file}: ", "").strip().splitlines()
+            number = re.findall(r", (line \d+)", "\n".join(said))[-1:] if options is _COMPILE else []
+            cause = ": ".join([*number, *(said[-1:] if options is _COMPILE else said[:1])])
+            return _fault(f"{name} has a syntax error: {printable(cause)}", "")
     return None
 
 
@@ -80,9 +132,9 @@ def _hooks(tree: Path, upper: Path | None) -> dict[str, tuple[str, Path]]:
     """By its name, each hook's path on the device, and its file."""
     found = {}
     for top, folder in ((tree, "usr/lib"), (tree, "etc"), *([(upper, "")] if upper else [])):
-        for path in (place := _inside(top, f"{folder}/abupdate/{hooks.FOLDER}")).glob("*"):
+        for path in (place := inside(top, f"{folder}/abupdate/{hooks.FOLDER}")).glob("*"):
             file = (
-                _inside(tree, str(place / os.readlink(path)).removeprefix(str(top)))
+                inside(tree, str(place / os.readlink(path)).removeprefix(str(top)))
                 if path.is_symlink()
                 else path
             )
@@ -93,15 +145,15 @@ def _hooks(tree: Path, upper: Path | None) -> dict[str, tuple[str, Path]]:
     return {name: hook for name, hook in found.items() if hook and not dropins.is_left_over(name)}
 
 
-def hook_faults(tree: Path, upper: Path | None = None) -> Faults:
+def hook_faults(tree: Path, upper: Path | None, has_program: Callable[[str], bool]) -> Faults:
     for name, (shown, file) in _hooks(tree, upper).items():
-        if _is_unseen(tree, file):
+        if is_unseen(tree, file):
             continue
         if not file.is_file() or not file.stat().st_mode & 0o111:
             yield name, _fault(f"the hook {shown} is not executable", "Run chmod +x on it, or remove it.")
             continue
         with file.open("rb") as stream:
-            if fault := script_fault(f"the hook {shown}", stream.read(256), lambda p: _has_program(tree, p)):
+            if fault := script_fault(f"the hook {shown}", stream.read(256), has_program):
                 yield name, fault
 
 
@@ -121,16 +173,20 @@ def key_faults(tree: Path) -> Faults:
 
 
 def faults(tree: Path, upper: Path | None = None) -> Faults:
-    """All that the files show. `upper` has a device's local changes to /etc."""
+    """All that the files show, from inside the release. `upper` has a device's local changes to /etc."""
     yield from key_faults(tree)
     for program in _PROGRAMS:
         if not _has_program(tree, program):
             yield f"/{program}", _fault(f"the program {program} is missing", "")
     for unit, folder in _UNITS.items():
-        link, masking = (_inside(tree, f"etc/systemd/system/{name}") for name in (f"{folder}/{unit}", unit))
+        link, masking = (inside(tree, f"etc/systemd/system/{name}") for name in (f"{folder}/{unit}", unit))
         if not link.is_file() or masking == tree / "dev/null":
             yield f"/{unit}", _fault(f"{unit} is not enabled", "")
-    yield from hook_faults(tree, upper)
+    yield from (cannot_start := dict(hook_faults(tree, upper, lambda name: _has_program(tree, name)))).items()
+    for name, (shown, file) in _hooks(tree, upper).items():
+        with log.ignoring("checking a hook's syntax"):
+            if name not in cannot_start and (fault := _content_fault(f"the hook {shown}", file)):
+                yield f"{name}/content", fault
     files = {name: tree / name for name in (config.RELEASE_FILE, config.LOCAL_FILE)}
     if upper and os.path.lexists(local := upper / config.LOCAL_FILE.removeprefix("etc/")):
         files[config.LOCAL_FILE] = local
