@@ -3,7 +3,7 @@
 set -euo pipefail
 
 checkout=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-export PYTHONPATH=$checkout/updater PYTHONDONTWRITEBYTECODE=1
+export PYTHONPATH=$checkout/updater
 
 die() {
     echo "$0: $*" >&2
@@ -44,6 +44,9 @@ else
 fi
 mkdir -p "$(dirname "$cache")"
 [[ -d $cache ]] || mkdir -m 700 "$cache"
+# Thousands of short processes share their bytecode, and none of it lands in the checkout.
+unset PYTHONDONTWRITEBYTECODE
+export PYTHONPYCACHEPREFIX=$cache/bytecode
 venv=$cache/venv-$(sha256sum <"$checkout/ci/requirements.txt" | cut -c 1-16)
 python=$venv/bin/python
 (

@@ -112,10 +112,8 @@ def test_only_the_state_machine_changes_a_trial():
         if node.attr in ("set_default", "set_one_shot")
         or (node.attr in fields and isinstance(node.ctx, ast.Store))
     }
-    # The second only notes which set belongs to the trial, and the third decodes the file.
-    assert writers == {
-        f"abupdate.device.{name}" for name in ("lifecycle.trial", "lifecycle.boot_sets", "record.state")
-    }
+    # The second only notes which set belongs to the trial.
+    assert writers == {f"abupdate.device.lifecycle.{name}" for name in ("trial", "boot_sets")}
 
 
 def test_every_error_has_a_code_and_the_docs_explain_each():
@@ -138,7 +136,7 @@ def test_the_initrd_uses_the_names_that_the_updater_does():
     code = re.sub(r"(?m)^\s*#.*", "", scripts)
     for name, value in vars(initrd).items():
         if name.isupper():
-            assert re.search(rf"[/=,]{re.escape(value)}(?![a-z-])", code), name
+            assert re.search(rf"([/=,]| in [a-z -]*){re.escape(value)}(?![a-z-])", code), name
     demoted, committed = (
         entries.SORT_KEYS[entries.DeploymentState[name]] for name in ("DEMOTED", "COMMITTED")
     )

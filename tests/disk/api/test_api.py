@@ -108,7 +108,9 @@ class Api:
 @pytest.fixture
 def api(card):
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        yield (made := Api(card, Path(folder)))
+        made, power_off = Api(card, Path(folder)), card.power_off
+        card.power_off = lambda: (made.stop(), power_off())
+        yield made
         made.stop()
 
 
@@ -164,7 +166,6 @@ def test_an_application_takes_a_device_through_its_updates(api, card, channel, r
     assert api("POST", "/reject")["result"] == "nothing-to-do"
     assert api("POST", "/rollback", {"version": "1"})["result"] == "reboot-needed"
     history = api("GET", "/history", on="read")
-    api.stop()  # it has inherited what holds the card
     card.power_off()
     assert history == json.loads(cli("history", "--json", "--disk", card.path).stdout)
     *events, result = map(
@@ -242,11 +243,36 @@ def test_the_timers_update_is_announced_and_can_be_cancelled(api, card, site, re
         assert timer.result().returncode == -15
 
         own = pool.submit(api, "POST", "/install", status=409)
-        while int((card.run / "update").read_text()) not in children(api):
+        while not (operation := api("GET", "/status")["operation"]) or operation["phase"] != "downloading":
             time.sleep(0.05)
+        assert (operation["name"], operation["started_by"]) == ("install", "api")
+        assert operation["total"] > operation["done"]
         assert api("POST", "/cancel")["result"] == "done"
         assert own.result()["code"] == until("result")[-1]["code"] == "interrupted"
-    assert card.states() == {"1": "committed"}
+
+        for _ in range(5):
+            (hasty := api.connect()).request("POST", "/install")
+            api("POST", "/cancel")
+            assert json.load(hasty.getresponse())["code"] == "interrupted"
+    assert (card.states(), card.status()["operation"]) == ({"1": "committed"}, None)
+
+
+def test_streams_take_no_process_and_keep_no_action_out(api, card, channel, monkeypatch):
+    monkeypatch.setattr(server, "_CONNECTIONS", 20)
+    streams = [api.connect() for _ in range(20)]
+    for stream in streams:
+        stream.request("GET", "/events")
+    oldest, *answers = [stream.getresponse() for stream in streams]
+    assert {json.loads(answer.readline())["event"] for answer in (oldest, *answers)} == {"status"}
+    end = time.monotonic() + 30
+    while children(api):
+        assert time.monotonic() < end
+    assert api("POST", "/check")["result"] == "update-available"
+    assert oldest.read() == b""
+    for answer in answers:
+        assert (
+            next(event for event in map(json.loads, answer) if event["event"] == "result")["version"] == "2"
+        )
 
 
 def children(api):
@@ -259,14 +285,17 @@ def test_clients_that_hang_or_vanish_block_nothing(api, card, channel, releases,
     monkeypatch.setattr(handler, "PATIENCE", 3)
     monkeypatch.setattr(upload, "_PAUSE", 2)
     monkeypatch.setattr(server, "IDLE", 1)
+    monkeypatch.setattr(server, "_CONNECTIONS", 9)
     with ExitStack() as stack:
         hanging = [stack.enter_context(api.connect("read").sock) for _ in range(8)]
         for client in hanging:
             client.sendall(b"GET /sta")
-        with api.connect("read").sock as ninth:
-            assert b" 429 " in ninth.recv(100)
+        (ninth := api.connect("read")).request("GET", "/status")
+        with api.connect("read").sock as tenth:
+            assert b" 429 " in tenth.recv(100)
         api("GET", "/status")
         assert [client.recv(1) for client in hanging] == [b""] * 8
+        assert json.load(ninth.getresponse())["running"] == "1"
 
     whole = releases.bundle(2).read_bytes()
     (stalled := api.connect()).request("PUT", "/bundle", whole[:20000], {"Content-Length": len(whole)})
@@ -281,7 +310,7 @@ def test_clients_that_hang_or_vanish_block_nothing(api, card, channel, releases,
 
 
 def test_a_hold_stops_the_devices_own_reboot_but_not_one_on_request(api, card, tmp_path, monkeypatch):
-    put(tmp_path, "bin/systemctl", f'#!/bin/sh\n[ "$1" = reboot ] && echo >>{tmp_path}/reboots\n', 0o755)
+    put(tmp_path, "bin/systemctl", f'#!/bin/sh\n[ "$3" = reboot ] && echo >>{tmp_path}/reboots\n', 0o755)
     put(tmp_path, "bin/busctl", "#!/bin/sh\nexit 1\n", 0o755)
     monkeypatch.setitem(BASE_ENVIRONMENT, "PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
     reboots = put(tmp_path, "reboots", "")

@@ -159,3 +159,18 @@ def test_the_reserve_makes_room_for_a_copy_that_stands_in(card):
         fill(card.root / "var/filler", spare=0)
         card.rollback()
         assert (card.boot(), card.states()["2"]) == (1, "rejected")
+
+
+def test_a_device_that_can_remember_nothing_gives_each_release_one_try(card, site, releases):
+    settings = {"Channel": f"{site.url}/stable", "RebootWindow": "always"}
+    site.publish(releases.bundle(2))
+    with site.serve(), without(card, "state"), without(card, "data"):
+        card.boot()
+        card.configure(**settings)
+        assert card.run_timer()
+        assert (card.boot(), card.boot()) == (2, 1)
+        card.configure(**settings)
+        assert not card.run_timer()
+        site.publish(releases.bundle(3))
+        assert card.run_timer()
+        assert (card.boot(), card.commit()) == (3, "done")

@@ -107,7 +107,7 @@ def test_a_withdrawn_release_is_called_off_before_its_trial(card, site, publish)
     publish(2)
     assert card.follow().result.value == "reboot-needed"
     site.publish("2", "--withdraw")
-    assert card.follow().result.value == "nothing-to-do"
+    assert card.follow(dry_run=True).result.value == "nothing-to-do"
     assert (card.boot(), card.states()) == (1, {"1": "committed"})
     card.expect_tidy()
 
@@ -164,6 +164,11 @@ def test_a_server_that_reuses_an_etag_holds_a_device_back_for_a_week_at_most(car
     card.follow(dry_run=True)
     card.follow(dry_run=True)
     assert [hit.status for hit in site.hits()] == [304, 200, 304]
+
+    os.utime(site.folder / "stable.index", (2, 2))  # the same index, with a new ETag
+    for _ in range(3):
+        card.follow(dry_run=True)
+    assert [hit.status for hit in site.hits()] == [200, 304, 304]
 
 
 def test_a_file_has_to_be_the_one_that_the_index_names(card, site, publish, releases):

@@ -1,11 +1,9 @@
 """One request: reading it within bounds, and answering in the command line's JSON."""
 
 import json
-import select
 import signal
 import socket
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
@@ -15,15 +13,13 @@ from typing import Any
 from abupdate import JSON_FORMAT, log
 from abupdate.api import routes
 from abupdate.api.upload import Upload
-from abupdate.device.record import events
 from abupdate.errors import Code, Error, explain, interrupted
 from abupdate.service.access import Access
 
 PATIENCE = 20  # seconds for a request to arrive, and for a client to take each part of the answer
 _MOST_JSON = 4096
 _MOST_HEADERS = 16384
-_STREAM = 3600  # seconds, after which a client has to ask for the events again
-_ALIVE = 25  # seconds between lines, so that a proxy keeps the stream open
+_STREAM_HEAD = b"HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Type: application/x-ndjson\r\n\r\n"
 
 _STATUS = {
     HTTPStatus.BAD_REQUEST: {Code.INVALID_ARGUMENT},
@@ -62,7 +58,7 @@ def _within(seconds: int) -> Iterator[None]:
         signal.alarm(0)
 
 
-def _encode(data: Mapping[str, object]) -> bytes:
+def encode(data: Mapping[str, object]) -> bytes:
     return json.dumps({"format": JSON_FORMAT, **data}).encode() + b"\n"
 
 
@@ -75,7 +71,8 @@ def _response(status: HTTPStatus, body: bytes) -> bytes:
 
 def turn_away(connection: socket.socket) -> None:
     error = Error("too many connections are open", hint="Close some of them.", code=Code.BUSY)
-    connection.send(_response(HTTPStatus.TOO_MANY_REQUESTS, _encode(error.as_json())), socket.MSG_DONTWAIT)
+    with suppress(OSError):
+        connection.send(_response(HTTPStatus.TOO_MANY_REQUESTS, encode(error.as_json())), socket.MSG_DONTWAIT)
 
 
 def _explain(failure: Error | OSError | Stopped) -> Error:
@@ -91,6 +88,7 @@ def _bad(text: str) -> Error:
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     timeout = PATIENCE
+    wants_events = False
 
     def __init__(self, connection: socket.socket, access: Access, *, may_act: bool) -> None:
         self._access, self._may_act = access, may_act
@@ -117,7 +115,7 @@ class Handler(BaseHTTPRequestHandler):
         return super().parse_request()
 
     def send_error(self, code: int, message: str | None = None, explain: str | None = None) -> None:
-        self.wfile.write(_response(HTTPStatus(code), _encode(_bad(HTTPStatus(code).phrase).as_json())))
+        self.wfile.write(_response(HTTPStatus(code), encode(_bad(HTTPStatus(code).phrase).as_json())))
 
     def log_message(self, format: str, *args: object) -> None:
         pass
@@ -155,7 +153,9 @@ class Handler(BaseHTTPRequestHandler):
             options = {} if route.takes_bundle else self._options(route.options)
             signal.alarm(0)
             if route.streams:
-                self._stream(route.run)
+                first = encode({"event": "status", **route.run(self._access)})
+                self.wfile.write(_STREAM_HEAD + first)
+                self.wants_events = True
                 return
             if route.takes_bundle:
                 options = {"upload": Upload(self.connection, self.rfile, self._length())}
@@ -166,7 +166,7 @@ class Handler(BaseHTTPRequestHandler):
             status = next((key for key, codes in _STATUS.items() if error.code in codes), HTTPStatus(500))
         with suppress(OSError), _within(PATIENCE):
             self.connection.settimeout(PATIENCE)
-            self.wfile.write(_response(status, answer if isinstance(answer, bytes) else _encode(answer)))
+            self.wfile.write(_response(status, answer if isinstance(answer, bytes) else encode(answer)))
             self.connection.shutdown(socket.SHUT_WR)
         if then:
             then(self._access)
@@ -179,19 +179,3 @@ class Handler(BaseHTTPRequestHandler):
         with _within(PATIENCE):
             while self.connection.recv(1 << 16):
                 pass
-
-    def _stream(self, status: Callable[[Access], Any]) -> None:
-        with events.subscription(self._access.boot) as receiver:
-            first = _encode({"event": "status", **status(self._access)})
-            head = b"HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Type: application/x-ndjson\r\n\r\n"
-            # A hang-up, and not the end of its input, since a client may close its own half early.
-            poll = select.poll()
-            poll.register(self.connection, select.POLLHUP)
-            poll.register(receiver, select.POLLIN)
-            end = time.monotonic() + _STREAM
-            with suppress(OSError, Stopped):
-                self.wfile.write(head + first)
-                while time.monotonic() < end and self.connection.fileno() not in (
-                    ready := dict(poll.poll(_ALIVE * 1000))
-                ):
-                    self.wfile.write(receiver.recv(1 << 16) + b"\n" if ready else _encode({"event": "alive"}))

@@ -15,7 +15,7 @@ Answer = Mapping[str, Any]
 
 
 class Route(NamedTuple):
-    run: Callable[..., Answer | bytes]
+    run: Callable[..., Any]  # returns an Answer, or bytes
     options: Mapping[str, type] = MappingProxyType({})
     takes_bundle: bool = False
     streams: bool = False  # its answer is followed by the events

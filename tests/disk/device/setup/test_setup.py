@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 
 from abupdate.device.lifecycle import reset
-from abupdate.device.setup.apply import set_up, set_up_if_allowed
+from abupdate.device.setup.apply import set_up
 from abupdate.disk.fat import Fat
 from abupdate.errors import Error
+from abupdate.service import operations
 from abupdate.sources import network
 from stories import wipe
 from trees import put
@@ -132,8 +133,6 @@ def test_the_files_of_older_guides_are_applied_or_reported_and_cleared(card, fat
 def test_a_file_that_the_settings_forbid_is_reported(card, fat):
     put(card.root, "etc/abupdate/abupdate.conf", "SetupFile=no")
     fat.create("setup.txt", TEXT)
-    with card.device(write=False) as device:
-        boot = device.boot
-    set_up_if_allowed(boot)
+    operations.set_up(card.access("system"))
     assert (fat.read("setup.txt"), (card.run / "state/wifi.conf").exists()) == (TEXT, False)
     assert "still has setup.txt" in card.status()["warnings"][0]
