@@ -109,7 +109,7 @@ def test_only_the_state_machine_changes_a_trial():
         for module, tree in MODULES.items()
         for node in ast.walk(tree)
         if isinstance(node, ast.Attribute) and package_of(module) not in ("boot", *NOT_SHIPPED)
-        if node.attr in ("set_default", "set_one_shot")
+        if node.attr in ("set_default", "put_first", "set_one_shot")
         or (node.attr in fields and isinstance(node.ctx, ast.Store))
     }
     # The second only notes which set belongs to the trial.

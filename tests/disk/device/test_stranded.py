@@ -208,7 +208,7 @@ def test_older_releases_give_way_down_to_the_default_and_its_fallback(card):
     for number in (3, 6):
         card.update(number)
     with card.device() as device:
-        free = device.loader.space(device.manifest(device.running))[1]
+        free = device.loader.entries.space(device.manifest(device.running))[1]
     card.put_on_esp("filler", bytes(free - 400_000))
     assert card.apply(9, dry_run=True) == "update-available"
     card.apply(9)

@@ -1,62 +1,27 @@
-"""The boot loader, as the life cycle sees it: a list of deployments, a default, a one-shot, and boot sets."""
+"""What boots next: the default, or once a one-shot. Entries and boot sets each have a class of their own."""
 
-import os
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
 
-from abupdate import log, progress
-from abupdate.boot import entries, oneshot
-from abupdate.boot.deployment import Deployment, DeploymentState
-from abupdate.boot.entries import BootEntry
+from abupdate.boot import oneshot
+from abupdate.boot.deployment import Deployment
+from abupdate.boot.entries import name_of
+from abupdate.boot.entry_store import EntryStore
 from abupdate.boot.slots import Slots
 from abupdate.disk.fat import Fat
-from abupdate.disk.table import SECTOR
 from abupdate.errors import Code, Error
-
-if TYPE_CHECKING:
-    from abupdate.release.manifest import Manifest
-    from abupdate.tree.listing import Entry
-
-_BootFiles = Mapping[str, "Entry"]  # by name on the boot partition
-
-# For the entry, the rounding to clusters, and U-Boot's rewriting of its variable file.
-_SLACK = 256 * 1024
-
-
-class _Stored(NamedTuple):
-    """The file of an entry."""
-
-    data: bytes
-    entry: BootEntry | None = None
-    later_format: bool = False
 
 
 class BootLoader:
     def __init__(self, partitions: Path, root: Path | None) -> None:
         """`partitions` has the disk's partitions by name. `root` is None for a disk on a workstation."""
-        self._fat, self._root = Fat(partitions / "esp"), root
-        self.slots = Slots(Fat(partitions / "firmware", "firmware"), self._fat, root)
-        self._one_shot = oneshot.choose(root, self._fat)
-        self._cache: dict[str, _Stored] | None = None
-        self._repaired = False
-
-    def repair(self) -> bool:
-        """Must come before any write, and before any decision to write. Returns whether it found damage."""
-        damaged = self._fat.check()
-        self._cache, self._repaired = None, True
-        return damaged
-
-    def forget(self) -> None:
-        self._cache = None
-
-    def deployments(self) -> list[Deployment]:
-        """The default first, and the others in the order in which they would follow it."""
-        return [entry.deployment for entry in self._entries()]
+        esp = Fat(partitions / "esp")
+        self.slots = Slots(Fat(partitions / "firmware", "firmware"), esp, root)
+        self.entries = EntryStore(esp, self.slots.board)
+        self._one_shot = oneshot.choose(root, esp)
 
     def default(self) -> Deployment:
-        if not (deployments := self.deployments()):
+        if not (deployments := self.entries.deployments()):
             raise Error(
                 "the boot partition has no entry of abupdate's",
                 hint="Flash the card anew.",
@@ -66,188 +31,23 @@ class BootLoader:
 
     def set_default(self, deployment: Deployment) -> None:
         """One sector, in place. This is the commit point of a commit and of a rollback."""
-        self._write(self._entry(deployment).committed(self._next_rank()))
-
-    def uncommit(self, deployment: Deployment) -> Deployment:
-        """Makes a demoted deployment fit for a trial."""
-        uncommitted = deployment._replace(state=DeploymentState.UNCOMMITTED)
-        self._write(self._entry(deployment)._replace(deployment=uncommitted))
-        return uncommitted
-
-    def edited(self) -> list[Deployment]:
-        """Those whose entries are understood, but are not as abupdate writes them."""
-        return [
-            entry.deployment for entry in self._entries() if entry.encode() != self._all()[entry.name].data
-        ]
-
-    def not_understood(self, *, later_formats: bool = True) -> set[int]:
-        """The numbers of the entries that give no deployment."""
-        return {
-            entries.number_of(name) or 0
-            for name, stored in self._all().items()
-            if not stored.entry and (later_formats or not stored.later_format)
-        }
-
-    def normalize(self, corrected: Collection[Deployment]) -> None:
-        """Gives every entry abupdate's own form, which older updaters need, and keeps the default."""
-        by_number = {deployment.number: deployment for deployment in corrected}
-        found = [
-            e._replace(deployment=by_number.get(e.deployment.number, e.deployment)) for e in self._entries()
-        ]
-        committed = [entry for entry in found if entry.deployment.committed]
-        if any(other.rank >= committed[0].rank for other in committed[1:]):
-            found[found.index(committed[0])] = committed[0].committed(self._next_rank())
-        for entry in found:
-            self._write(entry)
-
-    def rebuild(self, deployment: Deployment, release: "Manifest", tree: Path, *, default: bool) -> None:
-        """Writes the entry of an installed release anew."""
-        from abupdate.tree.listing import CHUNK_SIZE  # not for `status`
-
-        def start_of(file: "Entry") -> bytes:
-            with (tree / os.fsdecode(file.path)).open("rb") as stream:
-                return stream.read(CHUNK_SIZE)
-
-        entry = self.make_entry(deployment, release, start_of)
-        self._copy(self._lacking(entry, release), tree)
-        self._write(entry.committed(self._next_rank()) if default else entry)
-
-    def discard(self, number: int) -> None:
-        """Removes an entry that is not understood."""
-        [name] = (name for name in self._all() if entries.number_of(name) == number)
-        self._cache = None
-        self._fat.delete(f"{entries.FOLDER}/{name}")
+        self.entries.put_first(deployment)
 
     def one_shot(self) -> Deployment | None:
         """What the next boot starts in place of the default, and the boot after it does not."""
         name = self._one_shot.get()
-        return next((entry.deployment for entry in self._entries() if entry.name == name), None)
+        return next((found for found in self.entries.deployments() if name_of(found) == name), None)
 
     def set_one_shot(self, deployment: Deployment | None, *, slot: str | None = None) -> None:
         """With `slot`, the next boot also asks the firmware to start that slot's boot set, once."""
         program = None if slot is None else self.slots.aim_tryboot(slot)
-        self._one_shot.set(deployment and entries.name_of(deployment), program)
+        self._one_shot.set(deployment and name_of(deployment), program)
 
     def tryboot_armed(self) -> bool:
         return bool(self._one_shot.program())
 
-    @property
-    def uses_boot_sets(self) -> bool:
-        """Only a Pi's firmware reads them. A disk on a workstation is taken to be for one."""
-        return self.board is None or self.board.startswith(b"raspberrypi,")
-
-    def space(self, release: "Manifest") -> tuple[int, int]:
-        """The bytes that a further deployment of this release needs, and those that are free."""
-        present, files = self._stored_files(), entries.boot_files(release)
-        return _SLACK + sum(
-            file.size for name, file in files.items() if name not in present
-        ), self._fat.free()
-
-    def make_entry(
-        self, deployment: Deployment, release: "Manifest", read: Callable[["Entry"], bytes]
-    ) -> BootEntry:
-        """For `adding`. It writes nothing, and raises if the release could not be started."""
-        return entries.make(deployment, release, read, board=self.board)
-
-    @contextmanager
-    def adding(self, entry: BootEntry, release: "Manifest", tree: Callable[[], Path]) -> Iterator[None]:
-        """The block writes the deployment's tree. If it succeeds, the boot files and the entry follow."""
-        from concurrent.futures import ThreadPoolExecutor
-
-        with ThreadPoolExecutor() as meanwhile:
-            lacking = meanwhile.submit(self._lacking, entry, release)
-            yield
-        self._copy(lacking.result(), tree())
-        self._cache = None
-        self._fat.create(f"{entries.FOLDER}/{entry.name}", entry.encode())
-
-    def damaged_files(self, deployment: Deployment, release: "Manifest") -> list[str]:
-        return list(self._lacking(self._entry(deployment), release))
-
-    def restore_files(self, deployment: Deployment, release: "Manifest", tree: Path) -> bool:
-        """Copies the boot files that are missing or damaged. Returns whether there were any."""
-        self._copy(lacking := self._lacking(self._entry(deployment), release), tree)
-        return bool(lacking)
-
     def retain(self, numbers: Collection[int]) -> None:
-        """Removes the entries of all other deployments, and after that the files that no entry names."""
+        """Makes all other deployments unbootable, the one-shot first."""
         if (armed := self.one_shot()) and armed.number not in numbers:
             self.set_one_shot(None)
-        for entry in self._entries():
-            if entry.deployment.number not in numbers:
-                self._cache = None
-                self._fat.delete(f"{entries.FOLDER}/{entry.name}")
-        if self.not_understood():
-            return  # it may name any of the files
-        used = {name for entry in self._entries() for name in entry.files}
-        for name in self._stored_files() - used:
-            if name.rpartition(".")[2] in entries.KINDS:
-                self._fat.delete(name)
-
-    @property
-    def board(self) -> bytes | None:
-        """The machine's most exact name in its device tree. None for a disk on a workstation."""
-        if not self._root:
-            return None
-        names = self._root / "sys/firmware/devicetree/base/compatible"
-        return names.read_bytes().partition(b"\0")[0] if names.exists() else b""
-
-    def _all(self) -> dict[str, _Stored]:
-        """In the order of systemd-boot."""
-        if self._cache is None:
-            found = {
-                name: self._read(name) for name in filter(entries.number_of, self._fat.names(entries.FOLDER))
-            }
-            self._cache = dict(
-                sorted(found.items(), key=lambda item: entries.boot_order(item[0], item[1].data))
-            )
-        return self._cache
-
-    def _read(self, name: str) -> _Stored:
-        try:
-            data = self._fat.read(f"{entries.FOLDER}/{name}")
-        except Error as error:
-            # Before the repair, that is what a power cut leaves. After it, it is an I/O error.
-            if self._repaired:
-                raise
-            log.ignored(f"reading the boot entry {name}", error)
-            return _Stored(b"")
-        try:
-            return _Stored(data, entries.decode(name, data))
-        except Error as error:
-            log.ignored(f"reading the boot entry {name}", error)
-            return _Stored(data, later_format=True)
-
-    def _write(self, entry: BootEntry) -> None:
-        """One sector decides: the entry's first, or else the one that says where its file lies."""
-        path, new, stored = f"{entries.FOLDER}/{entry.name}", entry.encode(), self._all().get(entry.name)
-        if stored and stored.data == new:
-            return
-        self._cache = None
-        if not stored:
-            self._fat.create(path, new)
-            return
-        in_place = len(stored.data) == len(new) and stored.data[SECTOR:] == new[SECTOR:]
-        if not (in_place and self._fat.overwrite(path, new)):
-            self._fat.replace(path, new)
-
-    def _next_rank(self) -> int:
-        return max((entries.rank_of(stored.data) for stored in self._all().values()), default=0) + 1
-
-    def _entries(self) -> list[BootEntry]:
-        return [stored.entry for stored in self._all().values() if stored.entry]
-
-    def _entry(self, deployment: Deployment) -> BootEntry:
-        return next(entry for entry in self._entries() if entry.deployment.number == deployment.number)
-
-    def _stored_files(self) -> set[str]:
-        return {f"{entries.BOOT_FILES}/{name}" for name in self._fat.names(entries.BOOT_FILES)}
-
-    def _lacking(self, entry: BootEntry, release: "Manifest") -> _BootFiles:
-        wanted = ((name, file) for name, file in entries.boot_files(release).items() if name in entry.files)
-        return {name: file for name, file in wanted if self._fat.sha256(name) != file.sha256}
-
-    def _copy(self, files: _BootFiles, tree: Path) -> None:
-        for name, file in files.items():
-            with progress.step(f"Copying {name.rpartition('.')[2]}", file.size):
-                self._fat.copy(name, tree / os.fsdecode(file.path), file.sha256)
+        self.entries.retain(numbers)

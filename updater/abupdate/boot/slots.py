@@ -40,6 +40,17 @@ class Slots:
 
     # What the firmware says about this boot.
 
+    def board(self) -> bytes | None:
+        """The machine's most exact name in its device tree. None for a disk on a workstation."""
+        if not self._root:
+            return None
+        names = self._root / "sys/firmware/devicetree/base/compatible"
+        return names.read_bytes().partition(b"\0")[0] if names.exists() else b""
+
+    def are_used(self) -> bool:
+        """Only a Pi's firmware reads them. A disk on a workstation is taken to be for one."""
+        return (board := self.board()) is None or board.startswith(b"raspberrypi,")
+
     def _chosen(self, name: str) -> bytes | None:
         path = self._root and self._root / "sys/firmware/devicetree/base/chosen" / name
         return path.read_bytes() if path and path.exists() else None

@@ -31,7 +31,7 @@ def _failure(failure: Failure) -> dict[str, Any]:
 def _boot_set(device: Device) -> dict[str, Any] | None:
     sets, slots = device.state.boot_sets, device.loader.slots
     with log.ignoring("reading config.txt"):
-        if device.loader.uses_boot_sets:
+        if slots.are_used():
             active = slots.active()
             return {
                 "id": active.id or None,

@@ -197,7 +197,7 @@ class HawkBit(Source):
             "strategy": device.strategy.name,
             "abupdate": __version__,
         }
-        if board := device.loader.board:
+        if board := device.loader.slots.board():
             attributes["board"] = board.decode(errors="replace")
         _delivered("the attributes", partial(self.ddi.send_attributes, attributes))
 

@@ -94,7 +94,9 @@ def test_a_bad_setting_is_named_with_its_line_and_stops_no_verb(card, releases, 
 
 def test_a_full_boot_partition_is_found_before_anything_is_written(card):
     with card.device() as device:
-        card.put_on_esp("filler", bytes(device.loader.space(device.manifest(device.running))[1] - 300_000))
+        card.put_on_esp(
+            "filler", bytes(device.loader.entries.space(device.manifest(device.running))[1] - 300_000)
+        )
     before = card.digest(*card.systems)
     with pytest.raises(Error, match="too little space on the boot partition"):
         card.apply(3)

@@ -109,7 +109,7 @@ def lack_of_space(device: Device, plan: Plan) -> Error | None:
         smaller = f"drop the staged release with 'abupdate rollback', {smaller}"
     for where, needed, free in (
         ("system", plan.space, device.strategy.free(sharing=plan.sharing)),
-        ("boot", *device.loader.space(plan.release)),
+        ("boot", *device.loader.entries.space(plan.release)),
     ):
         if needed > free:
             return Error(

@@ -30,7 +30,7 @@ def examine(device: Device, bundle: Bundle) -> tuple[BundleReader, Manifest, pla
 
 def mend_boot_files(device: Device, deployment: Deployment, release: Manifest) -> bool:
     """In place: the entry names them already, so a trial would prove nothing. Returns whether any was bad."""
-    mended = device.loader.restore_files(deployment, release, device.tree(deployment))
+    mended = device.loader.entries.restore_files(deployment, release, device.tree(deployment))
     if deployment != device.running or device.state.boot_sets.trial:
         return mended
     return boot_sets.renew(device) if verify.boot_set_damage(device, deployment) else mended

@@ -56,11 +56,11 @@ def stage(
 
     release, strategy = source.manifest, device.strategy
     deployment = Deployment.of(release, source.id, number=device.next_number(), partition=strategy.target())
-    entry = device.loader.make_entry(deployment, release, start_of)
+    entry = device.loader.entries.make(deployment, release, start_of)
     collect_garbage(device, keep_uncommitted=False, give_up=strategy.overwrites)
     try:
         with (
-            device.loader.adding(entry, release, lambda: device.tree(deployment)),
+            device.loader.entries.adding(entry, release, lambda: device.tree(deployment)),
             strategy.stage(deployment.number, device.running.number if plan.sharing else None) as draft,
             helpers or nullcontext(),
         ):

@@ -52,7 +52,7 @@ def verify(device: Device, deployment: Deployment) -> list[Finding]:
         Finding("release", listing.shown(damage.path), damage.what)
         for damage in damage_of(device, deployment, release.entries)
     ]
-    lacking = device.loader.damaged_files(deployment, release)
+    lacking = device.loader.entries.damaged_files(deployment, release)
     found += [Finding("boot", f"/{name}", ["content"]) for name in lacking]
     # The set is compared with the release's copy, so that has to be sound.
     if any(finding.path.startswith(f"/{boot_set.FOLDER}") for finding in found):

@@ -17,7 +17,7 @@ DID_NOT_START = "its boot set did not start"
 
 
 def of(device: Device, deployment: Deployment) -> BootSet | None:
-    return BootSet.of(device.tree(deployment)) if device.loader.uses_boot_sets else None
+    return BootSet.of(device.tree(deployment)) if device.loader.slots.are_used() else None
 
 
 def trial_of(device: Device, deployment: Deployment) -> SetTrial | None:
@@ -71,7 +71,7 @@ def prepare_return(device: Device, target: Deployment) -> SetTrial | None:
     """A rollback has no trial, so it brings back only a set on which its target has run."""
     sets, slots = device.state.boot_sets, device.loader.slots
     sets.trial = None
-    if target.number in sets.proven and device.loader.uses_boot_sets:
+    if target.number in sets.proven and slots.are_used():
         if of(device, target):
             prepare(device, target, tries=0)
         elif slots.active().name and slots.holds(Slot("", "")):

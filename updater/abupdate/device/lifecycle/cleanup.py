@@ -28,7 +28,7 @@ def collect_garbage(
         device.save_state()
     device.loader.retain(numbers)
     with housekeeping("deleting old releases", device.boot):
-        device.strategy.retain(numbers | device.loader.not_understood())
+        device.strategy.retain(numbers | device.loader.entries.not_understood())
     trial.finish_commit(device)
 
 

@@ -13,17 +13,17 @@ from abupdate.errors import Error
 
 def is_needed(device: Device) -> bool:
     with log.ignoring("looking at the boot entries"):
-        return bool(_lost(device) or device.loader.edited() or _retitled(device))
+        return bool(_lost(device) or device.loader.entries.edited() or _retitled(device))
     return False
 
 
 def repair(device: Device) -> None:
     """Comes before anything asks which release is running. It writes nothing if all is in order."""
-    loader = device.loader
+    entries = device.loader.entries
     if not is_needed(device):
         return
-    damaged = loader.repair()
-    loader.normalize(_retitled(device))
+    damaged = entries.repair()
+    entries.normalize(_retitled(device))
     for number in sorted(_lost(device), reverse=True):
         _rebuild(device, number)
     if damaged:
@@ -37,7 +37,7 @@ def _mounted_partition(device: Device) -> str:
 
 def _lost(device: Device) -> set[int]:
     """An entry of a later format is left to the updater that wrote it."""
-    numbers = device.loader.not_understood(later_formats=False)
+    numbers = device.loader.entries.not_understood(later_formats=False)
     return (
         numbers | {device.boot.number}
         if device.boot and not device.deployment(device.boot.number)
@@ -47,7 +47,7 @@ def _lost(device: Device) -> set[int]:
 
 def _retitled(device: Device) -> list[Deployment]:
     """The right values for those whose title is wrong. To systemd-boot, a title is free text."""
-    found, edited = [], device.loader.edited()
+    found, edited = [], device.loader.entries.edited()
     for deployment in device.deployments:
         if deployment.partition == _mounted_partition(device) or deployment in edited:
             with log.ignoring("reading a manifest", Error, OSError, ValueError, LookupError, TypeError):
@@ -77,8 +77,8 @@ def _rebuild(device: Device, number: int) -> None:
     from abupdate.release import manifest
 
     if not (found := _find(device, number)):
-        if number in device.loader.not_understood():
-            device.loader.discard(number)
+        if number in device.loader.entries.not_understood():
+            device.loader.entries.discard(number)
         return
     partition, folder = found
     with (folder / MANIFEST).open("rb") as file:
@@ -95,5 +95,7 @@ def _rebuild(device: Device, number: int) -> None:
     rejected = device.state.rejection(release_id) and device.committed  # some release has to be the default
     if proven and not on_trial and not rejected:
         deployment = deployment._replace(state=DeploymentState.COMMITTED)
-    device.loader.rebuild(deployment, release, folder / TREE, default=running and deployment.committed)
+    device.loader.entries.rebuild(
+        deployment, release, folder / TREE, default=running and deployment.committed
+    )
     progress.warn(f"the boot entry of release {release.version} could not be read, and was written anew")

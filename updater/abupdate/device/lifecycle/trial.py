@@ -110,7 +110,7 @@ def _fall_back(device: Device, deployment: Deployment, failure: Failure) -> None
 
 def recover(device: Device) -> None:
     """Finishes what a power cut, a reset or a killed command has left."""
-    if device.loader.repair():
+    if device.loader.entries.repair():
         progress.warn("the boot partition needed a repair")
         with housekeeping("restoring the boot files", device.boot):
             device.restore_boot_files(device.default)
@@ -181,7 +181,7 @@ def disarm(device: Device, reason: str) -> None:
 def spend_one_shot(device: Device) -> None:
     """If the boot loader could not clear it, a reset would start the running trial again, for ever."""
     if device.armed:
-        device.loader.repair()
+        device.loader.entries.repair()
         device.loader.set_one_shot(None)
 
 
@@ -225,7 +225,7 @@ def fail_in_initrd(device: Device, deployment: Deployment, reason: str, log: lis
 
 def reopen(device: Device, deployment: Deployment, reason: str) -> None:
     """Gives a deployment that the initrd has demoted, for what may have been power cuts, a trial."""
-    deployment = device.loader.uncommit(deployment)
+    deployment = device.loader.entries.uncommit(deployment)
     device.state.fallback = Failure(deployment.version, deployment.id, reason, final=False)
     history.record(device.state, Event.FAILED, deployment, reason)
     hooks.queue(device, "after-fallback", deployment.version)
@@ -335,7 +335,7 @@ def check_set(device: Device) -> Start:
         return Start.GO_ON
     is_this_try = trial.alone or (release_trial and release_trial.tries == trial.tries)
     start = Start.GO_ON
-    if not device.loader.uses_boot_sets or not is_this_try:
+    if not slots.are_used() or not is_this_try:
         sets.trial = None
     elif boot_sets.running_trial(device):
         sets.tryboot_works = trial.started = True
@@ -349,7 +349,7 @@ def check_set(device: Device) -> Start:
     else:
         trial.probing = True
         device.save_state()
-        device.loader.repair()
+        device.loader.entries.repair()
         device.loader.set_one_shot(running, slot=slots.active().name)
         start = Start.PROBE
     device.save_state()

@@ -33,7 +33,7 @@ class Device:
     def forget(self) -> None:
         """Has all that can change read anew."""
         vars(self).pop("state", None)
-        self.loader.forget()
+        self.loader.entries.forget()
 
     @property
     def root(self) -> Path | None:
@@ -103,18 +103,20 @@ class Device:
         return manifest.load(self.strategy.folder(deployment) / MANIFEST, deployment.id)
 
     def restore_boot_files(self, deployment: Deployment) -> None:
-        self.loader.restore_files(deployment, self.manifest(deployment), self.tree(deployment))
+        self.loader.entries.restore_files(deployment, self.manifest(deployment), self.tree(deployment))
 
     @property
     def deployments(self) -> list[Deployment]:
-        return self.loader.deployments()
+        return self.loader.entries.deployments()
 
     def deployment(self, number: int) -> Deployment | None:
         return next((deployment for deployment in self.deployments if deployment.number == number), None)
 
     def next_number(self) -> int:
         """The data partition's records count too, since the first release noted no removed deployment."""
-        numbers = {deployment.number for deployment in self.deployments} | self.loader.not_understood()
+        numbers = {
+            deployment.number for deployment in self.deployments
+        } | self.loader.entries.not_understood()
         return max(self.state.last_deployment, self.data.records.highest_number(), *numbers) + 1
 
     @property
