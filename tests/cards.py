@@ -10,6 +10,7 @@ import subprocess
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from abupdate import process
 from abupdate.boot import variables
 from abupdate.build.image import disk_image
 from abupdate.device.lifecycle import trial
@@ -414,3 +415,4 @@ def _expect_root(root, tree):
 def enter_private_mounts():
     assert os.geteuid() == 0, "the disk tier needs root: run 'sudo ci/test disk'"
     mounts.make_private()
+    process.lower_priority = lambda: None  # it would last, and starve all later tests beside a build

@@ -77,6 +77,7 @@ def test_a_stick_waits_for_a_supervisor_only_while_that_lives(card, releases, tm
     put(tmp_path, "stick/2.abu", releases.bundle(2).read_bytes())
     sh("mkfs.ext4", "-qd", tmp_path / "stick", tmp_path / "stick.img", "32M")
     card.start()
+    card.configure(USB="yes")
     supervising = "with locks.for_supervisor(access.boot).taken(wait=True): print(); time.sleep(600)"
     with elsewhere(card, supervising) as supervisor_process:
         threading.Timer(1.5, supervisor_process.kill).start()
