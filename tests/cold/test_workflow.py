@@ -92,12 +92,12 @@ def test_a_tag_reaches_a_provisioned_card(tmp_path, record_property):
         printed = machine.trigger(context | tag)
         assert ("start from the shipped image" in printed, "1 passed" in printed) == (True, True)
         assert sorted(path.suffix for path in machine.disk.glob("home/artifact/*")) == [".abu", ".json"]
-        by_hand = {
+        manual = {
             "github.event_name": "workflow_dispatch",
             "inputs.version": "1.1~rc1",
             "inputs.rollout": "100",
         }
-        printed += machine.trigger(context | by_hand)
+        printed += machine.trigger(context | manual)
         assert (hosts.SECRET in printed, "PRIVATE KEY" in printed) == (False, False)
         record_property("summary", f"The tag's job used at most {machine.peak / 1e9:.1f} GB of disk.")
 

@@ -56,7 +56,7 @@ class Replay:
         for name in mounted - ({"data"} if self.formats_data else set()):
             sh("btrfs", "check", "--readonly", f"{card.loop}p{self.log.partitions[name].number}")
 
-        # As the boot loader finds them, before the updater has had a chance to mend anything.
+        # As the boot loader finds them, before the updater has had a chance to repair anything.
         card.start()
         card.expect_whole([default] if default == upcoming else [default, upcoming], roots=roots)
         running = card.settle()

@@ -44,7 +44,7 @@ def test_programs_and_ignored_failures_are_shown_only_on_request(monkeypatch, ca
         process.run("echo", "two words")
         process.run("cat", stdin=b"hunter2", secret=True)
         process.run("cat", key_file)
-        with log.ignoring("a look"):
+        with log.ignoring("a check"):
             key_file.with_name("missing").read_bytes()
         return capsys.readouterr().err
 
@@ -52,7 +52,7 @@ def test_programs_and_ignored_failures_are_shown_only_on_request(monkeypatch, ca
     monkeypatch.setattr(log, "debugging", True)
     shown = work()
     assert "debug: running echo 'two words'\ndebug:   two words\ndebug:   exit status 0\n" in shown
-    assert "ignored a failure in a look" in shown
+    assert "ignored a failure in a check" in shown
     assert "hunter2" not in shown
     assert key_file.read_text().splitlines()[1] not in shown
 

@@ -46,7 +46,7 @@ def test_a_migrated_database_falls_back_with_its_release(running, release):
 
 @pytest.mark.full
 @pytest.mark.minutes(4)
-def test_rot_is_scrubbed_named_and_mended(machines, card_with, release, scratch):
+def test_rot_is_scrubbed_named_and_repaired(machines, card_with, release, scratch):
     content = noise("rot", 300_000)
     two = release("2", {"opt/data": content})
     card = card_with(two)

@@ -190,14 +190,14 @@ def test_a_committed_release_that_is_unhealthy_stays_up_and_can_be_updated(machi
 
 @pytest.mark.full
 @pytest.mark.minutes(5)
-def test_a_committed_release_in_emergency_mode_gives_way(machines, card_with, release, cli):
+def test_a_committed_release_in_emergency_mode_is_demoted(machines, card_with, release, cli):
     card = card_with(release("2", BAD_MOUNT))
     cli("commit", "--force", "--disk", card)
     with Access(card).locked("test") as disk:  # as after four such boots
         put(disk.state_folder, f"unfinished-boots/{disk.default.id}", "2 4 0\n")
     device = machines(card)
     device.power_on()
-    device.wait_for_console("giving way to the previous release")
+    device.wait_for_console("falling back to the previous release")
     device.settle()
     status = device.expect_release("1")
     assert "several boots in a row" in status["fallback"]["reason"]

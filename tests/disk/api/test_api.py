@@ -228,7 +228,7 @@ def test_a_reader_cannot_act_and_nobody_can_ask_for_more(api, card, site):
     assert "secret" not in json.dumps(answers)
 
 
-def test_the_timers_update_is_announced_and_can_be_cancelled(api, card, site, releases):
+def test_the_timers_update_sends_events_and_can_be_cancelled(api, card, site, releases):
     card.configure(Channel=f"{site.url}/stable", RateLimit="10K")
     site.publish(releases.bundle(3))
     script = (

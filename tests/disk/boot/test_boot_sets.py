@@ -150,7 +150,7 @@ def test_verify_finds_damage_and_a_repair_goes_through_the_other_slot(pi):
 
 
 @snapshot
-def test_the_scrub_mends_the_boot_set(pi):
+def test_the_scrub_repairs_the_boot_set(pi):
     pi.write("slot-a/u-boot.bin", b"rotten")
     scrub.run(pi.access("timer"))
     assert (findings(pi), pi.set_in("config.txt")) == ([], ("b", 1))

@@ -203,7 +203,7 @@ def test_a_commit_that_cannot_file_its_record_stands_and_its_data_stays(card):
     assert app.start(card.root, 3) == ["old", "new"]
 
 
-def test_older_releases_give_way_down_to_the_default_and_its_fallback(card):
+def test_older_releases_are_removed_down_to_the_default_and_its_fallback(card):
     card.configure(Keep=5)
     for number in (3, 6):
         card.update(number)

@@ -82,7 +82,7 @@ def test_it_fetches_only_the_bases_and_uploads_the_index_last(tmp_path, publish,
         assert len(list((bucket / "box").iterdir())) == 3 + 2 + 2, "bundles, deltas and indexes"
 
 
-def test_jobs_at_once_lose_no_change_and_an_abandoned_lock_gives_way(tmp_path, publish, bundle):
+def test_jobs_at_once_lose_no_change_and_an_abandoned_lock_expires(tmp_path, publish, bundle):
     with hosts.s3(tmp_path / "s3") as (bucket, environment), ThreadPoolExecutor() as pool:
         os.utime(put(bucket, "box/.lock-of-a-killed-job", ""), (0, 1e9))
         bundles = list(map(bundle, "123"))

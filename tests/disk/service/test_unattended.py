@@ -1,4 +1,4 @@
-"""The timer's runs: they follow the channel, mend what the scrub has found, and never end."""
+"""The timer's runs: they follow the channel, repair what the scrub has found, and never end."""
 
 import pytest
 
@@ -33,7 +33,7 @@ def rot_and_scrub(card):
 
 
 @pytest.mark.strategy("snapshot", "seed")
-def test_what_the_scrub_finds_is_mended_from_the_channel(card, site, publish):
+def test_what_the_scrub_finds_is_repaired_from_the_channel(card, site, publish):
     publish(1)
     rot_and_scrub(card)
     assert [card.run_timer() for _ in range(2)] == [True, True]
@@ -48,7 +48,7 @@ def test_what_the_scrub_finds_is_mended_from_the_channel(card, site, publish):
     assert [hit.name for hit in site.hits()] == ["stable.index"]
 
 
-def test_a_mended_copy_that_fails_is_not_tried_again_and_the_next_release_is(card, publish):
+def test_a_repaired_copy_that_fails_is_not_tried_again_and_the_next_release_is(card, publish):
     publish(1)
     rot_and_scrub(card)
     assert card.run_timer()
@@ -56,13 +56,13 @@ def test_a_mended_copy_that_fails_is_not_tried_again_and_the_next_release_is(car
     card.fail()
     card.boot()
     assert not card.run_timer()
-    assert "release 1 is damaged, and its mended copy was rejected" in card.status()["warnings"][0]
+    assert "release 1 is damaged, and its repaired copy was rejected" in card.status()["warnings"][0]
     publish(2)
     assert card.run_timer()
     assert (card.boot(), findings(card)) == (2, [])
 
 
-def test_the_scrub_mends_the_boot_files_of_each_committed_release(card):
+def test_the_scrub_repairs_the_boot_files_of_each_committed_release(card):
     card.update(2)
     for name in {entry[kind] for entry in card.entries() for kind in ("linux", "initrd")}:
         card.put_on_esp(name.lstrip("/"), b"rotten")

@@ -119,7 +119,7 @@ def test_a_newer_release_replaces_the_staged_one(card, publish):
     take(card, 3)
 
 
-def test_a_release_staged_by_hand_stays(card, publish):
+def test_a_release_staged_manually_stays(card, publish):
     publish(2)
     card.apply(3)
     assert card.follow().version == "3"
@@ -300,7 +300,7 @@ def test_the_network_check_asks_what_the_next_update_would(
 
 
 @pytest.mark.parametrize("what", ["repair", "downgrade", "skip"])
-def test_what_is_staged_by_hand_stays_though_the_channel_lists_it(card, site, publish, releases, what):
+def test_what_is_staged_manually_stays_though_the_channel_lists_it(card, site, publish, releases, what):
     if what == "repair":
         card.rot((card.root / "usr/share/1/moved").read_bytes())
         card.boot()

@@ -135,11 +135,11 @@ def make_parser() -> argparse.ArgumentParser:
     sub.add_argument("command", metavar="COMMAND", nargs="+", help="after --")
 
     sub = device_verb(
-        "verify", "check a release and its boot files, or mend them", reboot=True, module="maintenance"
+        "verify", "check a release and its boot files, or repair them", reboot=True, module="maintenance"
     )
     either = sub.add_mutually_exclusive_group()
     either.add_argument("version", metavar="VERSION", nargs="?", help="default: the running release")
-    either.add_argument("--repair", metavar="SOURCE", help="mend the running release from its bundle")
+    either.add_argument("--repair", metavar="SOURCE", help="repair the running release from its bundle")
 
     sub = device_verb("etc", "list the local changes to /etc", module="maintenance")
     sub.add_argument("--drop", nargs="+", metavar="PATH", help="have these follow the release again")

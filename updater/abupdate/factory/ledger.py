@@ -30,7 +30,7 @@ def _records(path: Path, data: bytes) -> list[Record]:
         if not is_sound:
             raise Error(
                 f"{path}, line {number} is damaged",
-                hint="Mend it. Deleting it frees its row, so do that only if no card has that row.",
+                hint="Correct it. Deleting it frees its row, so do that only if no card has that row.",
                 code=Code.INVALID_ARGUMENT,
             )
         records.append(record)

@@ -28,7 +28,7 @@ class HttpSettings:
     watcher: Callable[[int, int], None] | None = None  # hears the bytes done, and the total, of a download
     move_clock: Callable[[int, int], bool] | None = None  # to where a trusted certificate is valid
     _ledger: Path | None = None
-    _noted: int = 0
+    _recorded: int = 0  # in the ledger
     _free_at: float = 0
 
     def check_quota(self, size: int) -> None:
@@ -47,8 +47,8 @@ class HttpSettings:
             self.spent += left
             self.check_quota(1)  # the rest is dropped, like what still lies in the socket
         self.spent += size
-        if self.spent - self._noted >= _LEDGER_STEP:
-            self._note()
+        if self.spent - self._recorded >= _LEDGER_STEP:
+            self._record()
         if self.rate:
             # A pause earns at most a second's burst.
             now = time.monotonic()
@@ -64,11 +64,11 @@ class HttpSettings:
         try:
             yield
         finally:
-            self._note()
+            self._record()
             self._ledger = None
 
-    def _note(self) -> None:
-        self._noted = self.spent
+    def _record(self) -> None:
+        self._recorded = self.spent
         if self._ledger:
             with log.ignoring(f"writing {self._ledger}"):
                 self._ledger.parent.mkdir(parents=True, exist_ok=True)

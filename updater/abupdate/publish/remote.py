@@ -121,12 +121,12 @@ class RemoteFolder(Folder):
             self.path.mkdir()
             self._lease = Lease(self._server, self._work)
             with self._lease.held() if write else nullcontext():
-                self._files, self._indexes = self._look()
+                self._files, self._indexes = self._read_folder()
                 for name, data in self._indexes.items():
                     (self.path / name).write_bytes(data)
                 yield
 
-    def _look(self) -> tuple[dict[str, Stored], dict[str, bytes]]:
+    def _read_folder(self) -> tuple[dict[str, Stored], dict[str, bytes]]:
         """All files, and the content of the indexes."""
         files, indexes = self._server.list(), {}
         for name in (name for name in files if name.endswith(channel.SUFFIX)):
@@ -151,7 +151,7 @@ class RemoteFolder(Folder):
 
     def _check_undisturbed(self) -> None:
         """A tool that knows no lock may have been at work, or this job may have been stopped for long."""
-        if self._look()[1] != self._indexes or not self._lease.is_valid:
+        if self._read_folder()[1] != self._indexes or not self._lease.is_valid:
             raise Error(
                 f"someone else may have changed {self.name} meanwhile, so this job has stopped",
                 hint="Run the command again.",
@@ -166,7 +166,7 @@ class RemoteFolder(Folder):
             self._check_undisturbed()
             self._server.replace(self.path / index, index, caching=_BRIEFLY)
             self._indexes[index] = (self.path / index).read_bytes()
-            if self._look()[1].get(index) != self._indexes[index]:
+            if self._read_folder()[1].get(index) != self._indexes[index]:
                 raise Error(
                     f"cannot tell whether the change is published: {self.name} gives back another {index}",
                     hint="Look with 'abupdate publish --list', and run the command again if it is not there.",

@@ -101,13 +101,13 @@ class Access:
     def updating(self, operation: str, *, wait: bool = False) -> Iterator["Attached"]:
         """One update runs at a time. `status` and the API's clients see its progress, and can cancel it."""
         with (
-            nullcontext() if isinstance(self.place, Path) else self._announced(operation, wait=wait),
+            nullcontext() if isinstance(self.place, Path) else self._with_events(operation, wait=wait),
             self.writing(operation) as device,
         ):
             yield device
 
     @contextmanager
-    def _announced(self, operation: str, *, wait: bool) -> Iterator[None]:
+    def _with_events(self, operation: str, *, wait: bool) -> Iterator[None]:
         from abupdate.device.record import events
 
         boot, holder = self.boot, self.holder(operation)._asdict()

@@ -153,7 +153,7 @@ class Installer:
         return waiting(deployment, name)
 
     def repair(self, bundle: Bundle) -> Outcome:
-        """Mends the running release from its own bundle."""
+        """Repairs the running release from its own bundle."""
         running = self.device.running
         if bundle.header.id != running.id:
             changed = ", locally changed" if running.local else ""
@@ -171,7 +171,7 @@ class Installer:
 
     def _repair(self, bundle: Bundle) -> Outcome:
         device, version = self.device, self.device.running.version
-        name = f"Release {version}, mended,"
+        name = f"Release {version}, repaired,"
         if copy := repair.staged_copy(device):
             return self.arm(copy, name)
         reader, release, plan = repair.examine(device, bundle)
@@ -179,8 +179,8 @@ class Installer:
             hooks.run_before(device, version)
             return waiting(self._fetch_and_stage(reader, plan), name)
         with device.changing():
-            if repair.mend_boot_files(device, device.running, release):
-                return Outcome(Result.DONE, version, f"The boot files of release {version} are mended.")
+            if repair.repair_boot_files(device, device.running, release):
+                return Outcome(Result.DONE, version, f"The boot files of release {version} are repaired.")
         return Outcome(Result.NOTHING_TO_DO, version, f"Release {version} is intact.")
 
     def run(self, command: Sequence[str], *, stdout: int | None) -> Outcome:

@@ -19,7 +19,7 @@ from abupdate.sources.source import Source
 
 
 def run(access: Access) -> None:
-    """A scrub, and a look at the boot files, which no checksum of Btrfs covers.
+    """A scrub, and a check of the boot files, which no checksum of Btrfs covers.
 
     It holds the lock for the system partitions, since an update may add and remove devices. Whoever wants
     that lock stops it.
@@ -42,10 +42,10 @@ def run(access: Access) -> None:
 
 
 def _is_sound(device: Device, deployment: Deployment, scrubbed: dict[str, Any]) -> bool:
-    """Once its boot files are mended from the release's own copies. The rest takes its bundle."""
+    """Once its boot files are repaired from the release's own copies. The rest takes its bundle."""
     try:
-        if repair.mend_boot_files(device, deployment, device.manifest(deployment)):
-            progress.warn(f"the boot files of release {deployment.version} were damaged, and are mended")
+        if repair.repair_boot_files(device, deployment, device.manifest(deployment)):
+            progress.warn(f"the boot files of release {deployment.version} were damaged, and are repaired")
         # A bad block may lie in another release, or in none.
         if (scrubbed["finished"] and not scrubbed["errors"]) or not verify.verify(device, deployment):
             return True
@@ -71,9 +71,9 @@ def repair_from_channel(device: Attached, server: Source) -> bool:
                 progress.say(operations.announce(device, outcome).message)
                 boot.warn("damage", None)
                 if outcome.result is not Result.REBOOT_NEEDED:
-                    scrub.note_mended(device, running.number)
+                    scrub.note_repaired(device, running.number)
                 return outcome.result is Result.REBOOT_NEEDED
-    why = "its mended copy was rejected" if is_rejected else "no channel has its bundle"
+    why = "its repaired copy was rejected" if is_rejected else "no channel has its bundle"
     progress.warn(text := f"release {running.version} is damaged, and {why}; the next update replaces it")
     boot.warn("damage", text)
     return False

@@ -141,7 +141,7 @@ def _take(installer: Installer, offer: Offer, source: Source) -> Outcome:
             if explain(error).code in _NOT_THE_FILE:
                 raise
             cause = str(explain(error))
-        except Exception as error:  # no memory, or a fault in the decoder, which only an update can mend
+        except Exception as error:  # no memory, or a fault in the decoder, which only an update can fix
             cause = f"decoding failed with {type(error).__name__}"
         progress.warn(f"{printable(cause)}; trying the release's next file")
     return attempt(choices[-1])

@@ -22,7 +22,7 @@ _SIGNATURE_SIZE = 64
 def load(key: str | Path) -> keys.Signer:
     """`key` is a path, env:NAME or exec:COMMAND."""
     kind, _, rest = os.fspath(key).partition(":")
-    if _mended(rest) or _mended(os.fspath(key)):
+    if _as_pem(rest) or _as_pem(os.fspath(key)):
         # Any other error would show it.
         hint = "Put it in a variable, and write env:NAME, without a $."
         raise Error("the key itself is on the command line", hint=hint, code=Code.BAD_KEY)
@@ -34,7 +34,7 @@ def load(key: str | Path) -> keys.Signer:
                 hint=hint,
                 code=Code.BAD_KEY,
             )
-        return keys.decode_private(f"the variable {rest}", _mended(secret))
+        return keys.decode_private(f"the variable {rest}", _as_pem(secret))
     if kind == "exec":
         return _Program(rest)
     return keys.load_private(Path(key))
@@ -42,11 +42,11 @@ def load(key: str | Path) -> keys.Signer:
 
 def is_signing_key(text: str) -> bool:
     with suppress(Error):
-        return bool(keys.decode_private("", _mended(text)))
+        return bool(keys.decode_private("", _as_pem(text)))
     return False
 
 
-def _mended(secret: str) -> bytes:
+def _as_pem(secret: str) -> bytes:
     """CI systems join a secret's lines, or write their ends as \\n. Some take only Base64."""
     data = os.fsencode(secret)
     if b"-----" not in data:

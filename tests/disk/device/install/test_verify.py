@@ -1,4 +1,4 @@
-"""Finding damage, and mending it."""
+"""Finding damage, and repairing it."""
 
 import json
 import mmap
@@ -30,7 +30,7 @@ def scrub(card, cli):
     return card.status()["scrub"]["partitions"]
 
 
-def test_rot_is_found_and_mended_by_a_trial(card, cli, releases):
+def test_rot_is_found_and_repaired_by_a_trial(card, cli, releases):
     card.update(2)
     assert (findings(card), card.repair(releases.bundle(2))) == ({}, "nothing-to-do")
     assert {result["errors"] for result in scrub(card, cli).values()} == {0}
@@ -43,7 +43,7 @@ def test_rot_is_found_and_mended_by_a_trial(card, cli, releases):
 
     with pytest.raises(Error, match="release 1 is not the running 2"):
         card.repair(releases.bundle(1))
-    with pytest.raises(Error, match="a delta cannot mend"):
+    with pytest.raises(Error, match="a delta cannot repair"):
         card.repair(releases.delta(1, 2))
     for _ in range(2):
         assert card.repair(releases.bundle(2)) == "reboot-needed"

@@ -183,7 +183,7 @@ def test_rollback_to_a_named_version_with_more_releases_kept(card):
     assert card.states() == {"4": "committed", "2": "rejected", "3": "committed"}
 
 
-def test_rollback_mends_the_kernel_that_it_is_about_to_depend_on(card):
+def test_rollback_repairs_the_kernel_that_it_is_about_to_depend_on(card):
     card.update(3)
     card.put_on_esp(card.entries()[1]["linux"], b"rot")
     card.rollback()

@@ -2,7 +2,7 @@
 
     python3 -m abupdate.build.mkosi.watcher RECORD VIEW SOURCE... -- COMMAND...
 
-The command finds the sources as VIEW/0, VIEW/1 and so on. It takes FUSE to see a look for a file that is
+The command finds the sources as VIEW/0, VIEW/1 and so on. It takes FUSE to see a lookup of a file that is
 not there, which inotify does not report.
 """
 

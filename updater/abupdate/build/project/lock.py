@@ -111,7 +111,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def unreadable(folder: Path, cause: Exception) -> Error:
-    hint = "Mend it, or take it from git again."
+    hint = "Correct it, or take it from git again."
     return Error(f"{folder / FILE} cannot be read: {cause}", hint=hint, code=Code.BAD_PROJECT)
 
 

@@ -1,4 +1,4 @@
-"""Mending the running release from its own bundle."""
+"""Repairing the running release from its own bundle."""
 
 from abupdate.boot.deployment import Deployment
 from abupdate.device.install import download, verify
@@ -19,7 +19,7 @@ def staged_copy(device: Device) -> Deployment | None:
 def examine(device: Device, bundle: Bundle) -> tuple[BundleReader, Manifest, planning.Plan | None]:
     """There is no plan if the release's own files are sound."""
     if bundle.header.base:
-        raise Unfit("a delta cannot mend a release")
+        raise Unfit("a delta cannot repair a release")
     reader = download.open_reader(device, bundle, None)
     installed = verify.intact_manifest(device, device.running)
     release = installed or reader.manifest
@@ -28,9 +28,9 @@ def examine(device: Device, bundle: Bundle) -> tuple[BundleReader, Manifest, pla
     return reader, release, None
 
 
-def mend_boot_files(device: Device, deployment: Deployment, release: Manifest) -> bool:
+def repair_boot_files(device: Device, deployment: Deployment, release: Manifest) -> bool:
     """In place: the entry names them already, so a trial would prove nothing. Returns whether any was bad."""
-    mended = device.loader.entries.restore_files(deployment, release, device.tree(deployment))
+    repaired = device.loader.entries.restore_files(deployment, release, device.tree(deployment))
     if deployment != device.running or device.state.boot_sets.trial:
-        return mended
-    return boot_sets.renew(device) if verify.boot_set_damage(device, deployment) else mended
+        return repaired
+    return boot_sets.renew(device) if verify.boot_set_damage(device, deployment) else repaired

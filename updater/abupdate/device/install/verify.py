@@ -80,7 +80,7 @@ def require_intact(device: Device, deployment: Deployment) -> Outcome:
         is_running = deployment == device.running
         raise Error(
             f"release {version} is damaged",
-            hint="Mend it with --repair and its bundle." if is_running else "The next update replaces it.",
+            hint="Run 'abupdate verify --repair BUNDLE'." if is_running else "The next update replaces it.",
             details={"damaged": [finding._asdict() for finding in found]},
             code=Code.DAMAGED_RELEASE,
         )

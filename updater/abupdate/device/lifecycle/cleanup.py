@@ -15,7 +15,7 @@ def collect_garbage(
     device: Device, *, keep_uncommitted: bool = True, give_up: Callable[[Deployment], bool] | None = None
 ) -> None:
     """Removes the deployments beyond those to keep. Entries go first, so that none lacks its root."""
-    # A release that a mended copy has replaced comes last.
+    # A release that a repaired copy has replaced comes last.
     first = {deployment.id: deployment for deployment in reversed(device.committed)}
     committed = sorted(device.committed, key=lambda deployment: first[deployment.id] != deployment)
     kept = [device.running, device.default, *committed[: device.config.keep]]

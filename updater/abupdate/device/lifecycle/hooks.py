@@ -30,7 +30,7 @@ def call(hook: Path, event: str, version: str, *, timeout: int | None = None) ->
 
 
 def run_before(device: Device, version: str, *, can_veto: bool = True) -> None:
-    """Only a hook that ran can veto. One that cannot run would hold back the release that mends it."""
+    """Only a hook that ran can veto. One that cannot run would hold back the release that fixes it."""
     for hook in find(device):
         try:
             call(hook, "before-stage", version)

@@ -183,7 +183,7 @@ def parse(name: str, data: bytes, config: Config, ignored: list[str] | None = No
 def load(files: Iterable[tuple[str, Path]], ignored: list[str] | None = None) -> Config:
     """Reads the files that exist; later ones override. Each comes with its name on the device.
 
-    A device passes `ignored`, since no update could mend a file that stopped its updater.
+    A device passes `ignored`, since no update could fix a file that stopped its updater.
     """
     config = earlier = Config()
     for name, path in files:

@@ -95,7 +95,7 @@ class Records:
         record, place = self.trials / str(new), self._kept / f"{old}-{new}"
         if record.exists():
             if place.exists():
-                # A release that gave way has had a second trial, on data that it had migrated. Or else
+                # A demoted release has had a second trial, on data that it had migrated. Or else
                 # the first release has given the number out twice.
                 self._move(record if _same_release(record, place) else place, self._fresh_trash())
             if record.exists():

@@ -317,7 +317,7 @@ class Store:
 
 
 def load(boot: ThisBoot) -> State:
-    """For a look without a `Device`."""
+    """For reading without a `Device`."""
     data = boot.data if boot.data_is_persistent else None
     return Store(boot.state, data, persistent=boot.state_is_persistent, boot=boot).load()
 

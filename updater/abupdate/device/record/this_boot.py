@@ -165,7 +165,7 @@ class ThisBoot(NamedTuple):
 
 @contextmanager
 def housekeeping(what: str, boot: ThisBoot | None = None) -> Iterator[None]:
-    """Turns any failure into a warning, also one that is a bug: only an update can mend that.
+    """Turns any failure into a warning, also one that is a bug: only an update can fix that.
 
     With `boot`, `status` shows the warning until the same work succeeds.
     """

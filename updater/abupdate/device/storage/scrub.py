@@ -49,7 +49,7 @@ def scrub(mount: Path, *, repair: bool) -> dict[str, Any]:
 
 
 def save(state: Path, partitions: dict[str, Any], deployments: list[int]) -> None:
-    """`deployments` are those that only their bundle can mend."""
+    """`deployments` are those that only their bundle can repair."""
     when = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
     _write(state, {"format": FORMAT, "time": when, "partitions": partitions, "damaged": deployments})
 
@@ -60,14 +60,14 @@ def _write(state: Path, values: dict[str, Any]) -> None:
 
 
 def damaged(device: Device) -> list[int]:
-    """The numbers of the deployments that the last scrub has left to be mended."""
+    """The numbers of the deployments that the last scrub has left to be repaired."""
     with log.ignoring(f"reading {_FILE}", OSError, ValueError, AttributeError, TypeError):
         if (path := device.state_folder / _FILE).exists():
             return [int(number) for number in json.loads(path.read_bytes()).get("damaged", [])]
     return []
 
 
-def note_mended(device: Device, number: int) -> None:
+def note_repaired(device: Device, number: int) -> None:
     others = [other for other in damaged(device) if other != number]
     _write(device.state_folder, {"format": FORMAT, **(last(device) or {}), "damaged": others})
 
