@@ -13,7 +13,11 @@ from cards import SIZES, make_tree
 from pi_cards import SET, set_of
 from trees import put
 
-UNHEALTHY = "usr/unhealthy"  # a release with this file fails its checks
+FAILING_CHECK = {"usr/lib/abupdate/health.d/app": "#!/bin/sh\nexit 1\n"}
+
+
+def public(key_file):
+    return keys.public_of(keys.load_private(key_file))
 
 
 class Maker:
@@ -21,7 +25,9 @@ class Maker:
         self._work, self._site = work, site
         self.keys = [self._new_key(0)]  # the files of those that the next release trusts and is signed by
         self.settings, self.boot_set, self._retired = {}, 1, []
-        self.bundles, self.trusted = {}, {}  # by the release's number
+        # By the release's number.
+        self.bundles, self.trusted, self.contents = {}, {}, {}
+        self.has_urged = False
 
     def _new_key(self, number):
         keys.generate(path := self._work / f"{number}.key")
@@ -31,13 +37,15 @@ class Maker:
     def newest(self):
         return max(self.bundles, default=0)
 
-    def _tree(self, number, more):
+    def _tree(self, number, programs, settings):
         settings = {
             "Channel": f"{self._site.url}/stable",
             "DeviceID": "pole-7",
             "RebootWindow": "always",
             **self.settings,
+            **settings,
         }
+        self.contents[number] = {*programs.values(), *(f"{n}={v}" for n, v in settings.items())}
         files = {
             **app.DECLARED,
             **{f"{SET}/{name}": content for name, content in set_of(self.boot_set).items()},
@@ -48,13 +56,15 @@ class Maker:
             "usr/lib/abupdate/abupdate.conf": "".join(f"{n}={v}\n" for n, v in settings.items()),
             record.FILE: record.Record(gives_up=tuple(self._retired)).encode(),
             "sys/.keep": "",
-            **more,
         }
-        return make_tree(self._work / "tree", number, keys.load_private(self.keys[-1]), files)
+        tree = make_tree(self._work / "tree", number, keys.load_private(self.keys[-1]), files)
+        for name, text in {"bin/sh": "the host's runs in its place", **programs}.items():
+            put(tree, name, text, 0o755)
+        return tree
 
     def flash(self, path, strategy):
         """Release 1, which is also published."""
-        tree = self._tree(1, {})
+        tree = self._tree(1, {}, {})
         disk_image.fit_for_mkfs(tree, pack.describe(tree, version="1", compatible="box"))
         release = pack.describe(tree, version="1", compatible="box")
         loader = put(self._work, "firmware/config.txt", "")
@@ -63,19 +73,21 @@ class Maker:
         )
         self._publish_tree(1, tree, deltas=0)
 
-    def release(self, more=None, **options):
+    def release(self, programs=None, settings=None, **options):
         number = self.newest + 1
-        self._publish_tree(number, self._tree(number, more or {}), **options)
+        self._publish_tree(number, self._tree(number, programs or {}, settings or {}), **options)
         return number
 
     def _publish_tree(self, number, tree, **options):
         self.bundles[number], self.trusted[number] = self._work / f"{number}.abu", list(self.keys)
         release = pack.describe(tree, version=str(number), compatible="box")
-        pack.write_bundle(tree, release, self.bundles[number], list(map(keys.load_private, self.keys)))
+        (cache := self._work / "blocks").mkdir(exist_ok=True)
+        signers = list(map(keys.load_private, self.keys))
+        pack.write_bundle(tree, release, self.bundles[number], signers, cache=cache)
         shutil.rmtree(tree)
         self.publish(self.bundles[number], **options)
 
-    def publish(self, release, *, withdraw=False, rollout=None, deltas=0):
+    def publish(self, release, *, withdraw=False, rollout=None, deltas=0, urgent=None):
         """No device runs a release any more whose keys the maker has all dropped."""
         request = publish.Request(self._site.folder, "stable", list_only=True)
         listed = publish.publish(request, print).listed.releases if self.newest > 1 else []
@@ -89,7 +101,9 @@ class Maker:
             withdraw=withdraw or any(r.withdrawn and r.version == str(release) for r in listed),
             rollout=rollout,
             deltas=deltas,
+            urgent=urgent,
         )
+        self.has_urged |= bool(urgent)
         publish.publish(request, print)
 
     def add_key(self):
@@ -99,5 +113,4 @@ class Maker:
         """As the docs say: only once the device has committed a release that trusts a later one."""
         known = {path for number in committed for path in self.trusted[number]}
         while known & set(self.keys[1:]):
-            old = keys.public_of(keys.load_private(self.keys.pop(0)))
-            self._retired.append(f"key:{keys.fingerprint(old)}")
+            self._retired.append(f"key:{keys.fingerprint(public(self.keys.pop(0)))}")

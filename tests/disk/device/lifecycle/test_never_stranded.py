@@ -9,7 +9,8 @@ from contextlib import redirect_stderr, redirect_stdout
 
 import pytest
 
-from abupdate.device.record import trust
+from abupdate.device.lifecycle import hooks, rehearsal
+from abupdate.device.record import state, trust
 from cards import enter_private_mounts
 from life.story import live, plan
 
@@ -47,13 +48,49 @@ def test_many_lives(record_property):
     assert not failures, "\n".join(failures)
 
 
+def expect_found(symptom, *steps):
+    """By one of the lives that take these steps, in this order."""
+
+    def has_the_steps(seed):
+        rest = iter(plan(seed))
+        return all(step in rest for step in steps)
+
+    failures = (failure_of("snapshot", seed) for seed in filter(has_the_steps, range(0, SEQUENCES, 2)))
+    failure = next(filter(None, failures), "no life has failed")
+    print(failure)
+    assert symptom in failure
+    return failure
+
+
 @pytest.mark.full
 def test_it_finds_a_downgrade_that_retires_the_newer_key(monkeypatch):
-    def has_the_steps(steps):
-        return "rotate_keys" in steps and "downgrade" in steps[steps.index("rotate_keys") :]
-
-    monkeypatch.setattr(trust, "_is_newest", lambda device, version: True)
-    seeds = (seed for seed in range(0, SEQUENCES, 2) if has_the_steps(plan(seed)))
-    failure = next(filter(None, (failure_of("snapshot", seed) for seed in seeds)), "")
-    assert "it is stranded" in failure
+    monkeypatch.setattr(trust, "_may_retire", lambda device, deployment: True)
+    failure = expect_found("it is stranded", "rotate_keys", "downgrade")
     assert "this device has retired" in failure or "trust" in failure
+
+
+@pytest.mark.full
+def test_it_finds_a_hook_that_cannot_run_and_holds_every_release_back(monkeypatch):
+    def run_before(device, version, *, can_veto=True):
+        for hook in hooks.find(device) * can_veto:
+            hooks.call(hook, "before-stage", version)
+
+    monkeypatch.setattr(hooks, "run_before", run_before)
+    assert "hook" in expect_found("it is stranded", "add_hook").rpartition("last_check")[2]
+
+
+@pytest.mark.full
+def test_it_finds_a_trial_that_commits_without_a_rehearsal(monkeypatch):
+    monkeypatch.setattr(rehearsal, "rehearse", lambda device, tick: None)
+    expect_found("was committed, with", "ship_hook")
+
+
+@pytest.mark.full
+def test_it_finds_a_failed_read_that_wipes_the_state(monkeypatch):
+    """With one attempt, no copy, and no second look before a save."""
+    monkeypatch.setattr(state, "_PAUSES", (0,))
+    monkeypatch.setattr(
+        state, "_combine", lambda original, copy: original.state if original else state.State()
+    )
+    monkeypatch.setattr(state, "_merge", lambda base, ours, theirs: ours)
+    expect_found("it has forgotten", "publish_broken", "fail_reads")
