@@ -315,8 +315,8 @@ class Card:
         with self.access().changing("test") as device:
             unstage(device, "it was withdrawn")
 
-    def factory_reset(self):
-        return operations.factory_reset(self.access(), lambda: None).result.value
+    def factory_reset(self, **options):
+        return operations.factory_reset(self.access(), lambda: None, **options).result.value
 
     def repair(self, source):
         return operations.repair(self.access(), str(source)).result.value

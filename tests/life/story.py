@@ -211,7 +211,11 @@ class Life:
     # The owner.
 
     def roll_back(self):
+<<<<<<< Updated upstream
         self.device.command(self.device.rollback)
+=======
+        self.device.rollback(keep_data=True)
+>>>>>>> Stashed changes
         if self.rng.random() < 0.6:
             self.reboot()
 

@@ -197,12 +197,18 @@ def test_a_committed_release_in_emergency_mode_is_demoted(machines, card_with, r
         put(disk.state_folder, f"unfinished-boots/{disk.default.id}", "2 4 0\n")
     device = machines(card)
     device.power_on()
+<<<<<<< Updated upstream
     device.wait_for_console("falling back to the previous release")
+=======
+    device.wait_for_console("giving way to the previous release")
+    device.wait_for_console("Rebooting to try release 2 again")
+    device.wait_for_event("RESET")
+>>>>>>> Stashed changes
     device.settle()
     status = device.expect_release("1")
-    assert "several boots in a row" in status["fallback"]["reason"]
-    assert (status["rejected"], status["trial"]["version"], status["warnings"]) == ([], "2", [])
-    assert ([boot.install for boot in device.boots], device.events.count("RESET")) == ([2, 1], 2)
+    assert any("several boots" in (item["reason"] or "") for item in device.abupdate("history")["history"])
+    assert (status["rejected"], status["trial"]["try"], status["warnings"]) == ([], 2, [])
+    assert ([boot.install for boot in device.boots[:2]], device.events.count("RESET")) == ([2, 1], 4)
     assert device.run("ls", "/run/abupdate/state/unfinished-boots").output.count("\n") == 1
     expect_kept(device)
 

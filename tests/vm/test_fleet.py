@@ -71,7 +71,7 @@ def roll_back_and_stay(device, version):
     """The channel still offers the release that is left."""
     configure(device, Channel=CHANNEL)
     device.run("systemctl", "restart", "abupdate-auto")  # its next run is now hours away, and holds no lock
-    assert device.abupdate("rollback")["result"] == "reboot-needed"
+    assert device.abupdate("rollback", "--keep-data")["result"] == "reboot-needed"
     device.reboot()
     assert ask_now(device)["result"] == "nothing-to-do"
     assert (device.expect_release(version)["trial"], device.boots[-1].trial) == (None, False)

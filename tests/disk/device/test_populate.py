@@ -52,7 +52,7 @@ def test_a_path_comes_once_and_a_state_folder_only_as_a_whole(card):
     assert os.listdir(card.root / "root") == []
 
     shutil.rmtree(card.root / "var/lib/db")
-    card.rollback()
+    card.rollback(keep_data=True)
     card.boot()
     assert files(card) == new
     card.factory_reset()

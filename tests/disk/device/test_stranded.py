@@ -1,14 +1,17 @@
 """Neither an application's files nor the updater's own leftovers stand before an update or a fallback."""
 
+import errno
 import os
 import shutil
+from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import app
 import mischief
-from abupdate.device.record import records
-from abupdate.device.userdata import copying
+from abupdate.device.record import history, records
+from abupdate.device.userdata import conversion, copying, restore
 from abupdate.errors import Error
 from cards import Releases, enter_private_mounts, sh
 from trees import noise, put
@@ -118,19 +121,111 @@ def test_an_ordinary_boot_finds_room_though_the_metadata_is_full(card):
     assert not os.statvfs(card.root / "etc").f_flag & os.ST_RDONLY
 
 
-@pytest.mark.full
-def test_a_folder_that_there_is_no_room_to_save_stops_no_trial(card):
-    # More than the reserve has room for.
+def crowd(card):
+    """Leaves more files in a declared folder than the reserve has room to list again. Returns their names."""
+    app.start(card.root, 1, "old")
     for number in range(10_000):
         put(card.root, f"var/lib/app/early-{number}", bytes(1500))
-    count = 10_000 + mischief.fill_with_tiny_files(card.root / "var/lib/app")
+    mischief.fill_with_tiny_files(card.root / "var/lib/app")
+    return sorted(os.listdir(card.root / "var/lib/app"))
+
+
+@pytest.mark.full
+def test_a_folder_that_fills_the_partition_is_saved_all_the_same(card):
+    names = crowd(card)
     card.apply(2)
-    assert card.boot() == 2
-    [warning] = card.status()["warnings"]
-    assert "no room to save /var/lib/app" in warning
-    card.commit()
     expect_sound(card, 2)
-    assert len(os.listdir(card.root / "var/lib/app")) > count
+    (card.root / "var/lib/app/app.db").unlink()
+    card.fail()
+    expect_sound(card, 1)
+    assert (sorted(os.listdir(card.root / "var/lib/app")), app.notes(card.root)) == (names, (1, ["old"]))
+
+
+def test_the_move_of_a_folder_into_a_subvolume_is_exact_and_is_finished_after_a_power_cut(card, monkeypatch):
+    def cut(folder):
+        (folder / "app.db").rename(folder.parent / "app.db")
+        raise KeyboardInterrupt
+
+    app.start(card.root, 1, "old")
+    folder, store = card.root / "var/lib/app", records.Records(card.run / "data")
+    for oddity in mischief.ODDITIES:
+        oddity(folder)
+    put(folder, "lib/app/namesake", "stays")
+    os.chown(folder, 990, 991)
+    folder.chmod(0o2750)
+    store.trials.mkdir(exist_ok=True)
+    monkeypatch.setattr(copying, "empty_into_parent", cut)
+    with pytest.raises(KeyboardInterrupt):
+        conversion.convert(store, Path("var/lib/app"))
+    with pytest.raises(Error, match="has format 2"):  # which keeps earlier releases off the partition
+        records.read_about(store.trials / "0")
+
+    expect_sound(card, 1)
+    mischief.expect_oddities(folder)
+    status = folder.stat()
+    assert (status.st_ino, status.st_uid, status.st_gid, status.st_mode & 0o7777) == (256, 990, 991, 0o2750)
+    assert (app.notes(card.root), (folder / "lib/app/namesake").read_text()) == ((1, ["old"]), "stays")
+    assert os.listdir(store.trials) == []
+
+
+def test_a_folder_that_cannot_be_saved_at_all_is_read_only_in_the_trial(card):
+    app.start(card.root, 1, "old")
+    # The initrd's step, on a disk that has no room for any copy of this one folder.
+    real = copying.copy
+
+    def copy(source, target):
+        if source.match("var/lib/app"):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        real(source, target)
+
+    card.this_boot.reset_on_failure()
+    with mock.patch.object(copying, "copy", copy):
+        restore.restore_and_save(card.this_boot)
+    assert (card.run / "read-only-folders").read_text() == "var/lib/app\n"
+    assert "no room to save /var/lib/app" in card.this_boot.warnings()["trial-data"]
+    assert Path("var/lib/app") not in records.read_about(card.run / "data/trials/1").folders
+
+
+def fail_with(card, number, size):
+    card.apply(number)
+    card.boot()
+    with put(card.root, "var/lib/app/huge", "").open("wb") as file:
+        os.posix_fallocate(file.fileno(), 0, size)
+    card.fail()
+    card.boot()
+
+
+def set_aside(card):
+    return [item["version"] for item in card.status()["set_aside"]]
+
+
+def test_failed_trials_give_their_room_to_a_trial_oldest_first_and_nothing_else_does(card):
+    card.configure(DownloadReserve=0)
+    app.start(card.root, 1, "old")
+    card.update(2)
+    card.rollback(with_data=True)
+    card.boot()
+    for number, size in ((3, 1 << 20), (4, 40 << 20), (5, 1 << 20)):
+        fail_with(card, number, size)
+    (card.run / "data/set-aside/data-2/failed-trial").unlink()  # as earlier releases have left theirs
+    assert set_aside(card) == ["2", "3", "4", "5"]
+    card.apply(6)
+    mischief.fill_with_one_file(card.root / "var/full")
+    expect_sound(card, 6)
+    assert set_aside(card) == ["2", "3", "5"]
+    put(card.root, "var/lib/app/migrated", noise("new", 20 << 20))
+    card.commit()
+    mischief.fill_with_one_file(card.root / "var/full")
+    card.update(9)
+    assert set_aside(card) == ["2", "3"]
+
+
+def test_a_failed_trial_gives_its_room_to_a_download(card, url):
+    card.configure(DownloadReserve=0)
+    fail_with(card, 2, 40 << 20)
+    mischief.fill_with_one_file(card.root / "var/full")
+    assert card.apply(url(7), download_only=True) == "update-available"
+    assert set_aside(card) == []
 
 
 def test_the_reserve_returns_though_var_stays_full(card, url, capsys):
@@ -170,7 +265,7 @@ def test_an_application_that_fills_the_state_partition_stops_no_update(card):
 def test_no_number_is_given_out_twice(card):
     app.start(card.root, 1)
     card.update(2)
-    card.rollback()
+    card.rollback(keep_data=True)
     card.boot()
     card.apply(3)
     card.unstage()
@@ -190,17 +285,34 @@ def test_leftovers_warn_at_most(card):
     expect_sound(card, 2)
 
 
-def test_a_commit_that_cannot_file_its_record_stands_and_its_data_stays(card):
+def commit_unwritably(card):
     app.start(card.root, 1, "old")
     card.apply(2)
     card.boot()
     app.start(card.root, 2, "new")
+    put(card.root, "etc/mine", "new")
     sh("mount", "-o", "remount,bind,ro", card.run / "data")
     assert card.commit() == "done"
     assert any("Read-only" in warning for warning in card.status()["warnings"])
+
+
+def test_a_commit_that_cannot_file_its_record_stands_whatever_the_history_says(card):
+    commit_unwritably(card)
+    with card.device() as device:
+        history.record(device.state, history.Event.BOOT_SET, device.running)
+        device.save_state()
     card.apply(3)
     expect_sound(card, 3)
-    assert app.start(card.root, 3) == ["old", "new"]
+    assert (app.start(card.root, 3), (card.root / "etc/mine").read_text()) == (["old", "new"], "new")
+    assert (set_aside(card), [path.name for path in card.run.glob("data/kept/*")]) == ([], ["1-2"])
+
+
+def test_nor_does_a_rollback_take_such_a_commit_for_a_failed_trial(card):
+    commit_unwritably(card)
+    card.rollback(keep_data=True)
+    expect_sound(card, 1)
+    assert (app.notes(card.root), (card.root / "etc/mine").read_text()) == ((2, ["old", "new"]), "new")
+    assert (set_aside(card), list(card.run.glob("data/set-aside/*/failed-trial"))) == (["2"], [])
 
 
 def test_older_releases_are_removed_down_to_the_default_and_its_fallback(card):

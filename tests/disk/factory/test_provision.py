@@ -7,6 +7,8 @@ import subprocess
 import pytest
 
 from abupdate.device.lifecycle import reset
+from abupdate.device.setup.apply import set_up
+from abupdate.disk.fat import Fat
 from abupdate.factory import card as factory
 from abupdate.sources import network
 from cards import Card, Releases
@@ -71,6 +73,9 @@ def test_each_card_gets_one_row_and_keeps_it_through_a_factory_reset(flash, prov
 
     try:
         first.boot()
+        owners = b"Hostname=mine\nDeviceID=mine\nWifiName=home\nWifiPassword=password\nAddress=10.1.2.3/24\n"
+        Fat(first.run / "partitions/firmware").create("setup.txt", owners)
+        set_up(first.this_boot, first.root)
         with first.device() as device:
             reset.request(device)
         first.boot()
@@ -81,6 +86,10 @@ def test_each_card_gets_one_row_and_keeps_it_through_a_factory_reset(flash, prov
                 "one\n",
             )
         assert f"ssid={'Café'.encode().hex()}" in (state / "wifi.conf").read_text()
+        assert (b"home".hex() in (state / "wifi.conf").read_text(), list(state.glob("credentials/*"))) == (
+            False,
+            [],
+        )
         assert ((state / "app/token").read_text(), (state / "app/tls/key.pem").read_text()) == (
             "token-1",
             "key 1",

@@ -48,7 +48,9 @@ ROUTES = {
     ("POST", "/cancel"): Route(_json(operations.cancel)),
     ("POST", "/commit"): Route(_json(operations.commit)),
     ("POST", "/reject"): Route(_json(operations.reject)),
-    ("POST", "/rollback"): Route(_json(operations.rollback), {"version": str, "with_data": bool}),
+    ("POST", "/rollback"): Route(
+        _json(operations.rollback), {"version": str, "with_data": bool, "keep_data": bool}
+    ),
     ("POST", "/reboot"): Route(
         _json(lambda access: Outcome(Result.DONE, access.boot.version, "")), then=operations.reboot
     ),

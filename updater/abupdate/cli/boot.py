@@ -13,6 +13,7 @@ from abupdate.errors import Code, Error
 _IN_INITRD = {
     "settle-data": "device.userdata.restore:restore_and_save",
     "settle-etc": "device.etc.changes:follow_release",
+    "forget-owner": "device.lifecycle.reset:forget_owner",
     "populate": "device.userdata.populate:populate",
 }
 # Each with who is said to have started it.

@@ -68,7 +68,8 @@ def reject(args: Namespace) -> None:
 
 
 def rollback(args: Namespace) -> None:
-    finish(args, operations.rollback(access(args), args.version, with_data=args.with_data))
+    asker = access(args)
+    finish(args, operations.rollback(asker, args.version, with_data=args.with_data, keep_data=args.keep_data))
 
 
 def run(args: Namespace) -> None:

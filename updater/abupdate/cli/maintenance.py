@@ -37,16 +37,22 @@ def etc(args: Namespace) -> None:
 
 
 def factory_reset(args: Namespace) -> None:
+    asker, keep_setup = access(args), args.keep_setup
+    if args.cancel:
+        finish(args, operations.cancel_factory_reset(asker))
+        return
+    may_ask = keep_setup is None and not args.yes and report.can_ask()
+    if may_ask and (found := operations.setup_of_unknown_origin(asker)):
+        heading = "This card does not say whether the factory or an owner set these up:"
+        keep_setup = not report.ask("\n  ".join([heading, *found]) + "\nRemove them?")
+
     def confirm() -> None:
         if not args.yes:
-            question = "This deletes all of /var, /home and /root, and the changes to /etc. Go on?"
+            setup = "" if keep_setup else " It also removes the owner's SSH keys and network settings."
+            question = f"This deletes all of /var, /home and /root, and the changes to /etc.{setup} Go on?"
             report.confirm("a factory reset", question)
 
-    asker = access(args)
-    finish(
-        args,
-        operations.cancel_factory_reset(asker) if args.cancel else operations.factory_reset(asker, confirm),
-    )
+    finish(args, operations.factory_reset(asker, confirm, keep_setup=keep_setup))
 
 
 def verify(args: Namespace) -> None:

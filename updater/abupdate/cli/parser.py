@@ -129,7 +129,11 @@ def make_parser() -> argparse.ArgumentParser:
         "rollback", "reject a staged or trial release, or go back from a committed one", reboot=True
     )
     sub.add_argument("version", metavar="VERSION", nargs="?", help="the committed release to go to")
-    sub.add_argument("--with-data", action="store_true", help="also restore the folders of the trials since")
+    either = sub.add_mutually_exclusive_group()
+    either.add_argument(
+        "--with-data", action="store_true", help="restore the declared folders as it left them"
+    )
+    either.add_argument("--keep-data", action="store_true", help="go on with today's data")
 
     sub = device_verb("run", "run a command in a copy of the release, and stage the result", reboot=True)
     sub.add_argument("command", metavar="COMMAND", nargs="+", help="after --")
@@ -149,10 +153,15 @@ def make_parser() -> argparse.ArgumentParser:
     either.add_argument("--path", metavar="NAME", help="print the folder in which to read it")
     either.add_argument("--delete", nargs="+", metavar="NAME", help="delete it")
 
-    summary = "clear the data and the changes to /etc at the next boot"
-    either = device_verb(
-        "factory-reset", summary, reboot=True, module="maintenance"
-    ).add_mutually_exclusive_group()
+    summary = "clear the data, the changes to /etc and the owner's set-up at the next boot"
+    sub = device_verb("factory-reset", summary, reboot=True, module="maintenance")
+    either = sub.add_mutually_exclusive_group()
+    for option, action, text in (
+        ("--keep-setup", "store_true", "keep all SSH keys and network settings"),
+        ("--forget-setup", "store_false", "remove them also where the card cannot tell the factory's apart"),
+    ):
+        either.add_argument(option, dest="keep_setup", action=action, default=None, help=text)
+    either = sub.add_mutually_exclusive_group()
     either.add_argument("--yes", action="store_true", help="do not ask first")
     either.add_argument("--cancel", action="store_true", help="take the request back")
 
@@ -372,7 +381,8 @@ def make_parser() -> argparse.ArgumentParser:
     sub = verbs.add_parser("boot")
     sub.set_defaults(handler="boot:boot")
     steps = "supervise run-checks explain-reset set-up check-release settle-data settle-etc populate scrub"
-    sub.add_argument("step", choices=[*steps.split(), "timer", "usb", "run-hooks", "api", "receive-push"])
+    steps += " forget-owner timer usb run-hooks api receive-push"
+    sub.add_argument("step", choices=steps.split())
     sub.add_argument("--json", action="store_true")
     sub.add_argument("--partition", type=Path)
     sub.add_argument("runtime", type=Path, nargs="?", default=Path(initrd.RUNTIME))

@@ -44,12 +44,20 @@ def saved_folders(item: Mapping[str, Any]) -> str:
     return f"{', '.join(item['folders']) or 'no folder'} {when} release {item['version'] or 'unknown'}"
 
 
+def can_ask() -> bool:
+    return bool(sys.stdin) and sys.stdin.isatty()
+
+
+def ask(question: str) -> bool:
+    progress.say(f"{question} [y/N] ", end="")
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
 def confirm(what: str, question: str) -> None:
-    if not sys.stdin or not sys.stdin.isatty():
+    if not can_ask():
         hint = "Run it on a terminal, or add --yes."
         raise Error(f"{what} has to be confirmed", hint=hint, code=Code.NOT_CONFIRMED)
-    progress.say(f"{question} [y/N] ", end="")
-    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+    if not ask(question):
         raise Error("nothing was deleted", code=Code.NOT_CONFIRMED)
 
 

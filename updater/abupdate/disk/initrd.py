@@ -8,8 +8,10 @@ PARTITION_FILE = "partition"
 TRIAL_FILE = "trial"
 COUNTED_FILE = "counted"  # this boot counts towards demoting the release
 RESERVE_SPENT = "reserve-spent"
+READ_ONLY_FOLDERS = "read-only-folders"  # those of the declared ones that this boot must not write to
 WARNINGS = "warnings"
-CONDITIONS, NO_DATA, NO_STATE = "conditions", "no-data", "no-state"  # a folder, and two files in it
+CONDITIONS = "conditions"  # a folder, which may have these files
+NO_DATA, NO_STATE, PROVISIONAL_DATA = "no-data", "no-state", "provisional-data"
 PARTITIONS = "partitions"
 SYSTEM_MOUNT, STATE_MOUNT, DATA_MOUNT = "system", "state", "data"
 
@@ -23,6 +25,7 @@ MACHINE_ID = "machine-id"
 HOSTNAME = "hostname"  # of a provisioned device
 HAS_COPY = "has-copy"  # tells a partition from which files were removed from one that is new
 RESET_REQUEST = "factory-reset"  # the next boot is to make the data partition anew
+FORGET_OWNER = "forget-owner"  # a line in that file: what an owner has set up goes too
 FAILURE_NOTE = "initrd-failure"  # a deployment's number and why its initrd gave up, then the kernel's log
 UNFINISHED_BOOTS = "unfinished-boots"  # a folder, with a count for each release ID
 
@@ -35,6 +38,8 @@ IDENTITY_COPY = "identity.tar"
 SET_ASIDE = "set-aside"
 TRIALS = "trials"
 RESERVE = "reserve"
+KEPT = "kept"
+LEFT = "left"  # in a record there: its release has been left, and what it wrote by then is set aside
 RESTORE_REQUEST = "restore"
 
 # In a release.

@@ -68,6 +68,25 @@ class Reserve:
                 os.truncate(self._file, rest)
                 durable.sync_filesystem(self._mount)
 
+    def give_up(self) -> bool:
+        """Returns whether there was anything to give up."""
+        if not self._file.exists():
+            return False
+        self._file.unlink()
+        durable.sync_filesystem(self._mount)
+        return True
+
+    @contextmanager
+    def holding(self, metadata: int) -> Iterator[None]:
+        """Proves that so much metadata is free beside what the block needs. It gives the reserve up."""
+        try:
+            self.take(0, metadata)
+            if self._metadata <= metadata - _NODE:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            yield
+        finally:
+            self.give_up()
+
     def lend(self, action: Callable[[], _Result]) -> _Result:
         """If `action` finds no room, repeats it without the reserve, and takes that back at once."""
         try:
@@ -77,8 +96,7 @@ class Reserve:
                 raise
             log.ignored("a first attempt without the reserve", error)
         size, metadata = self.size, self._metadata
-        self._file.unlink()
-        durable.sync_filesystem(self._mount)
+        self.give_up()
         try:
             return action()
         finally:

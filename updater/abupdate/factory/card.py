@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from abupdate import durable
 from abupdate.device.record.device import Device
-from abupdate.device.setup import identity
+from abupdate.device.setup import identity, ownership
 from abupdate.disk import initrd, layout
 from abupdate.errors import Code, Error
 from abupdate.factory.order import Order, Secret
@@ -22,6 +22,7 @@ _HOST_KEY, _CARD = "ssh_host_ed25519_key", "card"
 _OWN = {_HOST_KEY, _CARD, layout.DEVICE_ID, initrd.MACHINE_ID, initrd.HOSTNAME, initrd.RESET_REQUEST}
 _OWN |= {initrd.FAILURE_NOTE, initrd.UNFINISHED_BOOTS, initrd.RESERVE, identity.SSH_KEYS, identity.WIFI}
 _OWN |= {"state.json", "scrub.json", "watched-boots", "watch-reboots", "clock-moved", initrd.HAS_COPY}
+_OWN |= {ownership.FACTORY_COPY}
 
 
 class Card:
@@ -105,12 +106,16 @@ class Card:
 
     def write(self, order: Order) -> None:
         """The device ID comes last, so a card that has one has all the rest."""
+        factory = ownership.begin(self._state)  # has a copy of what a factory reset is to bring back
         for secret in order.secrets:
             for folder in (self._state / name for name in reversed(secret.path.parents[:-1])):
                 folder.mkdir(0o700, exist_ok=True)
                 os.chown(folder, *self._owner(secret))
             durable.write(path := self._state / secret.path, secret.data, private=True)
             os.chown(path, *self._owner(secret))
-        if order.form.hostname:
-            durable.write(self._state / initrd.HOSTNAME, f"{order.form.hostname}\n".encode(), private=True)
-        identity.keep(order.form, self._state)
+            if factory and ownership.is_set_up(secret.path):
+                ownership.copy_file(secret.path, self._state, factory)
+        for place in filter(None, (factory, self._state)):
+            if order.form.hostname:
+                durable.write(place / initrd.HOSTNAME, f"{order.form.hostname}\n".encode(), private=True)
+            identity.keep(order.form, place)

@@ -174,24 +174,35 @@ def reject(access: Access) -> Outcome:
     with access.changing("reject") as device:
         if not device.pending:
             return Outcome(Result.NOTHING_TO_DO, device.running.version, "No release is staged or on trial.")
-        return rollback(device)
+        return rollback(device, keep_data=True)
 
 
-def rollback(access: Access, version: str | None = None, *, with_data: bool = False) -> Outcome:
+def rollback(
+    access: Access, version: str | None = None, *, with_data: bool = False, keep_data: bool = False
+) -> Outcome:
     from abupdate.device.lifecycle.rollback import rollback
 
     with access.changing("rollback") as device:
-        return rollback(device, version, with_data=with_data)
+        return rollback(device, version, with_data=with_data, keep_data=keep_data)
 
 
-def factory_reset(access: Access, confirm: Callable[[], None]) -> Outcome:
+def setup_of_unknown_origin(access: Access) -> list[str]:
+    """The keys and networks that a factory reset has to be told to keep, or to remove."""
     from abupdate.device.lifecycle import reset
 
-    with access.reading():
-        pass  # a mistake is reported before the question, and no lock is held during it
+    with access.reading() as device:
+        return reset.setup_of_unknown_origin(device)
+
+
+def factory_reset(access: Access, confirm: Callable[[], None], *, keep_setup: bool | None = None) -> Outcome:
+    from abupdate.device.lifecycle import reset
+
+    # A mistake is reported before the question, and no lock is held during it.
+    with access.reading() as device:
+        reset.check(device, keep_setup=keep_setup)
     confirm()
     with access.locked("factory-reset") as device:
-        return reset.request(device)
+        return reset.request(device, keep_setup=keep_setup)
 
 
 def cancel_factory_reset(access: Access) -> Outcome:

@@ -36,17 +36,17 @@ _HOOK_PAUSES = (15, 60, 300)  # seconds before each further attempt
 def run(access: Access) -> None:
     with locks.for_supervisor(access.boot).taken(wait=True):
         try:
-            reboots = _supervise(access)
+            reason = _supervise(access)
         finally:
             if not access.boot.resets_on_failure:
                 _after_verdict(access)
-    if reboots:
-        progress.say("Rebooting out of emergency mode; if that keeps coming, the previous release takes over")
+    if reason:
+        progress.say(f"Rebooting {reason}")
         access.systemd.reboot()
 
 
-def _supervise(access: Access) -> bool:
-    """Returns whether to reboot."""
+def _supervise(access: Access) -> str | None:
+    """Returns why to reboot, if there is a reason."""
     boot, systemd = access.boot, access.systemd
     settings, verdict = start(access)
     if verdict is PROBE:
@@ -60,8 +60,25 @@ def _supervise(access: Access) -> bool:
         _await_commit(access, settings.commit_deadline)
     elif verdict and systemd.is_heading_for(_EMERGENCY):  # not rescue mode, which someone has asked for
         with access.reading() as device:
-            return boot_count.reboot_leads_on(device)
-    return False
+            if boot_count.reboot_leads_on(device):
+                return "out of emergency mode; if that keeps coming, the previous release takes over"
+    return _reason_from_data(access)
+
+
+def _reason_from_data(access: Access) -> str | None:
+    """These reboots wait for no window. Each follows one change of a trial, so neither can loop."""
+    boot = access.boot
+    if boot.has(Condition.PROVISIONAL_DATA):
+        with access.reading() as device:
+            if device.running.committed:
+                return "after a trial whose declared folders were in memory, or read-only"
+    if boot.has(Condition.RETRY_DUE) and not access.systemd.is_heading_for(_RESCUE, _SHUTDOWN):
+        from abupdate.service import reboot
+
+        with access.reading() as device:
+            if device.armed and not reboot.delay(access, device, in_window=True):
+                return f"to try release {device.armed.version} again, whose data this one may not understand"
+    return None
 
 
 def _after_verdict(access: Access) -> None:

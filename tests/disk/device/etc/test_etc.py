@@ -13,6 +13,8 @@ from trees import picture, put
 
 snapshot_only = pytest.mark.strategy("snapshot")
 
+ADDED = {5: ["new"], 6: ["new", "deep/new"]}
+
 
 def shipped(number):
     later = number > 1
@@ -20,6 +22,8 @@ def shipped(number):
         "etc/same.conf": "same",
         "etc/app.d/a.conf": f"a {number}",
         "etc/app.d/b.conf": "b",
+        **{f"etc/{folder}.wants/{name}": "" for folder in ("gone", "anew") for name in ("old", "deep/old")},
+        **{f"etc/{folder}.wants/{name}": "" for folder in ("gone", "anew") for name in ADDED.get(number, ())},
         "etc/ssh/root.authorized_keys": "first\n" + "revoked\n" * (not later),
         "etc/passwd": "root:x:0:0::/root:/bin/sh\n" + ("app:x:990:990::/:/bin/false\n" * later),
         "etc/shadow": "root:*:1::::::\n" + "app:!:1::::::\n" * later,
@@ -81,6 +85,29 @@ def test_changes_are_listed_marked_and_dropped(card):
     put(card.root, "etc/shipped.conf", "again")
     card.boot()
     assert changes(card)["/etc/shipped.conf"] == "changed"
+
+
+@pytest.mark.parametrize("has_a_list", [True, pytest.param(False, marks=pytest.mark.full)])
+def test_the_removal_of_a_folder_hides_only_what_was_in_it(card, has_a_list):
+    def contents():
+        found = (path for path in card.root.glob("etc/*.wants/**/*") if path.is_file())
+        return {str(path.relative_to(card.root / "etc")).replace(".wants", "") for path in found}
+
+    card.apply(5)
+    for folder in ("gone", "anew"):
+        shutil.rmtree(card.root / f"etc/{folder}.wants")
+    put(card.root, "etc/anew.wants/deep/mine", "")
+    if not has_a_list:  # as under an earlier updater
+        (card.run / "data/etc/current/shipped.json").unlink()
+    card.boot()
+    assert contents() == (expected := {"gone/new", "anew/new", "anew/deep/mine"})
+    assert changes(card)["/etc/gone.wants/old"] == "removed"
+    card.commit()
+    card.update(6)
+    assert contents() == expected | {"gone/deep/new", "anew/deep/new"}
+    card.rollback()
+    card.boot()
+    assert contents() == expected
 
 
 @snapshot_only

@@ -76,13 +76,13 @@ def test_the_file_waits_while_its_settings_could_not_be_kept(card, fat):
     assert fat.read("setup.txt") == TEXT
 
 
-def test_a_static_address_and_a_device_id_outlive_a_factory_reset(card, fat):
+def test_a_static_address_and_a_device_id_outlive_a_reset_that_keeps_the_setup(card, fat):
     fat.create("setup.txt", b"IP address: 10.1.2.3/24\nGateway=10.1.2.1\nDevice ID=pole-7\n")
     run(card)
     text = (card.run.parent / "systemd/network/10-wired-static.network").read_text()
     assert text.endswith("Address=10.1.2.3/24\nGateway=10.1.2.1\nDNS=10.1.2.1\n")
     with card.device() as device:
-        reset.request(device)
+        reset.request(device, keep_setup=True)
     card.boot()
     assert (kept := card.run / "state/credentials/network.network.10-wired-static").read_text() == text
     with card.device(write=False) as device:

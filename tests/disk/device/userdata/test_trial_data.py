@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 import app
-from abupdate.disk import walking
+from abupdate.disk import table, walking
 from abupdate.errors import Error
+from abupdate.service import supervisor
 from cards import Releases, enter_private_mounts, fill, make_tree, sh
 from trees import ACL, bundle_of, noise, picture, put
 
@@ -77,23 +78,39 @@ def test_each_try_starts_from_the_data_of_its_day(card):
     assert [item["name"] for item in card.status()["set_aside"]] == ["data-1", "data-2"]
 
 
-def test_a_rollback_keeps_todays_data_unless_told_otherwise(card):
+def set_aside(card):
+    return [(item["version"], app.notes(on_card(card, item["path"]))) for item in card.status()["set_aside"]]
+
+
+def test_a_rollback_says_which_data_it_wants_and_can_change_its_mind(card):
     app.start(card.root, 1, "old")
     update(card, 2)
     put(card.root, "etc/secret", "today")
-    card.rollback()
-    assert card.boot() == 1
-    assert app.start(card.root, 2) == ["old", "2"]
+    for options, cause in (({}, "copy as 1 left it"), ({"with_data": True, "keep_data": True}, "exclude")):
+        with pytest.raises(Error, match=cause):
+            card.rollback(**options)
+    assert (card.states(), card.status()["rejected"]) == ({"2": "committed", "1": "committed"}, [])
 
-    # It can still be asked for.
-    for version in ("1", None):
+    for with_data in (True, False):
+        assert card.rollback(with_data=with_data, keep_data=not with_data) == "reboot-needed"
+        assert card.status()["restores_data"] == with_data
+    # The target's initrd may be too old to take a copy. One that can replaces this with a later one.
+    assert set_aside(card) == [("2", (2, ["old", "2"]))]
+    app.start(card.root, 2, "late")
+    assert card.boot() == 1
+    assert app.start(card.root, 2, "ruined") == ["old", "2", "late", "ruined"]
+    card.boot()
+    assert set_aside(card) == [copy := ("2", (2, ["old", "2", "late"]))]
+
+    assert card.rollback(with_data=True) == "reboot-needed"
+    assert card.rollback(keep_data=True) == "done"
+    for version in (None, "1"):
         assert card.rollback(version, with_data=True) == "reboot-needed"
     with pytest.raises(Error, match="to have its data back"):
         card.apply(3)
     assert boot(card) == (1, ["old"])
     assert (card.root / "etc/secret").read_text() == "today"
-    [item] = card.status()["set_aside"]
-    assert app.start(on_card(card, item["path"]), 2) == ["old", "2"]
+    assert set_aside(card) == [copy, ("2", (2, ["old", "2", "late", "ruined"]))]
     with pytest.raises(Error, match="no data is kept from release 1"):
         card.rollback("1", with_data=True)
 
@@ -108,7 +125,7 @@ def test_a_rollback_over_two_releases_and_one_after_a_detour(card, key, tmp_path
     assert boot(card) == (1, ["1"])
 
     update(card, 4)
-    card.rollback("1")
+    card.rollback("1", keep_data=True)
     card.boot()
     # This one declares nothing, and what was kept before 4 is stale by now.
     card.apply(bundle_of(make_tree(tmp_path / "5", 5, key), tmp_path / "5.abu", key, version="5"))
@@ -202,7 +219,8 @@ def test_folders_that_cannot_be_restored_are_kept_from_the_old_release(card):
     boot(card)
     card.fail()
     put(card.run, "data/trials/2/about.json", '{"format": 2}')
-    assert boot(card) == (1, [])
+    assert (card.boot(), os.listdir(card.root / "var/lib/app")) == (1, [])
+    expect_refusal(card.root / "var/lib/app/app.db")
     assert "trials/2 has format 2" in card.status()["warnings"][0]
 
 
@@ -214,3 +232,49 @@ def test_folders_come_back_though_their_list_is_damaged(card):
     card.fail()
     put(card.run, "data/trials/2/about.json", "rotten")
     assert (boot(card), card.status()["warnings"]) == ((1, ["old"]), [])
+
+
+def expect_refusal(path):
+    with pytest.raises(OSError, match="Read-only"):
+        put(path.parent, path.name, "lost at the next boot")
+
+
+def lose_the_data_partition(card):
+    card.power_off()
+    with card.path.open("r+b") as disk:
+        os.pwrite(disk.fileno(), bytes(1 << 20), table.read(card.path)["data"].offset)
+
+
+@snapshot_only
+def test_without_the_data_partition_no_write_to_a_declared_folder_succeeds_and_updates_arrive(card):
+    lose_the_data_partition(card)
+    assert card.boot() == 1
+    for folder in ("var/lib/app", "var/lib/private/app", "home/kiosk/.app"):
+        expect_refusal(card.root / folder / "file")
+    assert (card.root / "var/lib/private").stat().st_mode & 0o777 == 0o700
+    for name in ("var/lib/systemd/timers/stamp", "var/log/file", "etc/file", "root/.ssh/authorized_keys"):
+        put(card.root, name, "")
+    assert "the declared folders are read-only" in card.status()["warnings"][0]
+
+    card.apply(2)
+    assert boot(card, "its checks pass") == (2, ["its checks pass"])
+    supervisor.run(card.access("supervisor"))
+    assert (card.states()["2"], card.systemd.rebooting) == ("committed", True)
+    card.start()
+    expect_refusal(card.root / "var/lib/app/file")
+    supervisor.run(card.access("supervisor"))
+    assert not card.systemd.rebooting
+
+
+@snapshot_only
+def test_the_systems_own_folders_stay_writable_inside_a_declared_one(card, key, tmp_path):
+    tree = make_tree(tmp_path / "2", 2, key, {"usr/lib/abupdate/trial-data": "/var/lib\n/root\n/var/tmp\n"})
+    card.apply(bundle_of(tree, tmp_path / "2.abu", key, version="2"))
+    card.boot()
+    card.commit()
+    lose_the_data_partition(card)
+    assert card.boot() == 2
+    for folder in ("var/lib", "root"):
+        expect_refusal(card.root / folder / "file")
+    for name in ("var/lib/systemd/timers/stamp", "var/tmp/file", "root/.ssh/authorized_keys"):
+        put(card.root, name, "")

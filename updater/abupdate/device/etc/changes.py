@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from abupdate import durable
-from abupdate.device.etc import accounts, layers, origins
+from abupdate.device.etc import accounts, layers, origins, removals
 from abupdate.device.etc.layers import Cover, fingerprint
 from abupdate.device.record.data import Data
 from abupdate.device.record.device import Device
@@ -120,3 +120,4 @@ def follow_release(boot: ThisBoot) -> None:
             _remove(changes / "upper" / name)
     (changes / ETC_UNCHANGED).unlink(missing_ok=True)
     boot.warn("accounts", "; ".join(accounts.merge(boot.release / TREE / "etc", changes)))
+    removals.narrow(boot, changes)

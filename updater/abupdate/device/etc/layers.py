@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from abupdate.disk import walking
 from abupdate.tree import scan
 
-_OPAQUE = (b"trusted.overlay.opaque", b"y")
+OPAQUE = (b"trusted.overlay.opaque", b"y")
 # The first is set at each boot from the state partition, and the second is a lock.
 _NOT_CHANGES = (Path("machine-id"), Path(".pwd.lock"))
 
@@ -20,6 +21,16 @@ class Cover(NamedTuple):
     path: Path  # relative to /etc
     removes: bool = False
     shallow: bool = False  # a folder that covers only the owner and mode of the one below
+
+
+def is_opaque(folder: Path) -> bool:
+    """Whether it hides the folder below it."""
+    return OPAQUE in scan.read_xattrs(bytes(folder))
+
+
+def listing(layer: Path) -> dict[str, bool]:
+    """Each path, and whether it is a folder."""
+    return {str(path.relative_to(layer)): walking.is_folder(path) for path in layer.rglob("*")}
 
 
 def look_up(layer: Path, path: Path) -> os.stat_result | None:
@@ -55,7 +66,7 @@ def covers(upper: Path, lower: Path, folder: Path = Path()) -> Iterator[Cover]:
             continue
         if not stat.S_ISDIR(status.st_mode):
             yield Cover(path, removes=stat.S_ISCHR(status.st_mode) and not status.st_rdev)
-        elif _OPAQUE in scan.read_xattrs(bytes(upper / path)) or (below and not stat.S_ISDIR(below.st_mode)):
+        elif is_opaque(upper / path) or (below and not stat.S_ISDIR(below.st_mode)):
             yield Cover(path)
         else:
             if below or not os.listdir(upper / path):

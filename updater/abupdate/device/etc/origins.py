@@ -9,6 +9,7 @@ from abupdate.device.record.device import Device
 
 FORMAT = 1
 ORIGINS = "origins.json"
+SHIPPED = "shipped.json"  # the paths in /etc of the release that has last run
 
 
 def load(file: Path) -> dict[str, Any]:
@@ -42,4 +43,6 @@ def note_release(device: Device) -> None:
             paths[name] = known[name]
         elif earlier:
             paths[name] = layers.fingerprint(device.tree(earlier) / "etc", cover)
+    shipped = layers.listing(device.tree(running) / "etc")
+    save(changes / SHIPPED, {"format": FORMAT, "install": running.number, "paths": shipped})
     save(changes / ORIGINS, {**record, "install": running.number, "paths": paths})

@@ -35,6 +35,9 @@ def fetch(device: Device, bundle: Bundle, pieces: list[Piece]) -> None:
 
 
 def _make_room(device: Device, bundle: Bundle, size: int) -> None:
+    with log.ignoring("deleting what failed trials wrote"):
+        while device.data.lack_of_space(size) and device.data.records.give_up_failed_trial():
+            pass
     bundle.overflow = device.data.lack_of_space(size)
     if not bundle.overflow:
         with log.ignoring("making room for the download"):

@@ -8,6 +8,7 @@ from abupdate import durable
 from abupdate.boot.deployment import DeploymentState
 from abupdate.device.lifecycle import trial
 from abupdate.device.record.device import Device
+from abupdate.device.record.this_boot import Condition
 from abupdate.disk import initrd
 
 REASON = "several boots in a row ended in a reset, a power cut or emergency mode"
@@ -32,10 +33,12 @@ def reboot_leads_on(device: Device) -> bool:
 
 def retry_demoted(device: Device) -> None:
     """Not before this boot's verdict: while the power keeps failing, that would use up the tries."""
-    if device.pending or device.running != device.default:
+    if device.pending or device.running != device.default or device.restores_data:
         return
     for deployment in device.deployments:
         if deployment.state is DeploymentState.DEMOTED and not device.state.rejection(deployment.id):
             device.restore_boot_files(deployment)
             trial.reopen(device, deployment, REASON)
+            if device.boot:
+                device.boot.enter(Condition.RETRY_DUE)
             return

@@ -24,7 +24,7 @@ from functools import cmp_to_key
 
 from abupdate import progress
 from abupdate.boot.deployment import Deployment, DeploymentState
-from abupdate.device.lifecycle import boot_sets, hooks, journal
+from abupdate.device.lifecycle import boot_sets, hooks, journal, reset
 from abupdate.device.record import history
 from abupdate.device.record.device import Device
 from abupdate.device.record.history import Event
@@ -131,6 +131,8 @@ def arm(device: Device, deployment: Deployment, *, needs_server: bool) -> None:
     earlier = trial_of(device, deployment)
     if earlier and phase(device) is Phase.ARMED:
         return
+    with housekeeping("preparing the factory reset", device.boot):
+        reset.prepare_for(device, deployment)
     _forgive(state, deployment.id)
     tries = (earlier.tries if earlier else state.tries_used.pop(deployment.id, 0)) + 1
     set_trial = _prepare_set(device, deployment, tries)
@@ -303,6 +305,8 @@ def roll_back(device: Device, target: Deployment) -> None:
     """Rejects what is staged or on trial, and the default too unless that is the target."""
     state, reason = device.state, "it was rolled back on request"
     leaving = device.default if target != device.default else None
+    with housekeeping("preparing the factory reset", device.boot):
+        reset.prepare_for(device, target)
     device.loader.set_one_shot(None)
     set_trial = state.boot_sets.trial = boot_sets.prepare_return(device, target) if leaving else None
     # Rejections come first, so that no power cut leaves a release open to being installed again unasked.

@@ -90,6 +90,10 @@ class Data(NamedTuple):
     def _trial_etc(self, number: int) -> Path:
         return self.mount / initrd.ETC / f"{initrd.ETC_TRIAL}{number}"
 
+    def etc_trials(self) -> list[int]:
+        names = (path.name.removeprefix(initrd.ETC_TRIAL) for path in self.mount.glob(f"{initrd.ETC}/*"))
+        return [int(name) for name in names if name.isdecimal()]
+
     def label_etc(self, number: int, version: str) -> None:
         """Notes whose changes a trial's are, for the case that they are set aside."""
         if (trial := self._trial_etc(number)).exists():

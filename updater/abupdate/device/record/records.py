@@ -7,7 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from abupdate import durable, log
+from abupdate import durable, log, progress
 from abupdate.disk import btrfs, initrd, walking
 from abupdate.disk.reserve import Reserve
 from abupdate.errors import Code, Error
@@ -15,6 +15,10 @@ from abupdate.errors import Code, Error
 FORMAT = 1
 ABOUT = "about.json"
 BEFORE, AFTER = "before", "after"  # in a record: the folders at the start of the trial, and at its end
+# Empty files in a record.
+WANTED = "wanted"  # a rollback has asked for its folders, though its trial was committed
+FAILED = "failed-trial"  # it holds nothing that a committed release wrote
+EARLY = "early"  # it was taken while its release still ran, and a later copy may replace it
 
 
 class About(NamedTuple):
@@ -73,7 +77,7 @@ class Records:
     def __init__(self, mount: Path) -> None:
         self.mount = mount
         self.trials, self.aside = mount / initrd.TRIALS, mount / initrd.SET_ASIDE
-        self._kept, self._trash = mount / "kept", mount / "trash"
+        self._kept, self._trash = mount / initrd.KEPT, mount / "trash"
         self._request = mount / initrd.RESTORE_REQUEST
 
     def kept(self, since: int = 0) -> list[Kept]:
@@ -100,6 +104,7 @@ class Records:
                 self._move(record if _same_release(record, place) else place, self._fresh_trash())
             if record.exists():
                 self._move(record, place)
+            (place / initrd.LEFT).unlink(missing_ok=True)
             durable.sync_filesystem(self.mount)
         self.discard(*(kept.path for kept in self.kept(old) if kept.new != new))
 
@@ -124,9 +129,32 @@ class Records:
 
         Reserve(self.mount).lend(move)
 
-    def set_aside(self, record: Path) -> None:
+    def _set_aside_so_far(self) -> dict[int, Path]:
+        """By number, the oldest first."""
         names = (re.fullmatch("data-([0-9]+)", path.name) for path in self.aside.glob("*"))
-        self._move(record, self.aside / f"data-{max((int(n[1]) for n in names if n), default=0) + 1}")
+        return dict(sorted((int(name[1]), self.aside / name[0]) for name in names if name))
+
+    def set_aside(self, record: Path, *, replaces_early: bool = False) -> None:
+        earlier = self._set_aside_so_far()
+        last = max(earlier, default=0)
+        self._move(record, place := self.aside / f"data-{last + 1}")
+        if (
+            replaces_early
+            and last
+            and (earlier[last] / EARLY).exists()
+            and _same_release(earlier[last], place)
+        ):
+            self.discard(earlier[last])
+
+    def give_up_failed_trial(self) -> bool:
+        """Frees the room of the oldest, for an update. Returns whether there was one."""
+        for record in self._set_aside_so_far().values():
+            if (record / FAILED).exists():
+                progress.say(f"Deleting {record.name}, which a failed trial wrote, to make room")
+                self.discard(record)
+                btrfs.reclaim(self.mount)
+                return True
+        return False
 
     @property
     def request(self) -> int | None:

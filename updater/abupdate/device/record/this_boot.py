@@ -22,7 +22,10 @@ class Condition(StrEnum):
 
     NO_DATA = initrd.NO_DATA  # memory stands in for the data partition
     NO_STATE = initrd.NO_STATE  # and for the state partition
+    # The trial's declared folders are in memory, or read-only. After its commit, the device has to reboot.
+    PROVISIONAL_DATA = initrd.PROVISIONAL_DATA
     READ_ONLY = "read-only"  # Btrfs refuses writes; abupdate-watch-disk.service looks for this
+    RETRY_DUE = "retry-due"  # this release stands in for a demoted one, whose new trial is armed
     STUCK_ONE_SHOT = "stuck-one-shot"  # a reboot would neither start nor end the trial
     UNHEALTHY = "unhealthy"
 
@@ -69,7 +72,7 @@ class ThisBoot(NamedTuple):
     def has(self, condition: Condition) -> bool:
         return (self.folder / initrd.CONDITIONS / condition).exists()
 
-    def enter(self, condition: Condition, warning: str) -> None:
+    def enter(self, condition: Condition, warning: str | None = None) -> None:
         """It lasts until the next boot."""
         (self.folder / initrd.CONDITIONS / condition).touch()
         self.warn(condition, warning)

@@ -6,7 +6,7 @@ from pathlib import Path
 from abupdate import durable, progress
 from abupdate.device.record.this_boot import ThisBoot
 from abupdate.device.setup import form as forms
-from abupdate.device.setup import identity, imager
+from abupdate.device.setup import identity, imager, ownership
 from abupdate.device.setup.form import Form
 from abupdate.disk.fat import Fat
 from abupdate.disk.initrd import HOSTNAME
@@ -102,6 +102,8 @@ def _carry_out(form: Form, boot: ThisBoot, root: Path, *, country: str) -> bool:
     """Returns whether it held anything to do. `country` is for Wi-Fi that names none."""
     if not any(network.country for network in form.networks):
         form.networks = [network._replace(country=country) for network in form.networks]
+    if form.has_settings:
+        ownership.begin(boot.state)
     if form.hostname:
         durable.write(root / "etc/hostname", f"{form.hostname}\n".encode())
         if (provisioned := boot.state / HOSTNAME).exists():  # it would come back at the next boot

@@ -1,4 +1,4 @@
-"""What a set-up leaves on the state partition, where it outlives a factory reset."""
+"""What a set-up leaves on the state partition."""
 
 from pathlib import Path
 

@@ -17,6 +17,7 @@ from pathlib import Path
 from abupdate import log
 from abupdate.disk import btrfs, walking
 from abupdate.disk.walking import get_flags, opened, set_flags
+from abupdate.errors import Error
 from abupdate.process import run
 from abupdate.tree import scan
 from abupdate.tree.writer import set_attributes
@@ -40,12 +41,14 @@ def copy(source: Path, target: Path) -> None:
 def _copy_plain(source: Path, target: Path) -> None:
     btrfs.create(target)
     try:
-        with _removed_on_failure(target):
+        with removed_on_failure(target):
             _Copier(source, target).run()
     except OSError as error:
         log.ignored(f"cloning {source}", error)
-        with _removed_on_failure(target):
-            _move_to_top(target, _snapshot_around(source, target))
+        with removed_on_failure(target):
+            empty_into_parent(lift(target, _snapshot_around(source, target)))
+            with opened(target) as fd:
+                set_flags(fd, 0)  # until the copier is done
             _Copier(source, target, has_files=True).run()
 
 
@@ -56,10 +59,10 @@ def copy_within(source: Path, snapshot: Path) -> Path:
 
 
 @contextmanager
-def _removed_on_failure(target: Path) -> Iterator[None]:
+def removed_on_failure(target: Path) -> Iterator[None]:
     try:
         yield
-    except OSError:
+    except (Error, OSError):
         walking.remove(target)
         btrfs.reclaim(target.parent)
         raise
@@ -78,14 +81,23 @@ def _snapshot_around(source: Path, snapshot: Path) -> Path:
     return place
 
 
-def _move_to_top(snapshot: Path, folder: Path) -> None:
+def lift(snapshot: Path, folder: Path) -> Path:
+    """Moves the one folder that is left in a snapshot to its top, under a name that none of its files has."""
     way = snapshot / folder.relative_to(snapshot).parts[0]
-    walking.rename(folder, kept := snapshot / uuid.uuid4().hex)
+    walking.rename(folder, lifted := snapshot / uuid.uuid4().hex)
     walking.remove(way)
-    for name in os.listdir(kept):
-        if not walking.is_stand_in(kept / name):
-            walking.rename(kept / name, snapshot / name)
-    walking.remove(kept)
+    return lifted
+
+
+def empty_into_parent(folder: Path) -> None:
+    """The parent takes the folder's place, with its owner and mode. It can be repeated after a power cut."""
+    for name in os.listdir(folder):
+        if not walking.is_stand_in(folder / name):
+            walking.rename(folder / name, folder.parent / name)
+    with opened(folder.parent) as fd:
+        set_flags(fd, 0)
+    _copy_folder_attributes(folder, folder.parent)
+    walking.remove(folder)
 
 
 class _Copier:
@@ -129,9 +141,7 @@ class _Copier:
         elif old == self._source or not self._snapshots:
             if old == self._source:
                 self._drop_links()
-            _copy_attributes(old, new)
-            with opened(old) as source, opened(new) as target:
-                set_flags(target, get_flags(source))
+            _copy_folder_attributes(old, new)
 
     def _clone(self, old: Path, new: Path) -> None:
         status = old.lstat()
@@ -168,3 +178,9 @@ class _Copier:
 
 def _copy_attributes(source: Path, target: Path) -> None:
     set_attributes(bytes(target), scan.describe(bytes(source), b"", source.lstat()))
+
+
+def _copy_folder_attributes(source: Path, target: Path) -> None:
+    _copy_attributes(source, target)
+    with opened(source) as old, opened(target) as new:
+        set_flags(new, get_flags(old))
