@@ -211,11 +211,7 @@ class Life:
     # The owner.
 
     def roll_back(self):
-<<<<<<< Updated upstream
-        self.device.command(self.device.rollback)
-=======
-        self.device.rollback(keep_data=True)
->>>>>>> Stashed changes
+        self.device.command(self.device.rollback, keep_data=True)
         if self.rng.random() < 0.6:
             self.reboot()
 

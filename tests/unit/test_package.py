@@ -136,7 +136,7 @@ def test_the_initrd_uses_the_names_that_the_updater_does():
     code = re.sub(r"(?m)^\s*#.*", "", scripts)
     for name, value in vars(initrd).items():
         if name.isupper():
-            assert re.search(rf"([/=,]| in [a-z -]*){re.escape(value)}(?![a-z-])", code), name
+            assert re.search(rf"([/=,]| in [a-z -]*|grep -qx ){re.escape(value)}(?![a-z-])", code), name
     demoted, committed = (
         entries.SORT_KEYS[entries.DeploymentState[name]] for name in ("DEMOTED", "COMMITTED")
     )

@@ -197,13 +197,9 @@ def test_a_committed_release_in_emergency_mode_is_demoted(machines, card_with, r
         put(disk.state_folder, f"unfinished-boots/{disk.default.id}", "2 4 0\n")
     device = machines(card)
     device.power_on()
-<<<<<<< Updated upstream
     device.wait_for_console("falling back to the previous release")
-=======
-    device.wait_for_console("giving way to the previous release")
     device.wait_for_console("Rebooting to try release 2 again")
     device.wait_for_event("RESET")
->>>>>>> Stashed changes
     device.settle()
     status = device.expect_release("1")
     assert any("several boots" in (item["reason"] or "") for item in device.abupdate("history")["history"])

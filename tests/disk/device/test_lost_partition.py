@@ -93,7 +93,7 @@ def test_a_device_without_its_state_partition_is_itself_and_remembers(named, cli
 def test_a_state_partition_that_is_made_anew_is_filled_from_the_copy(named):
     card, before = named, identity(named)
     card.update(2)
-    card.factory_reset()
+    card.factory_reset(keep_setup=True)
     card.boot()
     history = card.history()
     card.power_off()

@@ -71,7 +71,7 @@ def _conclude_trials(store: Records, boot: ThisBoot) -> None:
 
 def _deployments(boot: ThisBoot) -> list[Deployment]:
     try:
-        return BootLoader(boot.partitions, None).deployments()
+        return BootLoader(boot.partitions, None).entries.deployments()
     except (Error, OSError) as error:
         if boot.resets_on_failure:
             raise
