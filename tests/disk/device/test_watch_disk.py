@@ -67,7 +67,7 @@ def test_it_reboots_three_times_in_a_row_and_then_says_so(card):
     assert "3 reboots have not helped" in warnings[0]
 
 
-def test_a_day_without_trouble_starts_the_count_anew(card):
+def test_a_day_without_a_failure_starts_the_count_anew(card):
     put(card.run, "state/watch-reboots", "3\n")
     put(card.run, "state/watched-boots", "3\n")
     with watching(card, 1, settling=1, renewal=1) as watch:

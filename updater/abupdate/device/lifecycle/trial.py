@@ -86,12 +86,12 @@ def _pending(device: Device) -> tuple[Trial, Deployment]:
     return trial, deployment
 
 
-def _forgive(state: State, release_id: str) -> None:
+def _drop_rejection(state: State, release_id: str) -> None:
     state.rejected = [failure for failure in state.rejected if failure.id != release_id]
 
 
 def _reject(state: State, failure: Failure) -> None:
-    _forgive(state, failure.id)
+    _drop_rejection(state, failure.id)
     while len(state.rejected) >= MOST_REJECTIONS:
         # The lowest version is the last that any source would offer again.
         state.rejected.remove(min(state.rejected, key=lambda old: cmp_to_key(compare)(old.version)))
@@ -133,7 +133,7 @@ def arm(device: Device, deployment: Deployment, *, needs_server: bool) -> None:
         return
     with housekeeping("preparing the factory reset", device.boot):
         reset.prepare_for(device, deployment)
-    _forgive(state, deployment.id)
+    _drop_rejection(state, deployment.id)
     tries = (earlier.tries if earlier else state.tries_used.pop(deployment.id, 0)) + 1
     set_trial = _prepare_set(device, deployment, tries)
     needs_data = device.data.persistent or device.data.locked
@@ -315,7 +315,7 @@ def roll_back(device: Device, target: Deployment) -> None:
         history.record(state, Event.ROLLED_BACK, deployment, f"on request, to release {target.version}")
     state.trial = None
     if leaving:
-        _forgive(state, target.id)
+        _drop_rejection(state, target.id)
     device.save_state()
     if leaving:
         _make_default(device, target, set_trial)
@@ -406,5 +406,5 @@ def needs_server(device: Device) -> bool:
 
 def clear_rejection(device: Device, release_id: str) -> None:
     """A server asks for a release anew, so earlier failures say nothing about this attempt."""
-    _forgive(device.state, release_id)
+    _drop_rejection(device.state, release_id)
     device.state.fallback = None

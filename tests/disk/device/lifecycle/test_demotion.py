@@ -34,7 +34,7 @@ def reboot_leads_on(card):
         return boot_count.reboot_leads_on(device)
 
 
-def give_way(card):
+def demote(card):
     set_count(card, f"{card.this_boot.number} {LIMIT} 0\n")
     assert card.boot() == 1
 
@@ -61,7 +61,7 @@ def test_a_demoted_releases_data_is_copied_first_and_a_rollback_can_restore_the_
     app.start(card.root, 1, "old")
     card.update(2)
     app.start(card.root, 2, "new")
-    give_way(card)
+    demote(card)
     app.start(card.root, 2, "ruined")
     assert app.notes(card.run / "data/set-aside/data-1/after") == (2, ["old", "new"])
     if in_the_new_trial:
@@ -91,7 +91,7 @@ def test_a_demoted_release_is_tried_again_at_once_and_only_once(card, held):
 
 def test_a_release_that_passes_only_its_trials_is_rejected_and_the_next_is_taken(card):
     card.update(2)
-    give_way(card)
+    demote(card)
     assert (card.boot(), card.commit()) == (2, "done")
     assert unfinished(card, LIMIT) == ["2"] * LIMIT
     assert (card.boot(), card.boot()) == (1, 1)
@@ -103,7 +103,7 @@ def test_a_release_that_passes_only_its_trials_is_rejected_and_the_next_is_taken
 
 def test_the_next_release_replaces_one_that_waits_for_its_new_trial(card):
     card.update(2)
-    give_way(card)
+    demote(card)
     card.update(3)
     assert card.states() == {"3": "committed", "1": "committed"}
 
