@@ -2,6 +2,9 @@
 
 import shutil
 from dataclasses import replace
+from unittest import mock
+
+import zstandard
 
 import app
 from abupdate.build.image import disk_image
@@ -13,7 +16,7 @@ from cards import SIZES, make_tree
 from pi_cards import SET, set_of
 from trees import put
 
-FAILING_CHECK = {"usr/lib/abupdate/health.d/app": "#!/bin/sh\nexit 1\n"}
+FAILING_CHECK = {"usr/lib/abupdate/health.d/app": "#!/bin/sh\necho unwell; exit 1\n"}
 
 
 def public(key_file):
@@ -81,9 +84,9 @@ class Maker:
     def _publish_tree(self, number, tree, **options):
         self.bundles[number], self.trusted[number] = self._work / f"{number}.abu", list(self.keys)
         release = pack.describe(tree, version=str(number), compatible="box")
-        (cache := self._work / "blocks").mkdir(exist_ok=True)
         signers = list(map(keys.load_private, self.keys))
-        pack.write_bundle(tree, release, self.bundles[number], signers, cache=cache)
+        with mock.patch.object(pack, "_compress", zstandard.compress):  # the real level takes far longer
+            pack.write_bundle(tree, release, self.bundles[number], signers)
         shutil.rmtree(tree)
         self.publish(self.bundles[number], **options)
 

@@ -28,10 +28,11 @@ def failure_of(strategy, seed):
     return ""
 
 
-@pytest.mark.parametrize("seed", range(2))
+# Together they take most kinds of step.
+@pytest.mark.parametrize(("strategy", "seed"), [("snapshot", 30), ("seed", 55), ("snapshot", 69)])
 def test_a_life(strategy, seed):
     enter_private_mounts()
-    live(strategy, seed + 1000 * (strategy == "seed"))
+    live(strategy, seed)
 
 
 @pytest.mark.full
@@ -48,24 +49,26 @@ def test_many_lives(record_property):
     assert not failures, "\n".join(failures)
 
 
-def expect_found(symptom, *steps):
-    """By one of the lives that take these steps, in this order."""
+def expect_found(monkeypatch, symptom, *steps):
+    """By one of the lives that take these steps in this order, and that ends well without the fault."""
 
     def has_the_steps(seed):
         rest = iter(plan(seed))
         return all(step in rest for step in steps)
 
-    failures = (failure_of("snapshot", seed) for seed in filter(has_the_steps, range(0, SEQUENCES, 2)))
-    failure = next(filter(None, failures), "no life has failed")
+    lives = ((seed, failure_of("snapshot", seed)) for seed in filter(has_the_steps, range(0, SEQUENCES, 2)))
+    seed, failure = next((life for life in lives if life[1]), (0, "no life has failed"))
     print(failure)
     assert symptom in failure
+    monkeypatch.undo()
+    live("snapshot", seed)
     return failure
 
 
 @pytest.mark.full
 def test_it_finds_a_downgrade_that_retires_the_newer_key(monkeypatch):
     monkeypatch.setattr(trust, "_may_retire", lambda device, deployment: True)
-    failure = expect_found("it is stranded", "rotate_keys", "downgrade")
+    failure = expect_found(monkeypatch, "it is stranded", "rotate_keys", "downgrade")
     assert "this device has retired" in failure or "trust" in failure
 
 
@@ -76,13 +79,13 @@ def test_it_finds_a_hook_that_cannot_run_and_holds_every_release_back(monkeypatc
             hooks.call(hook, "before-stage", version)
 
     monkeypatch.setattr(hooks, "run_before", run_before)
-    assert "hook" in expect_found("it is stranded", "add_hook").rpartition("last_check")[2]
+    assert "hook" in expect_found(monkeypatch, "it is stranded", "add_hook").rpartition("last_check")[2]
 
 
 @pytest.mark.full
 def test_it_finds_a_trial_that_commits_without_a_rehearsal(monkeypatch):
     monkeypatch.setattr(rehearsal, "rehearse", lambda device, tick: None)
-    expect_found("was committed, with", "ship_hook")
+    expect_found(monkeypatch, "was committed, with", "ship_hook")
 
 
 @pytest.mark.full
@@ -93,4 +96,4 @@ def test_it_finds_a_failed_read_that_wipes_the_state(monkeypatch):
         state, "_combine", lambda original, copy: original.state if original else state.State()
     )
     monkeypatch.setattr(state, "_merge", lambda base, ours, theirs: ours)
-    expect_found("it has forgotten", "publish_broken", "fail_reads")
+    expect_found(monkeypatch, "it has forgotten", "publish_broken", "fail_reads")
