@@ -164,7 +164,7 @@ def test_an_application_takes_a_device_through_its_updates(api, card, channel, r
     card.this_boot.mark_healthy()
     assert api("POST", "/commit")["result"] == "done"
     assert api("POST", "/reject")["result"] == "nothing-to-do"
-    assert api("POST", "/rollback", {"version": "1"})["result"] == "reboot-needed"
+    assert api("POST", "/rollback", {"version": "1", "keep_data": True})["result"] == "reboot-needed"
     history = api("GET", "/history", on="read")
     card.power_off()
     assert history == json.loads(cli("history", "--json", "--disk", card.path).stdout)

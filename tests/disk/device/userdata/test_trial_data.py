@@ -116,7 +116,7 @@ def test_a_rollback_says_which_data_it_wants_and_can_change_its_mind(card):
 
 
 @snapshot_only
-def test_a_rollback_over_two_releases_and_one_after_a_detour(card, key, tmp_path):
+def test_a_rollback_over_two_releases_and_one_after_a_detour(card, cli, key, tmp_path):
     put(card.root, "etc/abupdate/abupdate.conf", "Keep=4")
     app.start(card.root, 1, "1")
     update(card, 2)
@@ -125,7 +125,9 @@ def test_a_rollback_over_two_releases_and_one_after_a_detour(card, key, tmp_path
     assert boot(card) == (1, ["1"])
 
     update(card, 4)
-    card.rollback("1", keep_data=True)
+    card.power_off()
+    assert "--keep-data" in cli("rollback", "1", "--disk", card.path, status=1).stderr
+    cli("rollback", "1", "--keep-data", "--disk", card.path)
     card.boot()
     # This one declares nothing, and what was kept before 4 is stale by now.
     card.apply(bundle_of(make_tree(tmp_path / "5", 5, key), tmp_path / "5.abu", key, version="5"))
