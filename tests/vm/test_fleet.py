@@ -126,7 +126,7 @@ def test_a_device_left_alone_updates_and_falls_back_and_is_then_rolled_back(conn
         assert device.run("cat", "/var/lib/heard").output.splitlines() == [
             f"{event} {version}"
             for version, end in ((2, "commit"), (3, "fallback"), (4, "commit"))
-            for event in ("before-stage", "after-stage", f"after-{end}")
+            for event in ("before-stage", "after-stage", *["rehearsal"] * (end == "commit"), f"after-{end}")
         ]
         assert 'running="4"' in device.run("cat", "/run/abupdate/metrics/abupdate.prom").output
 
