@@ -13,7 +13,8 @@ from cards import sh
 from life.systemd import End, LivingSystemd
 from pi_cards import PiCard
 
-FALLS_BACK = ("var/lib/app/note", "etc/note")
+DECLARED = "var/lib/app/note"
+FALLS_BACK = (DECLARED, "etc/note")
 FILES = (*FALLS_BACK, "var/lib/other/note", "home/note")
 _MOST_RESETS = 8  # in a row
 _MAGIC, _MAGIC_AT = b"_BHRfS_M", 0x10040
@@ -27,6 +28,7 @@ class Device(PiCard):
         self.committed = {1}  # ever
         self.retired, self.rejected = set(), set()  # the keys and versions that it has been seen to know
         self.unmountable = {}  # for how many more boots, by the partition's name
+        self.wants_old_data, self._written = False, {None}
         self._before_trial, self._entry, self._was_reset = None, None, False
 
     @property
@@ -119,14 +121,22 @@ class Device(PiCard):
         if self._was_reset:
             self.files = dict.fromkeys(FILES)
         on_trial = self._entry["abupdate.trial"] == "1"
-        self._before_trial = {name: self.files[name] for name in FALLS_BACK} if on_trial else None
         assert {path.name for path in self.run.glob("conditions/no-*")} == missing, self.this_boot.warnings()
         assert not on_trial or self.running not in self.rejected, "a rejected release is on trial again"
         if self.this_boot.data_is_persistent:
-            paths = {name: self.root / name for name in FILES}
-            found = {name: path.read_text() if path.exists() else None for name, path in paths.items()}
-            assert found == self.files, f"data is lost: it has {found}, and should have {self.files}"
+            self._expect_files()
+        self._before_trial = {name: self.files[name] for name in FALLS_BACK} if on_trial else None
         return self._entry
+
+    def _expect_files(self):
+        paths = {name: self.root / name for name in FILES}
+        found = {name: path.read_text() if path.exists() else None for name, path in paths.items()}
+        if self.wants_old_data and found[DECLARED] in self._written:
+            aside = [path.read_text() for path in self.run.glob(f"data/set-aside/data-*/after/{DECLARED}")]
+            if self.files[DECLARED] in (None, *aside):
+                self.files[DECLARED] = found[DECLARED]
+        self.wants_old_data = False
+        assert found == self.files, f"data is lost: it has {found}, and should have {self.files}"
 
     def _end_boot(self):
         committed = {entry["name"] for entry in self.entries() if entry["sort-key"] == "a"}
@@ -181,6 +191,7 @@ class Device(PiCard):
             sh("sync", "-f", path.parent, check=False)
             path.with_suffix(".new").rename(path)
             self.files[name] = text
+            self._written.add(text)
         sh("sync", "-f", self.run / "data", check=False)
 
     def expect_memory(self):

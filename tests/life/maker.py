@@ -7,6 +7,7 @@ from unittest import mock
 import zstandard
 
 import app
+from abupdate.build import gate
 from abupdate.build.image import disk_image
 from abupdate.encode import pack
 from abupdate.publish import publish
@@ -75,6 +76,11 @@ class Maker:
             path, tree, release, firmware=loader.parent, boot_loader=loader, sizes=SIZES, strategy=strategy
         )
         self._publish_tree(1, tree, deltas=0)
+
+    def slip(self, programs=None, settings=None):
+        """Past the checks of `publish`, as by an earlier abupdate. It is the device that is being tested."""
+        with mock.patch.object(gate, "check_release", lambda release: release.traits()):
+            self.release(programs, settings)
 
     def release(self, programs=None, settings=None, **options):
         number = self.newest + 1

@@ -1,5 +1,6 @@
 """The steps of a life, and its end: the maker publishes one good release, and the device has to reach it."""
 
+import errno
 import os
 import random
 import tempfile
@@ -173,14 +174,18 @@ class Life:
     def publish(self):
         self.maker.release(deltas=self.rng.choice([0, 0, 1]), rollout=self.rng.choice([100, 100, 100, 50, 0]))
 
+    def _change_offer(self, **options):
+        with suppress(Error):  # it may be withdrawn already
+            self.maker.publish(self.maker.newest, **options)
+
     def withdraw(self):
-        self.maker.publish(self.maker.newest, withdraw=True)
+        self._change_offer(withdraw=True)
 
     def roll_out(self):
-        self.maker.publish(self.maker.newest, rollout=self.rng.choice([100, 0]))
+        self._change_offer(rollout=self.rng.choice([100, 0]))
 
     def mark_urgent(self):
-        self.maker.publish(self.maker.newest, urgent=True)
+        self._change_offer(urgent=True)
 
     def rotate_keys(self):
         self.maker.drop_old_keys(self.device.committed)
@@ -197,11 +202,11 @@ class Life:
         self.maker.release(FAILING_CHECK)
 
     def ship_hook(self):
-        self.maker.release({"usr/lib/abupdate/hooks.d/app": self.rng.choice(HOOKS)})
+        self.maker.slip({"usr/lib/abupdate/hooks.d/app": self.rng.choice(HOOKS)})
 
     def slip_in_settings(self):
         name, value = self.rng.choice(SLIPS).split("=")
-        self.maker.release(settings={name: value, "CommitDeadline": 20})
+        self.maker.slip(settings={name: value, "CommitDeadline": 20})
 
     def change_boot_set(self):
         self.maker.boot_set = self.rng.choice([2, 3, 4, BROKEN])
@@ -211,7 +216,9 @@ class Life:
     # The owner.
 
     def roll_back(self):
-        self.device.command(self.device.rollback, keep_data=True)
+        with_data = self.rng.random() < 0.3
+        end = self.device.command(self.device.rollback, with_data=with_data, keep_data=not with_data)
+        self.device.wants_old_data |= with_data and end is End.DONE
         if self.rng.random() < 0.6:
             self.reboot()
 
@@ -255,11 +262,14 @@ class Life:
             self.device.spawn_call("PUT /hold", seconds=seconds).wait()
         self._have_work()
 
+    def _call(self, request):
+        return self.device.spawn_call(request, **({"keep_data": True} if "rollback" in request else {}))
+
     def _calls(self, count):
         requests = self.rng.choices([*CALLS, "POST /rollback"], k=count)
         print("  calls:", requests)
         self.held_until *= "DELETE /hold" not in requests
-        return [self.device.spawn_call(request) for request in requests]
+        return [self._call(request) for request in requests]
 
     def call_at_once(self):
         """Beside the supervisor and the timer. The seed decides the calls, and the kernel their order."""
@@ -276,7 +286,7 @@ class Life:
 
     def _folder(self, *names):
         if not self.device.this_boot.data_is_persistent:
-            raise Error("that would be the host's memory")
+            raise OSError(errno.ENOSPC, "that would be the host's memory")
         return self.device.root / self.rng.choice(names)
 
     def fill(self):
@@ -341,7 +351,7 @@ class Life:
                 )
             request = self.rng.choice(["POST /cancel", "POST /rollback", "POST /reject", "GET /status"])
             print("  meanwhile:", request)
-            others.append(device.spawn_call(request))
+            others.append(self._call(request))
             if request != "POST /cancel":  # which waits for the update to end
                 others.pop().wait()
         slow.resume()
@@ -430,7 +440,8 @@ def live(strategy, seed):
             print(step)
             try:
                 getattr(life, step)()
-            except (Error, OSError) as error:  # of the maker's, or on a full partition
+            except OSError as error:
+                assert error.errno in (errno.ENOSPC, errno.EROFS)
                 print("  refused:", error)
             life.pass_time()
         print("the good release")
