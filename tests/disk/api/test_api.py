@@ -15,7 +15,6 @@ from pathlib import Path
 import pytest
 
 from abupdate.api import handler, routes, server, upload
-from abupdate.device.record.this_boot import Condition
 from abupdate.process import BASE_ENVIRONMENT
 from abupdate.service import reboot
 from abupdate.service.access import Access
@@ -158,9 +157,7 @@ def test_an_application_takes_a_device_through_its_updates(api, card, channel, r
     assert api("POST", "/install", {"retry": True})["result"] == "reboot-needed"
 
     assert card.boot() == 2
-    card.this_boot.enter(Condition.UNHEALTHY, "a check failed")
-    assert api("POST", "/commit", status=409)["code"] == "unhealthy"
-    card.this_boot.enter(Condition.UNHEALTHY, None)
+    assert api("POST", "/commit", status=409)["code"] == "unhealthy"  # its checks have not passed
     card.this_boot.mark_healthy()
     assert api("POST", "/commit")["result"] == "done"
     assert api("POST", "/reject")["result"] == "nothing-to-do"

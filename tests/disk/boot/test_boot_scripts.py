@@ -160,6 +160,7 @@ def test_a_user_reaches_the_metrics_and_their_own_folder_and_nothing_else(card):
     assert card.boot() == 2
     card.commit()
     card.this_boot.note_check("error", "a message with an address")
-    metrics.renew(card.this_boot)
+    with card.device(write=False) as device:
+        metrics.write(device)
     harmless = {"install", "partition", "etc-changes", "healthy", "counted", "trial"}
     assert readable() - harmless == {"metrics/abupdate.prom", "state/app/key"}
