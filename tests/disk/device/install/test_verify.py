@@ -127,7 +127,7 @@ def test_an_update_does_not_inherit_rot_that_a_scrub_has_found(card, cli):
 
 @snapshot_only
 def test_a_scrub_repairs_the_state_partition_from_its_second_copy(card, cli):
-    content = noise("calibration", 20_000)
+    content = noise("calibration", 100_000)  # too large for the copy, whose reading would repair it
     put(card.run, "state/calibration", content)
     card.rot(content, "state")
     card.boot()
