@@ -55,6 +55,17 @@ def fill(path, spare):
     sh("sync", "-f", path)
 
 
+@contextmanager
+def in_memory(folder):
+    """For a small card. On a disk, its flushes and its deletion take more time than its use."""
+    folder.mkdir(exist_ok=True)
+    sh("mount", "-t", "tmpfs", "tmpfs", folder)
+    try:
+        yield folder
+    finally:
+        sh("umount", "--lazy", folder)  # the kernel may not yet have detached the loop device
+
+
 def make_tree(tree, number, key, more=None):
     """Release `number`, with every kind of entry. Many change their kind or attributes with the number."""
     odd = number % 2

@@ -1,11 +1,11 @@
 """What must hold in each state that a power cut can leave."""
 
 from collections.abc import Callable
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-from cards import Card, sh
+from cards import Card, in_memory, sh
 from crash.states import Log
 
 
@@ -39,14 +39,16 @@ class Replay:
     goal: int  # the release that is then the default
     user_files: dict[str, str]
     formats_data: bool = False
+    is_small: bool = False
 
     def check(self, state, *, roots=True):
-        path = self.log.write(state, self.work / "state.img")
-        try:
-            with powered(path, self.releases, self.work) as card:
-                self._check(card, roots)
-        finally:
-            path.unlink()
+        with in_memory(self.work / "memory") if self.is_small else nullcontext(self.work) as folder:
+            path = self.log.write(state, folder / "state.img")
+            try:
+                with powered(path, self.releases, self.work) as card:
+                    self._check(card, roots)
+            finally:
+                path.unlink()
 
     def _check(self, card, roots):
         card.plug_in()

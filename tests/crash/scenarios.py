@@ -147,6 +147,7 @@ def record(releases, work, strategy, name):
         epochs = recorder.read_log(log, start)
     live.unlink()
     kept = {} if scenario.formats_data else USER_FILES
+    log = Log(before, epochs)
     return Replay(
-        Log(before, epochs), releases, work, scenario.finish, scenario.goal, kept, scenario.formats_data
+        log, releases, work, scenario.finish, scenario.goal, kept, scenario.formats_data, is_small=True
     )

@@ -11,7 +11,7 @@ from pathlib import Path
 import mischief
 from abupdate.errors import Error
 from abupdate.service import locks, scrub
-from cards import sh
+from cards import in_memory, sh
 from kills import die_at
 from life.device import FILES, Device
 from life.maker import FAILING_CHECK, Maker, public
@@ -426,10 +426,7 @@ class Life:
 def live(strategy, seed):
     with ExitStack() as stack:
         work = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        # On a disk, the flushes and the card's deletion would be a third of the time.
-        (memory := work / "memory").mkdir()
-        sh("mount", "-t", "tmpfs", "tmpfs", memory)
-        stack.callback(sh, "umount", "--lazy", memory)
+        memory = stack.enter_context(in_memory(work / "memory"))
         site, rng = Site(memory / "site", None, None), random.Random(f"{strategy} {seed}")
         stack.enter_context(site.serve(f"if (-f {site.folder}/down) {{ return 503; }}"))
         (maker := Maker(work, site)).flash(work / "card.img", strategy)

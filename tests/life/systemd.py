@@ -102,6 +102,7 @@ class Unit:
 
         gc.disable()  # it would have every page of the parent copied
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        os.dup2(self._said, 2)  # for the hooks
         sys.stdout = sys.stderr = open(self._said, "w", buffering=1)  # noqa: SIM115 - until it exits
         signal.signal(signal.SIGTERM, stop)
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
