@@ -13,6 +13,7 @@ import mischief
 from abupdate.device.record import history, records
 from abupdate.device.userdata import conversion, copying, restore
 from abupdate.errors import Error
+from abupdate.service import supervisor
 from cards import Releases, enter_private_mounts, sh
 from trees import noise, put
 
@@ -35,6 +36,13 @@ def url(server, releases):
 
 def expect_sound(card, number):
     assert (card.boot(), card.status()["warnings"]) == (number, [])
+
+
+def test_a_first_boot_has_its_reserves_before_the_applications_start(cards):
+    (card := cards()).start()
+    supervisor.start(card.access("supervisor"))
+    assert (card.run / "data/reserve").stat().st_size >= 4 << 20
+    assert (card.run / "state/reserve").stat().st_size == 8 << 20
 
 
 def test_odd_files_in_and_beside_a_declared_folder_survive_a_fallback_and_a_commit(card):

@@ -7,7 +7,6 @@ DEPLOYMENT_FILE = "install"
 PARTITION_FILE = "partition"
 TRIAL_FILE = "trial"
 COUNTED_FILE = "counted"  # this boot counts towards demoting the release
-RESERVE_SPENT = "reserve-spent"
 READ_ONLY_FOLDERS = "read-only-folders"  # those of the declared ones that this boot must not write to
 WARNINGS = "warnings"
 CONDITIONS = "conditions"  # a folder, which may have these files

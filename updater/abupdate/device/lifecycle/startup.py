@@ -5,7 +5,7 @@ from abupdate.device.lifecycle import cleanup, journal, trial
 from abupdate.device.lifecycle.trial import Phase, Start
 from abupdate.device.record.device import Device
 from abupdate.device.record.this_boot import Condition, ThisBoot, housekeeping
-from abupdate.disk.initrd import FAILURE_NOTE, RESERVE_SPENT
+from abupdate.disk.initrd import FAILURE_NOTE
 from abupdate.errors import Error, explain
 
 
@@ -22,9 +22,8 @@ def start_up(device: Device) -> Start:
             trial.reject_uncounted(device)
         device.save_state()
     with housekeeping("keeping the reserves"):
-        # The initrd may have needed one, and the applications have yet to start.
-        if (device.boot.folder / RESERVE_SPENT).exists():
-            cleanup.keep_reserves(device)
+        # A new partition has none, the initrd may have needed one, and the applications have yet to start.
+        cleanup.keep_reserves(device)
     with housekeeping("noting what the changes to /etc cover"):
         origins.note_release(device)
     if (start := trial.check_set(device)) is Start.SET_ON_TRIAL and device.running.committed:

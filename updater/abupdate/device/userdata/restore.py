@@ -18,7 +18,7 @@ from abupdate.device.record.records import AFTER, BEFORE, EARLY, FAILED, WANTED,
 from abupdate.device.record.this_boot import ThisBoot
 from abupdate.device.userdata import conversion, copying, declared
 from abupdate.disk import btrfs, walking
-from abupdate.disk.initrd import LEFT, READ_ONLY_FOLDERS, RESERVE_SPENT, TREE
+from abupdate.disk.initrd import LEFT, READ_ONLY_FOLDERS, TREE
 from abupdate.disk.reserve import Reserve
 from abupdate.errors import Code, Error, explain
 from abupdate.process import run
@@ -159,7 +159,7 @@ def _set_copy_aside(store: Records, draft: Path, about: About) -> None:
 def _copy_folders(store: Records, boot: ThisBoot, folders: list[Path], target: Path) -> list[Path]:
     """Returns those that there was room for. The others are read-only in this boot."""
     target.mkdir()
-    copied = [folder for folder in folders if _copy_making_room(store, boot, folder, target / folder)]
+    copied = [folder for folder in folders if _copy_making_room(store, folder, target / folder)]
     if unsaved := [folder for folder in folders if folder not in copied]:
         names = ", ".join(f"/{folder}" for folder in unsaved)
         boot.warn("trial-data", f"there is no room to save {names}; in this boot, that is read-only")
@@ -167,7 +167,7 @@ def _copy_folders(store: Records, boot: ThisBoot, folders: list[Path], target: P
     return copied
 
 
-def _copy_making_room(store: Records, boot: ThisBoot, folder: Path, target: Path) -> bool:
+def _copy_making_room(store: Records, folder: Path, target: Path) -> bool:
     live, convert = store.mount / folder, False
     while os.path.lexists(live):
         try:
@@ -180,7 +180,6 @@ def _copy_making_room(store: Records, boot: ThisBoot, folder: Path, target: Path
                 raise
             log.ignored(f"saving /{folder}", error)
         walking.remove(target)
-        (boot.folder / RESERVE_SPENT).touch()
         # What loses nothing comes first: the reserve, then moving the folder, and then the failed trials.
         if Reserve(store.mount).give_up():
             continue
