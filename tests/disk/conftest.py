@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from cards import Card, Releases, enter_private_mounts
+from cards import Card, Releases, enter_private_mounts, in_memory
 from sites import Site
 
 
@@ -18,13 +18,16 @@ def cards(releases, tmp_path, strategy):
     made, numbers = [], itertools.count()
 
     def flash(path=None):
-        made.append(Card(path or releases.image(tmp_path / f"card{next(numbers)}.img", strategy), releases))
+        number = next(numbers)
+        path = path or releases.image(memory / f"card{number}.img", strategy)
+        made.append(Card(path, releases, tmp_path / f"card{number}.mounts"))
         return made[-1]
 
-    yield flash
-    for card in made:
-        card.power_off()
-        card.path.unlink(missing_ok=True)
+    with in_memory(tmp_path / "cards") as memory:
+        yield flash
+        for card in made:
+            card.power_off()
+            card.path.unlink(missing_ok=True)
 
 
 @pytest.fixture

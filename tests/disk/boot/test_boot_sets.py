@@ -8,6 +8,7 @@ from abupdate.device.install import verify
 from abupdate.device.lifecycle.health import Unhealthy
 from abupdate.disk.fat import Fat
 from abupdate.service import scrub
+from cards import in_memory
 from crash.boot_sets import await_move, pass_checks
 from pi_cards import BROKEN, FLASHED, PiCard, PiReleases
 
@@ -26,11 +27,11 @@ def slots():
 
 @pytest.fixture
 def pi(with_sets, slots, tmp_path, strategy):
-    card = PiCard(with_sets[slots].image(tmp_path / "card.img", strategy), with_sets[slots])
-    assert card.pair() == (1, int(slots))
-    yield card
-    card.power_off()
-    card.path.unlink()
+    with in_memory(tmp_path / "cards") as memory:
+        card = PiCard(with_sets[slots].image(memory / "card.img", strategy), with_sets[slots])
+        assert card.pair() == (1, int(slots))
+        yield card
+        card.power_off()
 
 
 def problem(card):

@@ -41,7 +41,7 @@ BAD = {
     "do not match their hash": lambda make, work: changed(make(), lambda path: flip(path, -20)),
     "should have": lambda make, work: changed(make(), lambda path: os.truncate(path, 99_999)),
     "web page": lambda make, work: put(work, "a.abu", "<html>Not found</html>"),
-    "disk image": lambda make, work: work / "card0.img",
+    "disk image": lambda make, work: work / "cards/card0.img",
     "is for 'toaster'": lambda make, work: make(compatible="toaster"),
     "older than": lambda make, work: make(version="1~rc1"),
     "has no kernel": lambda make, work: make(lambda tree: shutil.rmtree(tree / "usr/lib/modules")),
