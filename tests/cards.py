@@ -151,7 +151,7 @@ class Releases:
         firmware = put(self.folder, "firmware/config.txt", self.config_txt).parent
         release = pack.describe(self.tree(1), version="1", compatible="box")
         disk_image.make_image(
-            path,
+            built := self.folder / "card.img",
             self.tree(1),
             release,
             firmware=firmware,
@@ -159,6 +159,7 @@ class Releases:
             sizes=SIZES,
             strategy=strategy,
         )
+        sh("mv", built, path)  # perhaps into memory
         return path
 
 

@@ -1,3 +1,4 @@
+import signal
 import subprocess
 import sys
 from functools import cache
@@ -100,3 +101,11 @@ def cli():
         return result
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def _signal_mask():
+    """Whoever asks for a reboot blocks SIGTERM for good, and later tests' processes would inherit that."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    yield
+    signal.pthread_sigmask(signal.SIG_SETMASK, before)
