@@ -150,6 +150,8 @@ class Life:
         maker.drop_old_keys(device.committed)
         maker.settings.pop("RebootWindow", None)
         goal = maker.release(deltas=self.rng.choice([0, 0, 2]))
+        # The timer looks every few minutes, so a day's hold would take hundreds of ticks.
+        self.systemd.skip(self.held_until - self.systemd.monotonic() - 600)
         for _ in range(MOST_TICKS):
             self.tick()
             self.expect_promises()
