@@ -55,10 +55,12 @@ def stick(scratch):
 def test_a_set_brings_spi_a_broken_one_falls_back_and_a_rollback_takes_it_away(
     machines, new_card, release, cli, scratch, stick, whole
 ):
-    """The core does without the two boots of release 1."""
+    """The core does without the two boots of release 1, and applies at the workstation."""
     card, two = copy_of(new_card, scratch / "card.img"), release("2", SPI)
-    bring(card, two, release("3", {**SPI, **NO_FIRMWARE}))
-    if not whole:
+    three = release("3", {**SPI, **NO_FIRMWARE})
+    if whole:
+        bring(card, two, three)
+    else:
         cli("apply", two, "--disk", card)
     device = machines(card, Board.RASPI3B)
     device.firmware.card_is_second = True
@@ -76,8 +78,13 @@ def test_a_set_brings_spi_a_broken_one_falls_back_and_a_rollback_takes_it_away(
     loader = device.shell("cat /sys/firmware/efi/efivars/LoaderImageIdentifier-*").output
     assert "slot-b" in loader.replace("\0", "")
 
-    device.abupdate("apply", f"{DATA}/3.abu")
-    device.reboot()
+    if whole:
+        device.abupdate("apply", f"{DATA}/3.abu")
+        device.reboot()
+    else:
+        device.run("sync")
+        cli("apply", three, "--disk", card := device.export(scratch / "second.img"))
+        (device := machines(card, Board.RASPI3B)).boot()
     status = device.expect_release("2")
     assert device.firmware.halts == ["start-a.elf is not firmware"]
     assert (status["fallback"]["version"], status["fallback"]["reason"]) == (

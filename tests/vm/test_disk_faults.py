@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+import app
 from abupdate.disk import btrfs
 from abupdate.disk.fat import Fat
 from abupdate.service.access import Access
@@ -134,9 +135,10 @@ def test_without_its_data_partition_a_device_boots_says_so_and_takes_an_update(m
     device.boot()
     [warning] = device.expect_release("1")["warnings"]
     assert "the data partition cannot be used" in warning
-    device.apply(release("2"))
-    device.reboot()
-    assert device.expect_release("2")["warnings"] == [warning]
+    device.apply(release("2", app.DECLARED))
+    device.reboot()  # and once more after the commit, since the trial wrote to memory
+    assert device.expect_release("2")["warnings"] == [f"{warning}, and the declared folders are read-only"]
+    assert "Read-only file system" in device.shell("touch /var/lib/app/new 2>&1", check=False).output
 
 
 @pytest.mark.parametrize(

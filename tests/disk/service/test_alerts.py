@@ -18,7 +18,8 @@ HOURS = 100
 @pytest.mark.strategy("snapshot")
 def test_each_alert_fires_for_its_device_and_no_other(card, tmp_path):
     def series(instance, hours=HOURS):
-        metrics.renew(card.this_boot)
+        with card.device(write=False) as device:
+            metrics.write(device)
         for line in (card.run / "metrics/abupdate.prom").read_text().splitlines():
             if line[0] != "#":
                 name, value = line.rsplit(" ", 1)
