@@ -58,6 +58,7 @@ BAD = {
 }
 
 
+@pytest.mark.strategy("snapshot", full="seed")
 @pytest.mark.parametrize("cause", BAD)
 def test_a_bad_bundle_gets_one_error_and_the_staged_release_stays(
     cards, releases, variant, tmp_path, cli, cause

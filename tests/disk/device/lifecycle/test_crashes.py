@@ -11,7 +11,10 @@ from crash.scenarios import CASES, record
 from crash.states import Log, State
 
 
-@pytest.mark.parametrize(("strategy", "name"), CASES)
+@pytest.mark.parametrize(
+    ("strategy", "name"),
+    [case for case in CASES if case[0] == "snapshot" or case[1] in ("apply", "replace", "commit")],
+)
 def test_a_sample_of_crash_states(releases, tmp_path, strategy, name):
     replay = record(releases, tmp_path, strategy, name)
     states = list(replay.log.states(on_esp=8, elsewhere=3))

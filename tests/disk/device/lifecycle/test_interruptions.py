@@ -49,6 +49,7 @@ def test_apply_killed_at_any_step(cards, releases, reboot):
         card.expect_whole()
 
 
+@pytest.mark.strategy("snapshot", full="seed")
 def test_commit_killed_at_any_step(cards):
     def earlier(card):
         card.update(2)
@@ -68,6 +69,7 @@ def test_commit_killed_at_any_step(cards):
         card.expect_tidy()
 
 
+@pytest.mark.strategy("snapshot", full="seed")
 def test_rollback_killed_at_any_step(cards):
     for card in each_kill(cards, lambda card: card.rollback(), earlier=lambda card: card.update(2)):
         assert card.rollback() == "reboot-needed"
