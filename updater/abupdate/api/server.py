@@ -20,6 +20,7 @@ from abupdate.api import handler
 from abupdate.device.record import events
 from abupdate.device.record.this_boot import ThisBoot
 from abupdate.errors import Code, Error
+from abupdate.service import status  # noqa: F401 - loaded once, and not in each request's process
 from abupdate.service.access import Access
 
 IDLE = 20  # seconds
@@ -138,20 +139,20 @@ class _Server:
 
     def _answer(self, client: _Client) -> NoReturn:
         """In the new process."""
-        status = 0
+        code = 0
         try:
             others = [other.connection for other in self.clients if other is not client]
             for inherited in (self._receiver, *self._sockets, *others):
                 inherited.close()
             signal.signal(signal.SIGHUP, signal.SIG_IGN)
             if handler.Handler(client.connection, client.access, may_act=client.may_act).wants_events:
-                status = _WANTS_EVENTS
+                code = _WANTS_EVENTS
         except (OSError, handler.Stopped):
             pass  # the client has gone, or was too slow
         except BaseException:
             traceback.print_exc()
         finally:
-            os._exit(status)
+            os._exit(code)
 
 
 def _flush(client: _Client) -> bool:
