@@ -29,7 +29,10 @@ _OPTIONS = (
 HAS_VERDICT = " || ".join(
     f"[ -e /run/abupdate/{name} ]" for name in ("healthy", "conditions/unhealthy", "warnings/health")
 )
-_IS_BUSY = "[ -e /run/abupdate/trial ] || [ -L /run/systemd/units/invocation:abupdate-supervisor.service ]"
+_IS_BUSY = (
+    "[ -e /run/abupdate/trial ] || [ -L /run/systemd/units/invocation:abupdate-supervisor.service ]"
+    " || [ -e /run/abupdate/rebooting ]"
+)
 IS_SETTLED = f"{{ {HAS_VERDICT}; }} && ! {{ {_IS_BUSY}; }}"
 
 

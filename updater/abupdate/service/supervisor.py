@@ -42,6 +42,7 @@ def run(access: Access) -> None:
                 _after_verdict(access)
     if reason:
         progress.say(f"Rebooting {reason}")
+        access.boot.note_reboot()
         access.systemd.reboot()
 
 

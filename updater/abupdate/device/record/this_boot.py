@@ -141,6 +141,11 @@ class ThisBoot(NamedTuple):
             return float((self.folder / "cancelled").read_text())
         return 0
 
+    def note_reboot(self) -> None:
+        """Whoever waits for the device to settle, as `push` and a maker's tests do, waits for the next boot."""
+        with log.ignoring("noting the reboot", OSError):
+            (self.folder / "rebooting").touch()
+
     def mark_healthy(self) -> None:
         (self.folder / "healthy").touch()
 
