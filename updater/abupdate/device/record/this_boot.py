@@ -142,7 +142,7 @@ class ThisBoot(NamedTuple):
         return 0
 
     def note_reboot(self) -> None:
-        """Whoever waits for the device to settle, as `push` and a maker's tests do, waits for the next boot."""
+        """Whoever waits for the device to settle, as `push` does, then waits for the next boot."""
         with log.ignoring("noting the reboot", OSError):
             (self.folder / "rebooting").touch()
 
