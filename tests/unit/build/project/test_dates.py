@@ -116,7 +116,10 @@ def test_any_name_of_a_folder_survives_the_record(tree):
 
 
 @pytest.mark.parametrize("mode", py_compile.PycInvalidationMode)
-def test_bytecode_serves_after_a_new_date_but_never_for_other_source(tmp_path, mode):
+def test_bytecode_serves_after_a_new_date_but_never_for_other_source(tmp_path, mode, monkeypatch):
+    monkeypatch.delenv("PYTHONPYCACHEPREFIX", raising=False)  # a release has it beside the source
+    monkeypatch.setattr(sys, "pycache_prefix", None)
+
     def load(name):
         command = [sys.executable, "-Bv", "-c", f"import {name}; print({name}.x)"]
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
