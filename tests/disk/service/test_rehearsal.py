@@ -64,6 +64,19 @@ def test_what_was_broken_before_keeps_no_release_out(card, bundle, files):
     assert try_out(card) is None
 
 
+def test_a_missing_token_fails_a_trial_though_the_server_is_down(card, bundle):
+    def with_token(number, name):
+        card.apply(bundle(number, {SETTINGS: f"Channel=http://127.0.0.1:1/stable\nTokenFile={name}\n"}))
+        return try_out(card)
+
+    assert with_token(2, "/run/abupdate/state/token") is None  # it had no server before
+    put(card.run, "state/token", "sesame")
+    card.configure(NetworkTimeout="1s")
+    assert with_token(3, "/run/abupdate/state/tokne").endswith("/state/tokne, which is missing")
+    put(card.root, "etc/token", "sesame")
+    assert with_token(4, "/etc/token") is None
+
+
 def test_a_busy_hook_and_a_bad_local_setting_fail_no_trial(card, bundle, tmp_path):
     card.apply(bundle(2, {HOOK: f'#!/bin/sh\necho "$@" >>{tmp_path}/log\nexit 1\n'}))
     card.configure(DownloadLimit=500, CheckInterval="soon")

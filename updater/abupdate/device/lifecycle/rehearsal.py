@@ -20,6 +20,7 @@ Faults = Iterator[tuple[str, Error]]  # each with the part that has it, which is
 LEAST_DOWNLOAD = 16 * 1024  # bytes. Hardly any delta is smaller.
 LEAST_RATE = 1024  # bytes a second
 _HOOK_TIMEOUT = 20
+_LOGIN = "/login"
 _PROGRAMS = ("btrfs", "fsck.fat", "mcopy", "mkfs.btrfs", "mount", "mtype", "sfdisk", "systemctl")
 _UNITS = {
     "abupdate-supervisor.service": "sysinit.target.wants",
@@ -187,16 +188,31 @@ def faults(tree: Path, upper: Path | None = None) -> Faults:
         with log.ignoring("checking a hook's syntax"):
             if name not in cannot_start and (fault := _content_fault(f"the hook {shown}", file)):
                 yield f"{name}/content", fault
+    yield from limit_faults(_settings(tree, upper))
+
+
+def _settings(tree: Path, upper: Path | None) -> config.Config:
     files = {name: tree / name for name in (config.RELEASE_FILE, config.LOCAL_FILE)}
     if upper and os.path.lexists(local := upper / config.LOCAL_FILE.removeprefix("etc/")):
         files[config.LOCAL_FILE] = local
-    yield from limit_faults(config.load(files.items(), []))
+    return config.load(files.items(), [])
+
+
+def _login_faults(device: Device, tree: Path, upper: Path) -> Faults:
+    """These show even while the server is down, as it may be when a stick brings the release."""
+    settings = _settings(tree, upper)
+    names = settings.token_file, settings.ca_file, settings.client_certificate, settings.client_key
+    for name in filter(None, names) if settings.server and settings.network_check else ():
+        shipped, local = inside(tree, name), upper / name.removeprefix("/etc/").lstrip("/")
+        if not (device.path(name) if is_unseen(tree, shipped) else shipped).exists() and not local.exists():
+            yield _LOGIN, _fault(f"its settings name {name}, which is missing", "")
 
 
 def rehearse(device: Device, tick: Callable[[], None]) -> None:
     """Raises for what the release on trial has broken. What was broken before must not keep its fix out."""
     tree, upper = device.tree(device.running), device.data.etc_changes(device.running.number) / "upper"
     found, silent = dict(faults(tree, upper)), dict[str, Error]()
+    found.update(_login_faults(device, tree, upper))
     for hook in hooks.find(device):
         tick()
         try:
@@ -212,7 +228,9 @@ def rehearse(device: Device, tick: Callable[[], None]) -> None:
     if not found and not silent:
         return
     old = device.tree(device.default)
-    broken_before = dict(faults(old, upper)).keys()
+    broken_before = {part for part, _ in (*faults(old, upper), *_login_faults(device, old, upper))}
+    if not _settings(old, upper).server:
+        broken_before.add(_LOGIN)
     was, now = _hooks(old, upper), _hooks(tree, upper)
     for name, fault in silent.items():
         # No file shows why it failed, so one that has not changed may always have.
