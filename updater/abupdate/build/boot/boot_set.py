@@ -29,7 +29,9 @@ _RESERVED = re.compile(r"u-boot\.bin|tryboot\.txt|slot-[ab]/.*|(start|fixup)4?-[
 Files = dict[str, bytes]
 
 
-def assemble(tree: Path, loaders: Path, loose: Path, *, pi5: bool) -> list[Finding]:
+def assemble(
+    tree: Path, loaders: Path, loose: Path, *, pi5: bool, drivers: Drivers | None = None
+) -> list[Finding]:
     """Writes the set into the release, and into `loose` what only a flashed image has.
 
     `loaders` holds u-boot.bin and tryboot.efi. `pi5` says that the kernel can run a Pi 5.
@@ -72,7 +74,7 @@ def assemble(tree: Path, loaders: Path, loose: Path, *, pi5: bool) -> list[Findi
         settings, [data for name, data in stock.items() if _is_program(name)]
     )
     findings += effects.check(
-        card | {"config.txt": main}, texts, settings, boards, Drivers(kernel.folder(tree))
+        card | {"config.txt": main}, texts, settings, boards, drivers or Drivers(kernel.folder(tree))
     )
 
     programs = {"systemd-boot.efi": tree / _SYSTEMD_BOOT, "tryboot.efi": loaders / "tryboot.efi"}

@@ -2,9 +2,13 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
 
+from abupdate import progress
+from abupdate.build.project.findings import Finding
+from abupdate.pi.config import Line
 from abupdate.pi.fdt import Node, pack
 
 
@@ -36,6 +40,13 @@ class Drivers:
         loaded = {module for other in root.walk() if other.enabled for module in self.modules(other)}
         programs = (self._files[module].read_bytes() for module in loaded)
         return any(_matches(program, name) for program in programs for name in node.strings("compatible"))
+
+    def check(self, devices: Sequence[tuple[Line, Node]]) -> list[Finding]:
+        """Takes each node that config.txt switches on, with its line."""
+        lacking = ((line, node.string("compatible")) for line, node in devices if not self.serve(node))
+        for line, name in dict.fromkeys(lacking):
+            progress.warn(f"{line.file}, line {line.number}: the kernel has no driver for {name}")
+        return []
 
     @staticmethod
     def _names(node: Node) -> list[str]:

@@ -31,7 +31,7 @@ def check(
 ) -> list[Finding]:
     """`files` is the firmware partition, by lower-case names. A line that serves some boards only warns."""
     reasons: dict[Line, dict[str, str]] = defaultdict(dict)
-    driverless: dict[tuple[Line, str], None] = {}
+    devices: list[tuple[Line, Node]] = []
 
     def origin(line: Line) -> Line | None:
         return texts[line.file].lines[line.number - 1][1] if line.file in texts else None
@@ -46,12 +46,10 @@ def check(
                     reasons[line].setdefault(board.title, problem.reason)
             for path, cause in handover.switched_on.items():
                 node, line = handover.tree[path], origin(cause)
-                if line and node.string("compatible") and not drivers.serve(node):
-                    driverless[line, node.string("compatible")] = None
+                if line and node.string("compatible"):
+                    devices.append((line, node))
 
-    for line, name in driverless:
-        progress.warn(f"{line.file}, line {line.number}: the kernel has no driver for {name}")
-    findings = []
+    findings = drivers.check(devices)
     for setting in settings:
         if failed := reasons.get(setting.line):
             reached = {b.title for b in boards if setting.applies(b, wired=True)}
