@@ -104,6 +104,11 @@ def test_the_projects_test_runs_over_ssh(machines, used_card, release, scratch, 
     for line in (
         "Board:       linux,dummy-virt",
         "U-Boot:      20",
+        "Tryboot:     not tried",
+        "os_prefix:   not used",
+        "Console:     tty",
+        "Ethernet:    address from the chip",
+        "Wi-Fi:       none",
         "Passed:      test_a_power_cut",
         "Failed:      test_what",
     ):

@@ -203,3 +203,5 @@ def device(request: pytest.FixtureRequest) -> Iterator[Machine | RealDevice]:
         if _FACTS not in config.stash:
             config.stash[_FACTS] = real.facts()
         yield real
+        real.boot()
+        config.stash[_FACTS] = real.facts()  # the test may have tried a boot set

@@ -13,6 +13,7 @@ from abupdate.errors import Code, Error, Outage
 from abupdate.remote import ssh
 from abupdate.remote.ssh import Ssh
 from abupdate.signing import keys
+from abupdate.vm import board_facts
 from abupdate.vm.commands import NO_STATE, STATE, Commands, signers_of
 from abupdate.vm.guest_agent import TIMEOUT, Interrupted, Reply
 from abupdate.vm.server import FileServer
@@ -142,6 +143,8 @@ class RealDevice(Commands[RealJob]):
         found = dict(zip(_FACTS, self.shell(script, check=False).output.splitlines(), strict=False))
         status = self.status()
         boot_set = status.get("boot_set") or {}
+        program = Path(board_facts.__file__).read_text(encoding="utf-8")
+        found |= json.loads(self.run("python3", "-I", "-c", program, "/", json.dumps(boot_set)).output)
         found |= {
             "Strategy": status["strategy"],
             "Boot set": boot_set.get("problem") or boot_set.get("id") or "",
