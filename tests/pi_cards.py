@@ -4,6 +4,7 @@ Only the choice of the slot is played here, from what the firmware documents. Th
 """
 
 import re
+from contextlib import contextmanager
 
 import pytest
 
@@ -53,7 +54,7 @@ class PiReleases(Releases):
 
 class PiCard(Card):
     honours_tryboot = True
-    capabilities = None
+    capabilities = eeprom_built = None
 
     def firmware(self, tool, *arguments, check=True, **options):
         disk = f"{self.loop}p1" if self.loop else f"{self.path}@@4M"
@@ -64,6 +65,15 @@ class PiCard(Card):
 
     def write(self, name, data):
         self.firmware("mcopy", "-D", "o", "-", f"::/{name}", input=data)
+
+    @contextmanager
+    def firmware_failing(self):
+        """No write to the firmware partition succeeds."""
+        sh("blockdev", "--setro", f"{self.loop}p1")
+        try:
+            yield
+        finally:
+            sh("blockdev", "--setrw", f"{self.loop}p1")
 
     def set_in(self, config):
         """The slot that this file starts, and the first release with that set, which has to be whole."""
@@ -103,6 +113,8 @@ class PiCard(Card):
         put(tree, "chosen/bootloader/tryboot", self.tryboot.to_bytes(4))
         if self.capabilities is not None:
             put(tree, "chosen/bootloader/capabilities", self.capabilities.to_bytes(4))
+        if self.eeprom_built is not None:
+            put(tree, "chosen/bootloader/build-timestamp", self.eeprom_built.to_bytes(4))
         return entry
 
     def settle(self):

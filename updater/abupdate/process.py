@@ -26,7 +26,7 @@ _PACKAGES = {
     "bmaptool": "bmaptool",
     "rclone": "rclone",
     "ssh": "openssh-client",
-    **dict.fromkeys(["mcopy", "mdel", "mdir", "mmd", "mshowfat", "mtype"], "mtools"),
+    **dict.fromkeys(["mcopy", "mdel", "mdeltree", "mdir", "mmd", "mshowfat", "mtype"], "mtools"),
 }
 # How long a killed program may take to go. One that is stuck in the kernel never does.
 _GRACE = 30

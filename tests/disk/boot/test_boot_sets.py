@@ -1,16 +1,24 @@
 """Boot sets update, fall back and roll back with their releases."""
 
+import errno
 import json
+from datetime import datetime
 
 import pytest
 
+from abupdate.boot.slots import Slots
 from abupdate.device.install import verify
 from abupdate.device.lifecycle.health import Unhealthy
 from abupdate.disk.fat import Fat
-from abupdate.service import scrub
-from cards import in_memory
+from abupdate.errors import Code, Error
+from abupdate.pi import config
+from abupdate.pi.boards import BOARDS
+from abupdate.service import scrub, supervisor
+from cards import in_memory, sh
 from crash.boot_sets import await_move, pass_checks
 from pi_cards import BROKEN, FLASHED, PiCard, PiReleases
+from played import Reset
+from released import LAST
 
 snapshot = pytest.mark.strategy("snapshot")
 
@@ -124,6 +132,223 @@ def test_a_set_that_does_not_fit_is_reported_and_the_next_release_brings_it(pi):
     pi.firmware("mdel", "::/filler")
     pi.update(5)
     assert (pi.pair(), problem(pi)) == ((5, 4), None)
+
+
+@snapshot
+def test_a_release_whose_set_cannot_be_committed_has_a_trial_on_the_old_set(pi):
+    pi.apply(2)
+    assert pi.pair() == (2, 2)
+    with pi.firmware_failing():
+        pass_checks(pi)
+        with pytest.raises(Error) as refusal:
+            pi.commit()
+    assert (refusal.value.code, pi.status()["default"]) == (Code.REBOOT_FIRST, "1")
+    assert (pi.pair(), pi.status()["trial"]["try"]) == ((2, 1), 1)
+    pi.fail()
+    assert pi.pair() == (1, 1)
+
+    pi.apply(3)
+    assert pi.pair() == (3, 3)
+    pi.write("config.txt", pi.read("config.txt") + b"gpu_mem=128\n")  # so that tryboot.txt has to be written
+    with pi.firmware_failing(), pytest.raises(Error, match="release 3 is not committed"):
+        pi.commit()
+    assert pi.pair() == (3, 1)
+    assert pi.commit() == "done"
+    assert (pi.pair(), pi.status()["trial"]) == ((3, 1), None)
+    assert "the boot set of release 3 is not in use" in problem(pi)
+
+
+@snapshot
+def test_a_commit_that_a_power_cut_has_left_without_its_set_is_undone_if_the_set_cannot_follow(
+    pi, monkeypatch
+):
+    pi.apply(2)
+    pi.boot()
+    with monkeypatch.context() as patch, pytest.raises(Reset):
+        patch.setattr(Slots, "activate", lambda *_: pi.systemd.reset())
+        pi.commit()
+    pi.start()
+    with pi.firmware_failing():
+        supervisor.run(pi.access("supervisor"))
+    assert (pi.systemd.rebooting, pi.status()["default"]) == (True, "1")
+    assert (pi.pair(), pi.states()["2"]) == ((2, 1), "trial")
+
+
+@snapshot
+def test_a_set_that_lies_in_its_slot_already_does_not_hold_up_its_release(pi):
+    pi.apply(2)
+    pi.unstage()
+    pi.firmware("mdel", "::/tryboot.txt")
+    with pi.firmware_failing():
+        assert pi.apply(2) == "reboot-needed"
+    assert pi.pair() == (2, 1)
+
+
+@snapshot
+def test_a_rollback_that_cannot_bring_its_set_back_changes_nothing(pi, monkeypatch):
+    def expect_refusal():
+        before = pi.status(), pi.history()
+        with pytest.raises(Error, match="nothing is rolled back") as refusal:
+            pi.rollback("1")
+        assert "--allow-downgrade" in refusal.value.hint
+        assert (pi.status(), pi.history()) == before
+
+    def overwrite(fat, name, data, real=Fat.overwrite):
+        if name == "config.txt":
+            raise OSError(errno.EIO, "Input/output error")
+        return real(fat, name, data)
+
+    pi.update(2)
+    pi.boot()
+    with pi.firmware_failing():
+        expect_refusal()
+    assert pi.pair() == (2, 2)
+
+    pi.apply(3)
+    with pi.firmware_failing():
+        expect_refusal()
+    with monkeypatch.context() as patch:  # only the last write fails, after the staged set has lost its slot
+        patch.setattr(Fat, "overwrite", overwrite)
+        expect_refusal()
+    assert pi.pair() == (3, 3)
+    pi.rollback("1")
+    assert pi.pair() == (1, 1)
+
+
+@snapshot
+def test_no_file_in_the_idle_slot_keeps_a_set_out(pi):
+    pi.update(2)
+    pi.firmware("mmd", "::/slot-a/[d]")
+    pi.firmware("mdel", "::/slot-a/u-boot.bin")
+    pi.firmware("mmd", "::/slot-a/u-boot.bin")
+    for name in ("[old]", "[", "\\[d]/[a-z].txt", "u-boot.bin/inside", "Größe 日本.txt"):
+        pi.write(f"slot-a/{name}", b"stray")
+    pi.firmware("mattrib", "+r", "+h", "::/slot-a/\\[old]")
+    # As a Mac or Windows stores an emoji, which mtools can neither write nor match.
+    pi.write("slot-b/stray note.txt", b"stray")
+    with open(f"{pi.loop}p1", "r+b") as partition:
+        data = partition.read()
+        at = data.index("stray".encode("utf-16-le"))
+        partition.seek(at)
+        partition.write("\N{PAPERCLIP}".encode("utf-16-le"))
+    for number, slot in ((3, "a"), (4, "b")):
+        pi.update(number)
+        assert (pi.pair(), problem(pi)) == ((number, number), None)
+        names = (
+            "",
+            "main.txt",
+            "settings.txt",
+            "u-boot.bin",
+            "overlays/",
+            f"overlays/a-long-name-{number}.dtbo",
+        )
+        found = Fat(pi.run / "partitions/firmware").walk()
+        assert {name for name in found if name.startswith(f"slot-{slot}")} == {
+            f"slot-{slot}/{n}" for n in names
+        }
+
+
+def test_a_name_is_no_pattern(tmp_path):
+    (image := tmp_path / "fat").write_bytes(bytes(36 << 20))
+    sh("mkfs.fat", "-F32", "-s1", image)
+    fat = Fat(image)
+    for folder in ("[d]", "d", "[d]/[e]"):
+        fat.make_folder(folder)
+    for name in ("[d]/[old]", "[d]/o", "d/o"):
+        fat.create(name, name.encode())
+    assert (fat.read("[d]/[old]"), fat.read_optional("d/[old]"), fat.sha256("d/*")) == (
+        b"[d]/[old]",
+        None,
+        None,
+    )
+    fat.delete("[d]/[old]")
+    assert sorted(fat.walk()) == ["[d]/", "[d]/[e]/", "[d]/o", "d/", "d/o"]
+
+
+def in_effect(card, name):
+    """The settings and the overlays that a Pi 4's firmware finds, by the model."""
+    board = next(board for board in BOARDS.values() if "pi4" in board.filters)
+    lines = list(config.lines(lambda file: card.read(file) or None, name, config.Sections(board), []))
+    settings = {line.name: line.value for line in lines}
+    overlays = (line.value.partition(",")[0] for line in lines if line.name == "dtoverlay")
+    return settings, [card.read(f"{settings['os_prefix']}overlays/{overlay}.dtbo") for overlay in overlays]
+
+
+def add_owners_things(card):
+    card.write("config.txt", card.read("config.txt") + b"gpu_mem=128\r\ndtoverlay=mine,pin=4\r\n")
+    card.write("slot-a/overlays/mine.dtbo", b"mine")
+
+
+@snapshot
+def test_the_owners_settings_and_overlays_keep_their_effect(pi):
+    add_owners_things(pi)
+    pi.apply(2)
+    settings, overlays = in_effect(pi, "tryboot.txt")
+    assert (settings["os_prefix"], settings["gpu_mem"], overlays) == ("slot-b/", "128", [b"mine"])
+    pi.boot()
+    pi.write("slot-a/overlays/mine.dtbo", b"changed")
+    pi.write("config.txt", pi.read("config.txt").replace(b"=128", b"=256"))
+    pi.commit()
+    for step in (lambda: None, lambda: pi.update(3), pi.rollback):
+        step()
+        settings, overlays = in_effect(pi, "config.txt")
+        assert (settings["gpu_mem"], overlays, len(pi.read("config.txt"))) == ("256", [b"changed"], 512)
+    assert (pi.pair(), findings(pi)) == ((2, 2), [])
+
+    # More than a sector holds.
+    serials = b"".join(b"[0x%08x]\ntotal_mem=1024\n" % number for number in range(30))
+    pi.write("config.txt", pi.read("config.txt").replace(b"gpu_mem=256\n", serials))
+    pi.update(4)
+    assert (pi.pair(), pi.read("config.txt").count(b"total_mem")) == ((4, 4), 30)
+    assert "gpu_mem" not in in_effect(pi, "config.txt")[0]
+
+
+@snapshot
+@pytest.mark.parametrize("released", [LAST], indirect=True)
+def test_the_owners_settings_outlive_a_set_that_the_last_updater_has_staged(pi, released):
+    def old_updater_applies(number):
+        pi.power_off()
+        released.run("apply", pi.releases.bundle(number), "--disk", pi.path)
+
+    add_owners_things(pi)
+    for number in (2, 3):  # the second time, it meets a config.txt of today's
+        old_updater_applies(number)
+        assert pi.pair() == (number, number)
+        pi.commit()
+        settings, overlays = in_effect(pi, "config.txt")
+        assert (settings["gpu_mem"], overlays) == ("128", [b"mine"])
+        assert b"slot-" not in pi.read("usercfg.txt")
+
+
+@snapshot
+@pytest.mark.parametrize("slots", [False])
+def test_a_card_without_slots_takes_its_settings_and_overlays_along(pi):
+    pi.firmware("mmd", "::/overlays")
+    pi.write("overlays/mine.dtbo", b"mine")
+    await_move(pi)
+    pi.boot()
+    pi.write("config.txt", pi.read("config.txt") + b"gpu_mem=16\ndtoverlay=mine\n")
+    pass_checks(pi)
+    settings, overlays = in_effect(pi, "config.txt")
+    assert (settings["gpu_mem"], overlays) == ("32", [b"mine"])
+
+
+@snapshot
+def test_status_warns_of_an_eeprom_that_is_too_old(pi):
+    def warnings(built, capabilities):
+        pi.eeprom_built = built and int(datetime.fromisoformat(f"{built}T12:00Z").timestamp())
+        pi.capabilities = capabilities
+        pi.boot()
+        return [warning.partition(";")[0] for warning in pi.status()["warnings"]]
+
+    assert warnings("2020-09-03", 0x1F) == [
+        "the EEPROM, built on 2020-09-03, is too old to try a new boot set"
+    ]
+    assert warnings(None, 0) == ["the EEPROM is too old to try a new boot set"]
+    assert warnings("2021-03-18", 0x1F) == []  # the default of April 2021
+    assert warnings(0, None) == []
+    pi.update(2)
+    assert warnings("2020-11-24", 0x1F) == []  # it has been seen to work
 
 
 @snapshot

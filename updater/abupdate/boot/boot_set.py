@@ -10,6 +10,12 @@ from abupdate.errors import Code, Error
 FOLDER = "usr/lib/abupdate/boot-set"
 SLOTS = ("a", "b")
 CONFIG, TRYBOOT, OWNERS_FILE = "config.txt", "tryboot.txt", "usercfg.txt"
+# The stage that loads start.elf reads these settings, and it follows no include.
+CHOOSE_FIRMWARE = ("start_file", "fixup_file", "start_x", "start_debug")
+FIRST_STAGE = (
+    *("gpu_mem", "gpu_mem_256", "gpu_mem_512", "gpu_mem_1024", "total_mem"),
+    *("bootcode_delay", "sdram_freq", "uart_2ndstage"),
+)
 _HEADING = "# abupdate boot set {id} in slot {slot}. Edit usercfg.txt instead.\n"
 
 
@@ -74,4 +80,6 @@ class BootSet:
 
 def is_in_slot(name: str, slot: str) -> bool:
     """The start files lie at the top, since the Pi 3's first stage may not look in folders."""
-    return bool(re.fullmatch(rf"(efi/abupdate/)?slot-{slot}/.*|(start|fixup)4?-{slot}\.\w+", name.lower()))
+    return bool(
+        re.fullmatch(rf"(efi/abupdate/)?slot-{slot}(/.*)?|(start|fixup)4?-{slot}\.\w+/?", name.lower())
+    )

@@ -4,6 +4,8 @@ The slot "" stands for the files with which the first release flashed a card. Th
 """
 
 import re
+import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +21,8 @@ from abupdate.progress import format_size
 _SLACK = 512 * 1024
 _LOADER_VARIABLE = "sys/firmware/efi/efivars/LoaderImageIdentifier-4a67b082-0a4c-41cf-b6c7-440b29bb8c4f"
 _CAN_TRYBOOT = 1 << 3
+# The Pi 4's first stable EEPROM with tryboot. The one that became the default in April 2021 is from March.
+_FIRST_WITH_TRYBOOT = "2020-12-11"
 
 
 class Slot(NamedTuple):
@@ -71,6 +75,14 @@ class Slots:
         capabilities = self._chosen("bootloader/capabilities")
         return capabilities is not None and not int.from_bytes(capabilities) & _CAN_TRYBOOT
 
+    def eeprom_warning(self) -> str | None:
+        built = int.from_bytes(self._chosen("bootloader/build-timestamp") or b"")
+        date = time.strftime("%Y-%m-%d", time.gmtime(built)) if built else ""
+        if not (self.lacks_tryboot() or "" < date < _FIRST_WITH_TRYBOOT):
+            return None
+        age = f", built on {date}," if date else ""
+        return f"the EEPROM{age} is too old to try a new boot set; update it with Raspberry Pi Imager"
+
     # Changes.
 
     def damaged(self, files: BootSet, slot: str) -> dict[str, list[str]]:
@@ -92,19 +104,20 @@ class Slots:
         if any(lacking.values()) or self._firmware.read_optional(main_file(slot)) != config:
             self._write(files, slot, lacking)
             self._firmware.create(main_file(slot), config)
-        self._keep_lines(slot)
+        self._carry_over(slot, files)
         return Slot(slot, files.id)
 
     def _write(self, files: BootSet, slot: str, lacking: dict[str, list[str]]) -> None:
-        present = {partition: fat.walk() for partition, fat in self._partitions.items()}
+        if main_file(slot) in map(str.lower, self._firmware.walk()):
+            self._firmware.delete(main_file(slot))  # the mark of a whole set goes first
+        present = {}
         for partition, fat in self._partitions.items():
             wanted = files.files(partition, slot)
-            sound = {name.lower() for name in wanted.keys() - lacking[partition]}
-            mine = (name for name in present[partition] if is_in_slot(name, slot) and name[-1] != "/")
-            # The mark of a whole set goes first.
-            stale = sorted((name for name in mine if name.lower() not in sound), key=main_file(slot).__ne__)
-            for names in filter(None, (stale[:1], stale[1:])):
-                fat.delete(*names)
+            _keep_only(fat, slot, wanted.keys() - lacking[partition])
+            present[partition] = set(map(str.lower, fat.walk()))
+            lacking[partition] += [
+                name for name in wanted.keys() - lacking[partition] if name.lower() not in present[partition]
+            ]
             needed = _SLACK + sum(wanted[name].stat().st_size for name in lacking[partition])
             if needed > (free := fat.free()):
                 raise Error(
@@ -114,8 +127,8 @@ class Slots:
                 )
         self._firmware.zero_free_space()
         for partition, fat in self._partitions.items():
-            wanted, known = files.files(partition, slot), {name.lower() for name in present[partition]}
-            for folder in sorted({f"{parent}/" for name in wanted for parent in Path(name).parents[:-1]}):
+            wanted, known = files.files(partition, slot), present[partition]
+            for folder in sorted(_folders(wanted)):
                 if folder.lower() not in known:
                     fat.make_folder(folder[:-1])
             sizes = {name: wanted[name].stat().st_size for name in lacking[partition]}
@@ -124,21 +137,46 @@ class Slots:
                     fat.copy(name, wanted[name], files.hashes[wanted[name]])
                     advance(size)
 
-    def _keep_lines(self, slot: str) -> None:
-        """So that the set has its trial with them, and its commit loses none."""
+    def _owners_lines(self) -> list[owner_lines.Line]:
+        """Those in config.txt."""
+        active = self.active()
+        generated = self._firmware.read_optional(main_file(active.name)) if active.name else b""
+        is_lost = active.name and boot_set.started_by(generated or b"")[0] != active.name
+        return owner_lines.added(self._firmware.read(CONFIG), None if is_lost else generated)
+
+    def _settings(self, slot: str) -> list[bytes]:
+        """The files in which a slot's release has its lines."""
+        names = [main_file(slot), f"slot-{slot}/settings.txt"] if slot else [main_file(slot)]
+        return [self._firmware.read_optional(name) or b"" for name in names]
+
+    def _config(self, slot: str) -> bytes:
+        """The config.txt that starts a slot on this card. The slot's own copy never has an owner's line."""
+        generated = self._firmware.read(main_file(slot))
+        if not (kept := owner_lines.for_main_file(self._owners_lines(), self._settings(slot))):
+            return generated
+        return (generated.rstrip() + b"\n" + kept).ljust(SECTOR, b"\n")
+
+    def _carry_over(self, slot: str, files: BootSet | None) -> None:
+        """The owner's lines and overlays: the set has its trial with them, and its commit loses none."""
         fat, active = self._firmware, self.active().name
-        config, owners = fat.read(CONFIG), fat.read_optional(OWNERS_FILE)
-        written = fat.read_optional(main_file(active)) if active else owner_lines.FIRST_RELEASE
+        if slot == active:
+            return
         if not active:
-            self._put(main_file(""), config)
-        if written is None:
-            return  # the owner's lines cannot be told from those that start the old set
-        new = (fat.read_optional(name) or b"" for name in (main_file(slot), f"slot-{slot}/settings.txt"))
-        if lines := owner_lines.added(config, [written, owners or b"", *new]):
+            self._put(main_file(""), fat.read(CONFIG))
+        owners = fat.read_optional(OWNERS_FILE)
+        if lines := owner_lines.for_owners_file(self._owners_lines(), self._settings(slot), owners or b""):
             if owners is None:
                 fat.create(OWNERS_FILE, lines)
             else:
                 fat.replace(OWNERS_FILE, owners + lines)
+        if not files:
+            return
+        shipped = set(map(str.lower, files.files("firmware", slot)))
+        for name in sorted(owner_lines.files_named(fat.read_optional)):
+            # Only from where the firmware has found it so far. Any other has never been booted with.
+            source, target = f"slot-{active}/{name}" if active else name, f"slot-{slot}/{name}"
+            if target.lower() not in shipped and (data := fat.read_optional(source)):
+                self._put(target, data)
 
     def _put(self, name: str, data: bytes) -> None:
         if self._firmware.read_optional(name) != data:
@@ -151,14 +189,34 @@ class Slots:
     def aim_tryboot(self, slot: str) -> str:
         """Has a tryboot start this slot. Returns the program on the boot partition that asks for one."""
         self._firmware.check()
-        self._put(TRYBOOT, self._firmware.read(CONFIG if slot == self.active().name else main_file(slot)))
+        self._put(TRYBOOT, self._firmware.read(CONFIG) if slot == self.active().name else self._config(slot))
         return f"/EFI/abupdate/slot-{slot or self.active().name or SLOTS[0]}/tryboot.efi"
 
-    def activate(self, slot: str) -> None:
-        """It takes effect by the write of one sector."""
+    def activate(self, slot: str, files: BootSet | None) -> None:
+        """It takes effect by the write of one sector. `files` is the slot's set, if it has one."""
         self._firmware.check()
-        if slot:
-            self._keep_lines(slot)
-        old, new = self._firmware.read(CONFIG), self._firmware.read(main_file(slot))
-        if old != new and not (len(old) == len(new) == SECTOR and self._firmware.overwrite(CONFIG, new)):
+        if slot == self.active().name:
+            return
+        self._carry_over(slot, files)
+        old, new = self._firmware.read(CONFIG), self._config(slot)
+        if not (len(old) == len(new) == SECTOR and self._firmware.overwrite(CONFIG, new)):
             self._firmware.replace(CONFIG, new)
+
+
+def _folders(names: Iterable[str]) -> set[str]:
+    return {f"{parent}/" for name in names for parent in Path(name).parents[:-1]}
+
+
+def _keep_only(fat: Fat, slot: str, sound: set[str]) -> None:
+    """Deletes all else in a slot; or everything, if a file there can only go with its folder."""
+
+    def delete_all_but(kept: set[str]) -> None:
+        stale = {name for name in fat.walk() if is_in_slot(name, slot) and name.lower() not in kept}
+        if tops := sorted(name.rstrip("/") for name in stale if not _folders([name]) & stale):
+            fat.delete_trees(*tops)
+
+    try:
+        delete_all_but(set(map(str.lower, sound | _folders(sound))))
+    except Error:  # mtools cannot spell every name, such as one with an emoji
+        fat.check()
+        delete_all_but(set())

@@ -31,6 +31,17 @@ _REPAIRS = 4
 _FAILING = "The card may be failing; see the kernel's log."
 
 
+def _existing(name: str) -> str:
+    """mtools takes a path for a pattern."""
+    return "::/" + re.sub(r"[][*?\\]", r"\\\g<0>", name)
+
+
+def _new(name: str) -> str:
+    """The last part becomes the name as it is. If it matches a folder instead, reading it back fails."""
+    folder, slash, last = name.rpartition("/")
+    return _existing(folder) + slash + last
+
+
 class Fat:
     def __init__(self, device: Path, role: str = "boot") -> None:
         self.device, self._name = device, f"the {role} partition"
@@ -43,25 +54,25 @@ class Fat:
             raise Error(f"{self._name}: {error}", hint=error.hint or _FAILING, code=error.code) from None
 
     def names(self, folder: str) -> list[str]:
-        lines = self._tool("mdir", "-a", "-b", f"::/{folder}").decode(errors="replace").splitlines()
+        lines = self._tool("mdir", "-a", "-b", _existing(folder)).decode(errors="replace").splitlines()
         return [line.rpartition("/")[2] for line in lines if not line.endswith("/")]
 
     def walk(self) -> list[str]:
         """The paths of all files, and of all folders with a / at their end."""
-        lines = self._tool("mdir", "-a", "-b", "-/", "::/").decode(errors="replace").splitlines()
+        lines = self._tool("mdir", "-a", "-b", "-/", "::/").decode(errors="replace").split("\n")[:-1]
         return [line.removeprefix("::/") for line in lines]
 
     def read_optional(self, name: str) -> bytes | None:
         """None for a file that is missing, or that a power cut has left unreadable."""
-        result = run("mtype", "-i", self.device, f"::/{name}", check=False, environment=_ENVIRONMENT)
+        result = run("mtype", "-i", self.device, _existing(name), check=False, environment=_ENVIRONMENT)
         return None if result.returncode else result.stdout
 
     def read(self, name: str, *, secret: bool = False) -> bytes:
-        return self._tool("mtype", f"::/{name}", secret=secret)
+        return self._tool("mtype", _existing(name), secret=secret)
 
     def sha256(self, name: str) -> bytes | None:
         """The hash of a file, or None if it cannot be read."""
-        command = ["mtype", "-i", str(self.device), f"::/{name}"]
+        command = ["mtype", "-i", str(self.device), _existing(name)]
         environment = {**BASE_ENVIRONMENT, **_ENVIRONMENT}
         log.program(command)
         with subprocess.Popen(
@@ -77,19 +88,24 @@ class Fat:
         return int(match[1].replace(b" ", b"")) if match else 0
 
     def make_folder(self, name: str) -> None:
-        self._tool("mmd", f"::/{name}")
+        self._tool("mmd", _new(name))
         self._flush()
 
     def create(self, name: str, data: bytes) -> None:
-        self._tool("mcopy", "-D", "o", "-", f"::/{name}", stdin=data)
+        self._tool("mcopy", "-D", "o", "-", _new(name), stdin=data)
         self._read_back(name, _hasher(data).digest())
 
     def copy(self, name: str, source: Path, sha256: bytes) -> None:
-        self._tool("mcopy", "-D", "o", source.absolute(), f"::/{name}")
+        self._tool("mcopy", "-D", "o", source.absolute(), _new(name))
         self._read_back(name, sha256)
 
     def delete(self, *names: str) -> None:
-        self._tool("mdel", *(f"::/{name}" for name in names))
+        self._tool("mdel", *map(_existing, names))
+        self._flush()
+
+    def delete_trees(self, *names: str) -> None:
+        """Files, and folders with all that is in them."""
+        self._tool("mdeltree", *map(_existing, names))
         self._flush()
 
     def shred(self, name: str) -> None:
@@ -178,7 +194,7 @@ class Fat:
             os.close(fd)
 
     def _clusters(self, name: str) -> list[int]:
-        spans = re.findall(rb"<(\d+)(?:-(\d+))?>", self._tool("mshowfat", f"::/{name}"))
+        spans = re.findall(rb"<(\d+)(?:-(\d+))?>", self._tool("mshowfat", _existing(name)))
         return [cluster for first, last in spans for cluster in range(int(first), int(last or first) + 1)]
 
     def check(self) -> bool:

@@ -4,17 +4,13 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from abupdate.boot.boot_set import CHOOSE_FIRMWARE, FIRST_STAGE
 from abupdate.pi.boards import PiBoard
 
 Read = Callable[[str], bytes | None]
 
 LINE_LIMIT = 98
-# The stage that loads start.elf reads these, and it follows no include.
-MAIN_FILE_ONLY = {
-    *("start_file", "fixup_file", "start_x", "start_debug"),
-    *("gpu_mem", "gpu_mem_256", "gpu_mem_512", "gpu_mem_1024", "total_mem"),
-    *("bootcode_delay", "sdram_freq", "uart_2ndstage"),
-}
+MAIN_FILE_ONLY = {*CHOOSE_FIRMWARE, *FIRST_STAGE}
 _NUMBER = "(0x[0-9a-f]+|[0-9]+)"
 _FILTERS = {
     "all": "all",

@@ -43,6 +43,13 @@ def _boot_set(device: Device) -> dict[str, Any] | None:
     return None
 
 
+def _warnings_of_boot(device: Device) -> list[str]:
+    if not device.boot:
+        return []
+    eeprom = None if device.state.boot_sets.tryboot_works else device.loader.slots.eeprom_warning()
+    return [*device.boot.warnings().values(), *filter(None, [eeprom])]
+
+
 def _set_aside(device: Device) -> list[dict[str, Any]]:
     with log.ignoring("listing what is set aside", OSError):
         return [item.describe(device.data.records) for item in saved.set_aside(device.data.records)]
@@ -103,5 +110,5 @@ def status(device: Device) -> dict[str, Any]:
         "waiting": device.boot and device.boot.waiting,
         "reboot_hold": device.boot.reboot_hold if device.boot else 0,
         "pushed": push.paths(device.boot) if device.boot else [],
-        "warnings": [*(device.boot.warnings().values() if device.boot else ()), *device.ignored_settings],
+        "warnings": [*_warnings_of_boot(device), *device.ignored_settings],
     }

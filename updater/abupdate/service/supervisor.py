@@ -63,12 +63,14 @@ def _supervise(access: Access) -> str | None:
         with access.reading() as device:
             if boot_count.reboot_leads_on(device):
                 return "out of emergency mode; if that keeps coming, the previous release takes over"
-    return _reason_from_data(access)
+    return _reason_from_trial(access)
 
 
-def _reason_from_data(access: Access) -> str | None:
+def _reason_from_trial(access: Access) -> str | None:
     """These reboots wait for no window. Each follows one change of a trial, so neither can loop."""
     boot = access.boot
+    if boot.has(Condition.TRIAL_AGAIN):
+        return "to try this release on the active boot set, since its own cannot be committed"
     if boot.has(Condition.PROVISIONAL_DATA):
         with access.reading() as device:
             if device.running.committed:
@@ -243,7 +245,10 @@ def _commit(device: Attached) -> None:
     try:
         with device.changing():
             progress.say(commit(device).message)
-    except Exception:
+    except Exception as error:
+        if trial.awaits_another(device):
+            progress.warn(str(error))
+            return
         if not device.running.committed:
             raise
         device.access.boot.stay_up()

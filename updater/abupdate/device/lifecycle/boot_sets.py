@@ -10,7 +10,7 @@ from abupdate.boot.slots import Slot
 from abupdate.device.record import history
 from abupdate.device.record.device import Device
 from abupdate.device.record.state import SetTrial
-from abupdate.errors import Error, explain
+from abupdate.errors import Code, Error, explain
 
 IGNORED = "the firmware ignores the request to try it"
 DID_NOT_START = "its boot set did not start"
@@ -41,19 +41,44 @@ def decline(device: Device, deployment: Deployment, set_id: str, why: str) -> No
 
 def prepare(device: Device, deployment: Deployment, *, tries: int) -> SetTrial | None:
     """Fills the idle slot, unless the deployment's set is the active one. No tryboot may be armed."""
-    sets, slots, set_id = device.state.boot_sets, device.loader.slots, ""
+    sets, set_id = device.state.boot_sets, ""
     sets.trial = None
     try:
-        if not (files := of(device, deployment)) or (set_id := files.id) == slots.active().id:
-            return None
-        if slots.lacks_tryboot():
-            decline(device, deployment, set_id, f"{IGNORED}; update the EEPROM")
-            return None
-        _note_proven(device)
-        sets.trial = SetTrial(deployment.number, *slots.fill(files), tries)
+        if files := of(device, deployment):
+            set_id = files.id
+            _fill(device, deployment, files, tries)
     except (Error, OSError) as error:
         decline(device, deployment, set_id, str(explain(error)))
     return sets.trial
+
+
+def _fill(device: Device, deployment: Deployment, files: BootSet, tries: int) -> None:
+    slots = device.loader.slots
+    if files.id == slots.active().id:
+        return
+    if slots.lacks_tryboot():
+        decline(device, deployment, files.id, f"{IGNORED}; update the EEPROM")
+        return
+    _note_proven(device)
+    slot = slots.fill(files)
+    slots.aim_tryboot(slot.name)  # so that arming has nothing left to write to the firmware partition
+    device.state.boot_sets.trial = SetTrial(deployment.number, *slot, tries)
+
+
+def aim_tryboot(device: Device, deployment: Deployment, trial: SetTrial, slot: str) -> bool:
+    """Declines the set, and returns False, if no tryboot of `slot` can be asked for."""
+    try:
+        _require_whole(device, trial)
+        device.loader.slots.aim_tryboot(slot)
+    except (Error, OSError) as error:
+        decline(device, deployment, trial.id, str(explain(error)))
+        return False
+    return True
+
+
+def _require_whole(device: Device, trial: SetTrial) -> None:
+    if not device.loader.slots.holds(Slot(trial.slot, trial.id)):
+        raise Error("its slot no longer holds it", code=Code.DAMAGED_DISK)
 
 
 def _note_proven(device: Device) -> None:
@@ -68,31 +93,50 @@ def _note_proven(device: Device) -> None:
 
 
 def prepare_return(device: Device, target: Deployment) -> SetTrial | None:
-    """A rollback has no trial, so it brings back only a set on which its target has run."""
+    """A rollback has no trial, so it brings back only a set on which its target has run, or else raises."""
     sets, slots = device.state.boot_sets, device.loader.slots
     sets.trial = None
     if target.number in sets.proven and slots.are_used():
-        if of(device, target):
-            prepare(device, target, tries=0)
-        elif slots.active().name and slots.holds(Slot("", "")):
-            sets.trial = SetTrial(target.number, "", "", 0)
+        try:
+            if files := of(device, target):
+                _fill(device, target, files, 0)
+            elif slots.active().name and slots.holds(Slot("", "")):
+                slots.aim_tryboot("")
+                sets.trial = SetTrial(target.number, "", "", 0)
+        except (Error, OSError) as error:
+            cause = explain(error)
+            raise cannot_return(target, str(cause), cause.code) from None
     return sets.trial
 
 
-def finish_switch(device: Device) -> bool:
-    """Follows the entry's write in a commit or a rollback. Returns whether there was a set to activate."""
+def cannot_return(target: Deployment, why: str, code: Code = Code.DAMAGED_DISK) -> Error:
+    return Error(
+        f"nothing is rolled back, since release {target.version} cannot have its boot set: {why}",
+        hint="Apply that release with --allow-downgrade, which gives it a trial on the active set.",
+        code=code,
+    )
+
+
+def activate(device: Device, trial: SetTrial) -> str | None:
+    """Follows the entry's write in a commit or a rollback. A failure declines the set, and is returned."""
     sets, slots = device.state.boot_sets, device.loader.slots
-    if not (trial := trial_of(device, device.default)) or not trial.proven:
-        return False
     try:
-        if slots.holds(Slot(trial.slot, trial.id)):
-            slots.activate(trial.slot)
-            text = f"{trial.id or 'the one that was flashed'} is active"
-            history.record(device.state, history.Event.BOOT_SET, device.default, text)
-        sets.trial, sets.declined, sets.reason = None, "", ""
+        _require_whole(device, trial)
+        slots.activate(trial.slot, of(device, device.default))
     except (Error, OSError) as error:
-        decline(device, device.default, trial.id, str(explain(error)))
-    return True
+        if not _is_active(device, trial):  # it may have failed after the write that decides
+            decline(device, device.default, trial.id, why := str(explain(error)))
+            return why
+    text = f"{trial.id or 'the one that was flashed'} is active"
+    history.record(device.state, history.Event.BOOT_SET, device.default, text)
+    sets.trial, sets.declined, sets.reason = None, "", ""
+    return None
+
+
+def _is_active(device: Device, trial: SetTrial) -> bool:
+    with log.ignoring("reading config.txt"):
+        return device.loader.slots.active() == Slot(trial.slot, trial.id)
+    return False
 
 
 def is_due(device: Device) -> bool:
@@ -114,5 +158,5 @@ def waits_for_reboot(device: Device) -> bool:
 def renew(device: Device) -> bool:
     """Replaces the active set by a sound copy in the other slot, so that a power cut cannot make it worse."""
     if files := of(device, device.running):
-        device.loader.slots.activate(device.loader.slots.fill(files).name)
+        device.loader.slots.activate(device.loader.slots.fill(files).name, files)
     return bool(files)

@@ -16,13 +16,24 @@ def commit(device: Device, *, force: bool = False) -> Outcome:
             hint="Reboot to start its trial.",
             code=Code.REBOOT_FIRST,
         )
+    _refuse_void_trial(device, pending.version)
     if not force:
         _require_healthy(device, pending.version)
     needs_server = trial.needs_server(device)
     trial.commit(device)
+    _refuse_void_trial(device, pending.version)
     cleanup.clean_or_warn(device)
     offer_set_a_trial(device, needs_server=needs_server)
     return Outcome(Result.DONE, pending.version, f"Release {pending.version} is committed.")
+
+
+def _refuse_void_trial(device: Device, version: str) -> None:
+    if trial.awaits_another(device):
+        raise Error(
+            f"release {version} is not committed, since {device.state.boot_sets.reason}",
+            hint="Reboot to start its trial on the active boot set.",
+            code=Code.REBOOT_FIRST,
+        )
 
 
 def offer_set_a_trial(device: Device, *, needs_server: bool) -> None:

@@ -20,8 +20,15 @@ def rollback(
     leaving = device.default if target != device.default else None
     if leaving:
         _check_bootable(device, target)
+    request = device.data.records.request
     _choose_data(device, target, is_named=version is not None, with_data=with_data, keep_data=keep_data)
-    trial.roll_back(device, target)
+    try:
+        trial.roll_back(device, target)
+    except (Error, OSError):
+        with housekeeping("withdrawing the request for old data", device.boot):
+            if device.default != target:
+                device.data.records.set_request(request)
+        raise
 
     if device.running != device.default or (leaving and not device.boot) or device.restores_data:
         data = ", with its data as it left it" if device.restores_data else ""

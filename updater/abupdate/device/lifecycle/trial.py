@@ -4,6 +4,7 @@
     ARMED        begin            RUNNING
     RUNNING      mark_healthy     HEALTHY
     HEALTHY      commit           COMMITTED, and by finish_commit NONE
+    HEALTHY      commit           ARMED without its boot set, if that cannot become the active one
     RUNNING      fail             FAILED, as does HEALTHY
     RUNNING      (a reset)        INTERRUPTED, as does HEALTHY
     FAILED       retry_or_reject  ARMED while tries remain, else NONE; as does INTERRUPTED
@@ -19,6 +20,7 @@ A boot set goes through the phases with its release. If the release is committed
 updater does, the set has a trial alone: arm_set, begin_set, and then commit_set or fail_set.
 """
 
+from copy import deepcopy
 from enum import Enum, auto
 from functools import cmp_to_key
 
@@ -30,6 +32,7 @@ from abupdate.device.record.device import Device
 from abupdate.device.record.history import Event
 from abupdate.device.record.state import Failure, SetTrial, State, Trial
 from abupdate.device.record.this_boot import Condition, housekeeping
+from abupdate.errors import Error
 from abupdate.release.version import compare
 
 MOST_REJECTIONS = 100
@@ -72,7 +75,13 @@ def phase(device: Device) -> Phase:
 
 def undecided(device: Device) -> Trial | None:
     """The trial that is running and has no verdict against it."""
-    return device.state.trial if phase(device) in (Phase.RUNNING, Phase.HEALTHY) else None
+    is_open = phase(device) in (Phase.RUNNING, Phase.HEALTHY) and not awaits_another(device)
+    return device.state.trial if is_open else None
+
+
+def awaits_another(device: Device) -> bool:
+    """Whether this boot's trial is void, since it ran on a boot set that could not be committed."""
+    return bool(device.boot and device.boot.has(Condition.TRIAL_AGAIN))
 
 
 def trial_of(device: Device, deployment: Deployment) -> Trial | None:
@@ -153,20 +162,47 @@ def _set_one_shot(device: Device, deployment: Deployment | None, set_trial: SetT
     device.loader.set_one_shot(deployment, slot=set_trial.slot if set_trial else None)
 
 
-def _make_default(device: Device, deployment: Deployment, set_trial: SetTrial | None) -> None:
-    """With a set, that takes two writes. Should the power fail between them, the new pair boots once more."""
+def _make_default(device: Device, deployment: Deployment, set_trial: SetTrial | None) -> str | None:
+    """With a set, that takes two writes. Should the power fail between them, the new pair boots once more.
+
+    If the second fails, the first is undone, and the reason returned.
+    """
     if set_trial:
         set_trial.proven = True
         device.save_state()
     _set_one_shot(device, deployment if set_trial else None, set_trial)
     device.loader.set_default(deployment)
-    _finish_set(device)
+    return _finish_set(device)
 
 
-def _finish_set(device: Device) -> None:
-    if boot_sets.finish_switch(device):
-        device.loader.set_one_shot(None)
-        device.save_state()
+def _finish_set(device: Device) -> str | None:
+    """A release does not stay the default without the set that was to come with it. Returns any failure."""
+    default = device.default
+    if not (set_trial := boot_sets.trial_of(device, default)) or not set_trial.proven:
+        return None
+    failure = boot_sets.activate(device, set_trial)
+    if failure and not set_trial.alone and device.committed[1:]:
+        if trial_of(device, default):
+            _arm_without_set(device, device.loader.entries.uncommit(default))
+            return failure
+        _drop_rejection(device.state, device.committed[1].id)
+        device.loader.set_default(device.committed[1])
+    device.loader.set_one_shot(None)
+    device.save_state()
+    return failure
+
+
+def _arm_without_set(device: Device, deployment: Deployment) -> None:
+    """It has passed its trial on a set that cannot become the active one. That costs it no try."""
+    trial, _ = _pending(device)
+    device.loader.set_one_shot(None)
+    trial.healthy, trial.failure = False, None
+    history.record(device.state, Event.ARMED, deployment, "once more, on the active boot set")
+    device.save_state()
+    device.loader.set_one_shot(deployment)
+    if device.boot and deployment == device.running:
+        device.boot.enter(Condition.TRIAL_AGAIN)
+        device.boot.stay_up()
 
 
 def disarm(device: Device, reason: str) -> None:
@@ -272,8 +308,11 @@ def retry_or_reject(device: Device) -> None:
 
 def commit(device: Device) -> None:
     _, deployment = _pending(device)
-    _make_default(device, deployment, boot_sets.running_trial(device))
-    finish_commit(device)
+    set_trial = boot_sets.running_trial(device)
+    if set_trial and not boot_sets.aim_tryboot(device, deployment, set_trial, set_trial.slot):
+        _arm_without_set(device, deployment)
+    elif not _make_default(device, deployment, set_trial):
+        finish_commit(device)
 
 
 def finish_commit(device: Device) -> None:
@@ -302,9 +341,35 @@ def finish_commit(device: Device) -> None:
 
 
 def roll_back(device: Device, target: Deployment) -> None:
-    """Rejects what is staged or on trial, and the default too unless that is the target."""
-    state, reason = device.state, "it was rolled back on request"
+    """Rejects what is staged or on trial, and the default too unless that is the target. All, or nothing."""
+    before, armed = deepcopy(device.state), device.armed
     leaving = device.default if target != device.default else None
+    try:
+        _roll_back(device, target, leaving)
+    except (Error, OSError):
+        with housekeeping("undoing the rollback", device.boot):
+            device.loader.entries.repair()
+            if leaving == device.default:
+                _restore(device, before, armed)
+        raise
+
+
+def _restore(device: Device, before: State, armed: Deployment | None) -> None:
+    """The rollback may have written to the idle slot, so a set that was waiting there is prepared anew."""
+    device.loader.set_one_shot(None)
+    vars(device.state).update(vars(before))
+    sets = device.state.boot_sets
+    if sets.trial and armed:
+        boot_sets.prepare(device, armed, tries=sets.trial.tries)
+    elif not boot_sets.running_trial(device):
+        sets.trial = None
+    device.save_state()
+    if armed:
+        _set_one_shot(device, armed, sets.trial)
+
+
+def _roll_back(device: Device, target: Deployment, leaving: Deployment | None) -> None:
+    state, reason = device.state, "it was rolled back on request"
     with housekeeping("preparing the factory reset", device.boot):
         reset.prepare_for(device, target)
     device.loader.set_one_shot(None)
@@ -317,8 +382,8 @@ def roll_back(device: Device, target: Deployment) -> None:
     if leaving:
         _drop_rejection(state, target.id)
     device.save_state()
-    if leaving:
-        _make_default(device, target, set_trial)
+    if leaving and (failure := _make_default(device, target, set_trial)):
+        raise boot_sets.cannot_return(target, failure)
 
 
 def check_set(device: Device) -> Start:
@@ -350,7 +415,7 @@ def check_set(device: Device) -> Start:
         sets.tryboot_works, start = True, Start.SET_FAILED
     elif trial.probing:
         boot_sets.decline(device, running, trial.id, boot_sets.IGNORED)
-    else:
+    elif boot_sets.aim_tryboot(device, running, trial, slots.active().name):
         trial.probing = True
         device.save_state()
         device.loader.entries.repair()

@@ -27,6 +27,7 @@ class Condition(StrEnum):
     READ_ONLY = "read-only"  # Btrfs refuses writes; abupdate-watch-disk.service looks for this
     RETRY_DUE = "retry-due"  # this release stands in for a demoted one, whose new trial is armed
     STUCK_ONE_SHOT = "stuck-one-shot"  # a reboot would neither start nor end the trial
+    TRIAL_AGAIN = "trial-again"  # this boot's set cannot be committed, and the release is armed without it
     UNHEALTHY = "unhealthy"
 
 
