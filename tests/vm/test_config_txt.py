@@ -4,14 +4,18 @@ import shutil
 
 import pytest
 
-from abupdate.build.boot import boot_set
+from abupdate.build.boot import boot_set, chips, kernel
+from abupdate.build.boot.drivers import Drivers
 from abupdate.pi.boards import BOARDS
-from abupdate.pi.fdt import pack
+from abupdate.pi.config import Line
+from abupdate.pi.directives import Merger
+from abupdate.pi.fdt import Tree, pack
 from vm.boards import PI4, PI5, UP_TO_PI4, before_assembly, each_kernel, handover
 
 pytestmark = [pytest.mark.strategy("snapshot"), pytest.mark.minutes(0.1)]
 ALL = list(BOARDS)
 ON, OFF = {"status": "okay"}, {"status": "disabled"}
+WITH_BLUETOOTH = [name for name in UP_TO_PI4 if name != "cm3"]
 SPIDEV = {"compatible": "rohm,dh2228fv"}
 
 
@@ -94,7 +98,7 @@ LINES = {
         ALL,
         {
             "/shutdown-button@11/button": {"gpios": (17, 0), "debounce-interval": 50},
-            "gpio/shutdown-pins@11": {"brcm,pins": 17, "brcm,pull": 1},
+            "gpio/shutdown-button-pins@11": {"brcm,pins": 17, "brcm,pull": 1},
             "i2c_arm": ON,
         },
     ),
@@ -110,6 +114,103 @@ LINES = {
     "dtoverlay=dwc2,dr_mode=host": (UP_TO_PI4, {"usb": {**ON, "dr_mode": "host"}}),
     "dtoverlay=tpm-slb9670": (UP_TO_PI4, {"spi0": ON, "spi0/tpm@1": {"reg": 1}, "spidev1": OFF}),
     "dtoverlay=vc4-kms-v3d": (ALL, {"vc4": ON}),
+    # Lines that go together share a case, since each case assembles a whole set.
+    "dtparam=watchdog=on\ndtoverlay=gpio-fan\ndtoverlay=pps-gpio\ndtoverlay=gpio-key\ndtoverlay=gpio-led\n"
+    "dtoverlay=i2c-gpio": (
+        ALL,
+        {
+            "watchdog": ON,
+            "/gpio-fan@c": {"compatible": "gpio-fan", "gpios": (12, 0)},
+            "thermal_trips/device-temp": {"temperature": 55_000, "hysteresis": 10_000},
+            "/pps@12": {"compatible": "pps-gpio", "gpios": (18, 0), "pins": [18]},
+            "/button@3/key": {"gpios": (3, 1), "linux,code": 116},
+            "i2c_arm": OFF,
+            "/hat-led@13/led": {"gpios": (19, 0), "label": "myled1"},
+            "/i2c-gpio@0": {"sda-gpios": (23, 6), "scl-gpios": (24, 6)},
+        },
+    ),
+    "dtoverlay=gpio-fan,gpiopin=17,temp=60000,hyst=5000\n"
+    "dtoverlay=pps-gpio,gpiopin=4,assert_falling_edge,pull=up\n"
+    "dtoverlay=gpio-ir,gpio_pin=22,gpio_pull=off,invert=0,rc-map-name=rc-hauppauge\n"
+    "dtoverlay=gpio-key,gpio=5,keycode=28,label=enter,active_low=0,autorepeat\n"
+    "dtoverlay=gpio-key,gpio=6\n"
+    "dtoverlay=gpio-led,gpio=26,label=busy,trigger=heartbeat,active_low=1\n"
+    "dtoverlay=i2c-gpio,bus=11,i2c_gpio_sda=20,i2c_gpio_scl=21,i2c_gpio_delay_us=5\n"
+    "dtoverlay=i2c-sensor,addr=0x77,bme280,i2c-path=i2c11\n"
+    "dtoverlay=i2c-sensor,mpu6050,bh1750,int_pin=27": (
+        ALL,
+        {
+            "/gpio-fan@11": {"gpios": (17, 0)},
+            "thermal_trips/device-temp@11": {"temperature": 60_000, "hysteresis": 5000},
+            "/pps@4": {"gpios": (4, 0), "assert-falling-edge": b""},
+            "gpio/pps-pins@4": {"brcm,pull": 2},
+            "/ir-receiver@16": {"gpios": (22, 0), "linux,rc-map-name": "rc-hauppauge"},
+            "/button@5": {"autorepeat": b"", "pins": [5]},
+            "/button@5/key": {"gpios": (5, 0), "linux,code": 28, "label": "enter"},
+            "/button@6/key": {"gpios": (6, 1)},
+            "/hat-led@1a/led": {"gpios": (26, 1), "label": "busy", "linux,default-trigger": "heartbeat"},
+            "/aliases": {"i2c11": "/i2c-gpio@b"},
+            "/i2c-gpio@b": {"sda-gpios": (20, 6), "pins": [20, 21], "i2c-gpio,delay-us": 5},
+            "/i2c-gpio@b/bme280@77": {"reg": 0x77},
+            "i2c_arm": ON,
+            "i2c_arm/mpu6050@68": {"interrupts": [27, 2], "pins": [27]},
+            "i2c_arm/bh1750@23": {"compatible": "rohm,bh1750"},
+        },
+    ),
+    "dtoverlay=i2c3,baudrate=400000\ndtoverlay=i2c-rtc,ds3231,i2c3\ndtoverlay=i2c-rtc,ds1307,i2c_csi_dsi": (
+        PI4 + PI5,
+        {"i2c3": {**ON, "clock-frequency": 400_000}, "i2c3/rtc@68": {}, "i2c_csi_dsi/rtc@68": {}},
+    ),
+    "dtoverlay=i2c4\ndtoverlay=i2c5\ndtoverlay=i2c6\ndtoverlay=i2c-rtc,ds3231,i2c0": (
+        PI4,
+        {
+            **{f"i2c{bus}": {**ON, "pins": [sda, sda + 1]} for bus, sda in {4: 8, 5: 12, 6: 22}.items()},
+            "i2c0mux/i2c@0/rtc@68": {},
+        },
+    ),
+    "[pi4]\ndtoverlay=i2c3,pins_2_3\ndtoverlay=i2c4,pins_6_7\ndtoverlay=i2c5,pins_10_11\n"
+    "[all]\ndtoverlay=i2c6,pins_0_1": (
+        PI4,
+        {f"i2c{bus}": {**ON, "pins": [sda, sda + 1]} for bus, sda in {3: 2, 4: 6, 5: 10, 6: 0}.items()},
+    ),
+    "dtoverlay=spi0-1cs,cs0_pin=5,no_miso\ndtparam=spi=on\ndtoverlay=spi1-3cs,cs2_pin=26,cs1_spidev=off": (
+        UP_TO_PI4,
+        {
+            "spi0": {**ON, "pins": [10, 11, 5], "cs-gpios": (5, 1)},
+            "spidev0": SPIDEV,
+            "spidev1": OFF,
+            "spi1": {**ON, "pins": [19, 20, 21, 18, 17, 26]},
+            "spi1/spidev@1": OFF,
+            "spi1/spidev@2": SPIDEV,
+            "/aliases": {"spi1": "/soc/spi@7e215080"},
+        },
+    ),
+    "dtoverlay=spi1-1cs\ndtoverlay=mcp2515-can0\ndtoverlay=mcp2515-can1,interrupt=24": (
+        UP_TO_PI4,
+        {
+            "spi1": {"pins": [19, 20, 21, 18], "cs-gpios": (18, 1)},
+            "spi0/can@0": {"interrupts": [25, 8]},
+            "spi0/can@1": {"interrupts": [24, 8], "reg": 1},
+        },
+    ),
+    "dtparam=i2s=on\ndtoverlay=hifiberry-dac\ndtoverlay=rpi-poe-plus,poe_fan_temp3=70000": (
+        UP_TO_PI4,
+        {
+            "i2s": {**ON, "pins": [18, 19, 20, 21], "dma-names": ["tx", "rx"], "#sound-dai-cells": 0},
+            "sound": {**ON, "compatible": "simple-audio-card"},
+            "/poe-fan": {"compatible": "pwm-fan"},
+            "thermal_trips/fan-poe-fan-temp3": {"temperature": 70_000, "hysteresis": 5000},
+        },
+    ),
+    "dtoverlay=miniuart-bt": (
+        WITH_BLUETOOTH,
+        {"bt": OFF, "minibt": {**ON, "compatible": "brcm,bcm43438-bt"}, "uart0": {"pins": [14, 15]}},
+    ),
+    "dtparam=ant2": (
+        ["cm4"],
+        {"ant1": {"output-low": b"", "output-high": None}, "ant2": {"output-high": b"", "output-low": None}},
+    ),
+    "dtparam=ant2,ant1": (["cm4"], {"ant1": {"output-high": b""}, "ant2": {"output-high": None}}),
 }
 
 
@@ -134,23 +235,127 @@ def test_a_line_works_on_each_board_that_has_the_hardware(assemble, names, text,
             for key, value in properties.items():
                 if key == "pins":
                     assert pins_of(given.tree, node) == value, (name, place)
-                elif key == "gpios":
+                elif key.endswith("gpios"):
                     assert node.cells(key) == [*given.tree.labelled("gpio").cells("phandle"), *value]
                 else:
-                    assert node.properties.get(key) == pack(value), (name, place, key)
+                    assert node.properties.get(key) == (None if value is None else pack(value)), (
+                        name,
+                        place,
+                        key,
+                    )
 
 
 @each_kernel
-def test_disable_bt_gives_the_good_uart_to_the_header(assemble, names):
-    release, found = assemble("dtoverlay=disable-bt")
+@pytest.mark.parametrize("overlay", ["disable-bt", "miniuart-bt"])
+def test_the_good_uart_goes_to_the_header(assemble, names, overlay):
+    release, found = assemble(f"dtoverlay={overlay}")
     assert found == []
-    for name in names:
+    for name in names if overlay == "disable-bt" else WITH_BLUETOOTH:
         tree = handover(release, name).tree
-        assert [node.enabled for node in tree.root.walk() if node.name == "bluetooth"] == [False]
+        radios = [node.parent for node in tree.root.walk() if node.name == "bluetooth" and node.enabled]
+        assert radios == ([] if overlay == "disable-bt" else [tree.labelled("uart1")])
+        assert all({32, 33} <= set(pins_of(tree, uart)) <= {30, 31, 32, 33, 43} for uart in radios)
         if name not in PI5:
             console = tree[tree["/chosen"].string("stdout-path").partition(":")[0]]
             assert (console, pins_of(tree, console)) == (tree.labelled("uart0"), [14, 15])
-            assert not tree.labelled("uart1").enabled
+            assert tree.labelled("uart1").enabled == bool(radios)
+            # What U-Boot and the firmware need, to set that UART up.
+            assert console.cells("clock") == [48_000_000]
+            assert (tree["uart0"], tree["uart1"]) == (console, tree.labelled("uart1"))
+
+
+@pytest.mark.parametrize("profiles", [["pi5"]])
+def test_the_pi_5_has_its_address_its_fan_and_named_lines(assemble):
+    release, found = assemble("[pi5]\ndtparam=fan_temp0=65000\ndtoverlay=i2c3,pins_14_15")
+    assert found == []
+    for name in PI5:
+        tree = handover(release, name).tree
+        gpio, zone = tree.labelled("gpio"), tree["/thermal-zones/cpu-thermal"]
+        assert tree["wifi0"].string("compatible") == "brcm,bcm4329-fmac"
+        assert tree["wifi0"].properties["local-mac-address"] == bytes(6)
+        assert gpio.strings("gpio-line-names")[::27] == ["GPIO0", "GPIO27"]
+        sensor = tree.by_phandle(*zone.cells("thermal-sensors"))
+        assert sensor.parent.cells("reg")[0] == 0x7D542000
+        [link] = zone.child("cooling-maps").children
+        assert tree.by_phandle(*link.cells("trip")).cells("temperature") == [65_000]
+        fan = tree.by_phandle(link.cells("cooling-device")[0])
+        assert fan.cells("gpios") == [*gpio.cells("phandle"), 45, 1]
+        assert all(node.enabled and Drivers(kernel.folder(release)).modules(node) for node in (sensor, fan))
+        assert pins_of(tree, tree["i2c3"]) == [14, 15]
+
+
+def test_an_led_can_be_inverted(assemble):
+    release, found = assemble("dtparam=act_led_activelow=on,pwr_led_activelow=off")
+    assert found == []
+    for name in ("pi3b+", "pi4b", "cm4"):
+        tree = handover(release, name).tree
+        assert [tree.labelled(led).cells("gpios")[2] for led in ("act_led", "pwr_led")] == [1, 0]
+
+
+def test_a_parameter_that_only_raspberry_pis_driver_reads_is_a_warning(assemble, capsys):
+    assert assemble("dtoverlay=pps-gpio,capture_clear")[1] == []
+    assert "line 1: Linux's driver ignores capture_clear" in capsys.readouterr().err
+
+
+def test_chips_that_debian_has_no_driver_for_are_described(assemble):
+    """Whether the build finds them a driver is tested with the modules."""
+    lines = [
+        "i2c-rtc,rv3028",
+        "i2c-sensor,bme680,htu21,aht10",
+        "i2c-sensor,ina238,addr=0x41,shunt_resistor=2000",
+    ]
+    lines += ["i2c-sensor,bno055,reset_pin=6", "sc16is752-i2c,addr=0x4d,int_pin=22,xtal=1843200"]
+    lines += ["sc16is750-i2c", "sc16is752-spi0,int_pin=25", "sc16is752-spi1,int_pin=23"]
+    lines += [f"i2c-sensor,i2c0,{','.join(chips.SENSORS)}"]
+    slot, problems = assemble("")[0] / boot_set.PATH / "firmware/slot-@", []
+    tree = Tree.decode((slot / "bcm2711-rpi-4-b.dtb").read_bytes())
+    merger = Merger(tree, BOARDS["pi4b"], lambda name: (slot / "overlays" / name).read_bytes(), problems)
+    for line in lines:
+        merger.follow(Line("config.txt", 1, f"dtoverlay={line}"))
+    merger.close()
+    tree = merger.tree
+    assert problems == []
+    assert {chip.cells("reg")[0]: chip.string("compatible") for chip in tree["i2c1"].children} == {
+        0x52: "microcrystal,rv3028",
+        0x76: "bosch,bme680",
+        0x40: "meas,htu21",
+        0x38: "aosong,aht10",
+        0x41: "ti,ina238",
+        0x29: "bosch,bno055",
+        0x4D: "nxp,sc16is752",
+        0x48: "nxp,sc16is750",
+    }
+    assert tree["i2c1/ina238"].cells("shunt-resistor") == [2000]
+    assert tree["i2c1/bno055"].cells("reset-gpios")[1:] == [6, 1]
+    assert len(tree["i2c0"].children) == len(chips.SENSORS)
+    uarts = [tree[path] for path in ("i2c1/serial@4d", "i2c1/serial@48", "spi0/serial@0", "spi1/serial@0")]
+    assert [(uart.enabled, *uart.cells("interrupts"), *pins_of(tree, uart)) for uart in uarts] == [
+        (True, pin, 2, pin) for pin in (22, 24, 25, 23)
+    ]
+    crystals = [tree.by_phandle(*uart.cells("clocks")) for uart in uarts]
+    assert [crystal.cells("clock-frequency")[0] for crystal in crystals] == [1_843_200, *[14_745_600] * 3]
+    assert len({crystal.string("clock-output-names") for crystal in crystals}) == len(uarts)
+
+
+VENDORS = """/dts-v1/; /plugin/;
+&sound { status = "okay"; compatible = "simple-audio-card"; supplies = <&vdd_3v3_reg &vdd_5v0_reg>; };
+/ { fragment@9 { target = <&soc>; __dormant__ { labels = <%s>; }; }; };
+"""
+
+
+@each_kernel
+def test_the_labels_that_vendors_use_are_there(assemble, names):
+    labels = "i2c0if i2c0mux i2c_csi_dsi i2c_csi_dsi0 i2c0_pins thermal_trips cooling_maps watchdog chosen"
+    older = "i2s_pins uart0_pins uart1_pins bt_pins minibt"
+    files = {
+        f"overlays/{name}.dtso": VENDORS % " ".join(f"&{label}" for label in text.split())
+        for name, text in {"any": labels, "older": older, "pi4": "i2c3_pins uart3_pins spi3_cs_pins"}.items()
+    }
+    release, found = assemble("dtoverlay=any\ndtoverlay=older\ndtoverlay=pi4", files)
+    assert found == []
+    for name in names:
+        fits = {1} | ({2} if name in WITH_BLUETOOTH else set()) | ({3} if name in PI4 else set())
+        assert len(handover(release, name).problems) == 3 - len(fits), name
 
 
 @each_kernel
@@ -167,15 +372,15 @@ def test_the_parameters_of_the_display(assemble, names):
 
 @each_kernel
 def test_each_clock_chip_has_a_driver(assemble, names, capsys):
-    chips = "abx80x ds1307 ds1339 ds1340 ds3231 m41t62 mcp7940x mcp7941x pcf2127 pcf2129 pcf85063 pcf85063a"
-    chips = [*chips.split(), "pcf8523", "pcf85363", "pcf8563", "rv1805", "rv8803"]
+    clocks = "abx80x ds1307 ds1339 ds1340 ds3231 m41t62 mcp7940x mcp7941x pcf2127 pcf2129 pcf85063 pcf85063a"
+    clocks = [*clocks.split(), "pcf8523", "pcf85363", "pcf8563", "rv1805", "rv8803"]
     release, found = assemble(
-        "".join(f"dtoverlay=i2c-rtc,{chip},addr={at}\n" for at, chip in enumerate(chips))
+        "".join(f"dtoverlay=i2c-rtc,{chip},addr={at}\n" for at, chip in enumerate(clocks))
     )
     assert (found, capsys.readouterr().err) == ([], "")
     for name in names:
-        clocks = handover(release, name).tree["i2c1"].children
-        assert len({clock.string("compatible") for clock in clocks}) == len(chips)
+        nodes = handover(release, name).tree["i2c1"].children
+        assert len({node.string("compatible") for node in nodes}) == len(clocks)
 
 
 HAT = """/dts-v1/; /plugin/;
@@ -208,6 +413,17 @@ def test_a_chip_without_a_driver_is_a_warning(assemble, capsys):
         ("dtoverlay=i2c-rtc", {}, ["needs a parameter", "ds3231"]),
         ("dtoverlay=dwc2,dr_mode=gadget", {}, ["dr_mode takes host, peripheral, otg"]),
         ("[pi3]\ndtoverlay=uart3", {}, ["line 2", "not for this board"]),
+        ("dtparam=watchdog=off", {}, ["watchdog takes on", "would not fall back"]),
+        ("dtoverlay=i2c-gpio,bus=99", {}, ["bus takes 0, 1, 2"]),
+        ("dtoverlay=mcp2515-can0\ndtoverlay=mcp2515-can1", {}, ["line 2", "GPIO 25 would belong to both"]),
+        ("dtoverlay=i2c-sensor,bme280\ndtoverlay=gpio-key", {}, ["line 1", "lose their I2C bus"]),
+        ("dtoverlay=i2c-sensor,mpu6050\ndtoverlay=i2c-sensor,adxl345", {}, ["line 1", "taken by a later"]),
+        ("[pi3]\ndtoverlay=i2c-rtc,ds3231,i2c_csi_dsi", {}, ["line 2", "has no node csi-dsi-i2c"]),
+        (
+            "[pi3]\ndtoverlay=hat",
+            {"overlays/hat.dtso": HAT.replace("i2c_arm", "i2c_csi_dsi") % "national,lm75"},
+            ["has no bus i2c_csi_dsi"],
+        ),
         ("arm_frequency=1200", {}, ["no such setting"]),
         ("dtparam=spi=on\ndtoverlay=w1-gpio,gpiopin=10", {}, ["line 2", "GPIO 10 would belong to both"]),
         ("dtoverlay=i2c-rtc,ds3231\ndtoverlay=gpio-shutdown", {}, ["line 1", "lose their I2C bus"]),

@@ -75,6 +75,10 @@ class Merger:
         self.switched_on = {
             path: known.get(path, line) for path in self._enabled if path in known or path not in before
         }
+        # A chip stays listed if it loses its bus, so that its line can be named.
+        bus = self.tree.labelled("i2c_arm")
+        lost = bus.children if bus and not bus.enabled else []
+        self.switched_on |= {chip.path: known[chip.path] for chip in lost if chip.path in known}
 
     def _load(self, line: Line, asked: str) -> None:
         name, _, implied = self._mapped(asked).partition(",")

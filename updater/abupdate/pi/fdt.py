@@ -71,9 +71,10 @@ class Node:
         return node
 
     def walk(self) -> Iterator["Node"]:
-        yield self
-        for node in self.children:
-            yield from node.walk()
+        waiting = [self]
+        while waiting:
+            yield (node := waiting.pop())
+            waiting += reversed(node.children)
 
 
 @dataclass
@@ -113,7 +114,8 @@ class Tree:
         return self.find(path) if path else None
 
     def by_phandle(self, phandle: int) -> Node | None:
-        return next((node for node in self.root.walk() if node.cells("phandle") == [phandle]), None)
+        wanted = pack(phandle)
+        return next((node for node in self.root.walk() if node.properties.get("phandle") == wanted), None)
 
     def last_phandle(self) -> int:
         return max((cell for node in self.root.walk() for cell in node.cells("phandle")), default=0)

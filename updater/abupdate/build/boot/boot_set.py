@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from abupdate.build.boot import base_trees, config_txt, effects, kernel
+from abupdate.build.boot import base_trees, config_txt, effects, hats, kernel
 from abupdate.build.boot.config_txt import FOLDER, SLOT
 from abupdate.build.boot.drivers import Drivers
 from abupdate.build.project.findings import Finding
@@ -153,8 +153,10 @@ def _boards(slot: Files) -> list[PiBoard]:
     return boards
 
 
-def _compile(source: Path, *options: str) -> bytes:
-    return run("dtc", "--quiet", *options, "-I", "dts", "-O", "dtb", source).stdout
+def _compile(source: Path | str, *options: str) -> bytes:
+    """Takes a file, or the text itself."""
+    dtc = ("dtc", "--quiet", *options, "-I", "dts", "-O", "dtb")
+    return (run(*dtc, source) if isinstance(source, Path) else run(*dtc, stdin=source.encode())).stdout
 
 
 def _overlays(tree: Path, *, has_overlays: bool) -> Files:
@@ -164,6 +166,7 @@ def _overlays(tree: Path, *, has_overlays: bool) -> Files:
     else:
         files = _read(tree / STOCK / "overlays", "*.dtbo")  # Debian's few
         files |= {f"{path.stem}.dtbo": _compile(path) for path in sorted(_OVERLAYS.glob("*.dtso"))}
+        files |= {f"{name}.dtbo": _compile(overlay.source()) for name, overlay in hats.overlays().items()}
         files["overlay_map.dtb"] = _compile(_OVERLAYS / "overlay_map.dts")
     return {f"overlays/{name}": data for name, data in {**files, "README": _README}.items()}
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from abupdate import progress
+from abupdate.build.boot import base_trees, hats
 from abupdate.build.boot.config_txt import FOLDER, Setting, Text
 from abupdate.build.boot.drivers import Drivers
 from abupdate.build.project.findings import Finding
@@ -18,6 +19,7 @@ _WAYS_OUT = {
     "there is no overlay": f"Check its name, add its source to {FOLDER}/overlays/, or use Raspberry Pi's "
     "kernel, with the profile own-kernel, as a camera needs.",
     "the firmware reads only": "Put some parameters on a dtparam= line below it.",
+    "watchdog takes": "Take the line out. Without the watchdog, a release that hangs would not fall back.",
     "GPIO": "Choose another pin, or switch the other off.",
 }
 
@@ -41,7 +43,7 @@ def check(
         for wired in ways.values():
             handover = _boot(files, board, wired=wired)
             # Where every filter holds at once, lines clash that no device would see together.
-            for problem in [*handover.problems, *(() if wired else _clashes(handover))]:
+            for problem in [*handover.problems, *_unwired(handover), *(() if wired else _clashes(handover))]:
                 if line := origin(problem.line):
                     reasons[line].setdefault(board.title, problem.reason)
             for path, cause in handover.switched_on.items():
@@ -49,6 +51,11 @@ def check(
                 if line and node.string("compatible"):
                     devices.append((line, node))
 
+    unread = {
+        (line, key) for line, node in devices for key in hats.UNREAD if f"unread,{key}" in node.properties
+    }
+    for line, key in sorted(unread, key=str):
+        progress.warn(f"{line.file}, line {line.number}: Linux's driver ignores {key}. {hats.UNREAD[key]}")
     findings = drivers.check(devices)
     for setting in settings:
         if failed := reasons.get(setting.line):
@@ -81,9 +88,19 @@ def _judge(line: Line, failed: dict[str, str], *, everywhere: bool) -> list[Find
     return [Finding.of(line, reason, hint or "Correct the line, or take it out.")]
 
 
+def _unwired(handover: firmware.Handover) -> Iterator[Problem]:
+    for path, line in handover.switched_on.items():
+        if path.startswith(f"{base_trees.STAND_INS}/"):
+            yield Problem(line, f"the device tree has no bus {path.split('/')[2]}")
+
+
 def _clashes(handover: firmware.Handover) -> Iterator[Problem]:
     """Linux gives a pin to the first driver that asks, and the second fails."""
     tree, holders = handover.tree, dict[int, Node]()
+    for path, line in handover.switched_on.items():
+        # A second overlay for the same pin has replaced the first one's node.
+        if not all(map(tree.by_phandle, tree[path].cells("pinctrl-0"))):
+            yield Problem(line, f"GPIO for {tree[path].name} is taken by a later line")
     for node in tree.root.walk():
         for pin in _pins(tree, node) if node.enabled else ():
             if (other := holders.setdefault(pin, node)) is not node:
@@ -98,7 +115,7 @@ def _clashes(handover: firmware.Handover) -> Iterator[Problem]:
             switches = line.name in directives.PARAMETER and re.search(
                 r"(^|,)i2c(_arm|1)?(=(on|1|yes|true))?(,|$)", line.value
             )
-            if switches or (line.name in directives.OVERLAY and directives.overlay_name(line) == "i2c-rtc"):
+            if switches or line in (handover.switched_on.get(chip.path) for chip in bus.children):
                 yield Problem(line, "GPIO 2 and 3 lose their I2C bus to a later line")
 
 
