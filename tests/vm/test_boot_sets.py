@@ -13,7 +13,14 @@ from released import FIRST
 from stories import copy_of
 from trees import put
 
-SPI = {f"{FOLDER}/firmware/slot-@/settings.txt": lambda old: old + b"\n[all]\ndtparam=spi=on\n"}
+# Overlays whose drivers need no more than QEMU's GPIOs, and what each then makes in /sys.
+HATS = {
+    "gpio-fan": "bus/platform/drivers/gpio-fan/gpio-fan@c",
+    "gpio-led,label=hat": "class/leds/hat",
+    "i2c-gpio,bus=7": "devices/platform/i2c-gpio@7/i2c-7",
+}
+LINES = "".join(["\n[all]\ndtparam=spi=on\n", *(f"dtoverlay={hat}\n" for hat in HATS)]).encode()
+SPI = {f"{FOLDER}/firmware/slot-@/settings.txt": lambda old: old + LINES}
 NO_FIRMWARE = {f"{FOLDER}/firmware/start-@.elf": lambda old: old[4096:]}
 DATA = "/run/abupdate/data"
 
@@ -73,6 +80,7 @@ def test_a_set_brings_spi_a_broken_one_falls_back_and_a_rollback_takes_it_away(
         device.reboot()
 
     second = device.expect_release("2")["boot_set"]
+    device.run("ls", "-d", *(f"/sys/{path}" for path in HATS.values()))
     assert (second["slot"], second["booted_slot"], second["trial"]) == ("b", "b", None)
     assert (opens_spi(device, "--groups=spi"), opens_spi(device)) == (True, False)
     loader = device.shell("cat /sys/firmware/efi/efivars/LoaderImageIdentifier-*").output

@@ -41,6 +41,7 @@ _LABELS = {
 }
 # The numbers in /dev, and the names by which an overlay's parameter chooses a bus.
 _ALIASES = {
+    "i2c": "i2c1",  # without it, the firmware chooses i2c_arm and i2c_vc by itself
     "i2c10": "i2c0_1",
     "csi-dsi-i2c": "i2c_csi_dsi",
     "csi-dsi0-i2c": "i2c_csi_dsi0",
