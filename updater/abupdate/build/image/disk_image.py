@@ -4,9 +4,11 @@ import errno
 import os
 import struct
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+
+import zstandard
 
 from abupdate import parsing
 from abupdate.boot import boot_set, entries, variables
@@ -262,15 +264,34 @@ def _make_system(file: Path, tree: Path, release: Manifest) -> None:
             (top / root).rename(tree)
 
 
-def _copy_sparse(source: int, target: int, offset: int) -> None:
-    position = 0
+def _extents(file: int) -> Iterator[tuple[int, int]]:
+    """The start and the end of each part that is no hole."""
+    end = 0
     while True:
         try:
-            position = os.lseek(source, position, os.SEEK_DATA)
+            start = os.lseek(file, end, os.SEEK_DATA)
         except OSError as error:
             if error.errno == errno.ENXIO:
                 return
             raise
-        end = os.lseek(source, position, os.SEEK_HOLE)
+        yield start, (end := os.lseek(file, start, os.SEEK_HOLE))
+
+
+def _copy_sparse(source: int, target: int, offset: int) -> None:
+    for position, end in _extents(source):
         while position < end:
             position += os.copy_file_range(source, target, end - position, position, offset + position)
+
+
+def compress(image: Path, target: Path) -> None:
+    """As zstd would, but without reading the holes, which takes most of that program's time."""
+    size, zeros = image.stat().st_size, bytes(MIB)
+    compressor = zstandard.ZstdCompressor(write_checksum=True, threads=len(os.sched_getaffinity(0)))
+    with image.open("rb") as source, compressor.stream_writer(target.open("wb"), size) as packed:
+        position = 0
+        for start, end in (*_extents(source.fileno()), (size, size)):
+            for at in range(position, start, MIB):
+                packed.write(zeros[: start - at])
+            for at in range(start, end, MIB):
+                packed.write(os.pread(source.fileno(), min(MIB, end - at), at))
+            position = end

@@ -206,12 +206,8 @@ def _wherever_it_moves(folder: Path) -> Iterator[Path]:
 
 def _image(path: Path, tree: Path, release: Manifest, firmware: Path) -> None:
     disk_image.make_image_as_set(path, tree, release, firmware)
-    commands = [
-        ["bmaptool", "create", "-o", f"{path}.bmap", str(path)],
-        ["zstd", "--quiet", "--force", "-T0", str(path)],
-    ]
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda command: run(*command), commands))
+    run("bmaptool", "create", "-o", f"{path}.bmap", path)
+    disk_image.compress(path, Path(f"{path}.zst"))
 
 
 if __name__ == "__main__":
