@@ -30,6 +30,12 @@ _CONFIG = Config(
 )
 
 
+def _fail_if_untrusted(caught_exception: Exception | None, **_: object) -> None:
+    """The library would try again for up to a minute, and get the same certificate."""
+    if isinstance(caught_exception, exceptions.SSLError) and "CERTIFICATE_VERIFY" in str(caught_exception):
+        raise caught_exception
+
+
 class S3(Server):
     def __init__(self, location: Location) -> None:
         self.name, self._bucket = location.name, location.host
@@ -42,6 +48,7 @@ class S3(Server):
         self._client.meta.events.register(
             "before-send", lambda request, **_: log.debug(f"request: {request.method} {request.url}")
         )
+        self._client.meta.events.register("needs-retry", _fail_if_untrusted)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
