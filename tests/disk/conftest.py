@@ -1,8 +1,9 @@
 import itertools
+from functools import cache
 
 import pytest
 
-from cards import Card, Releases, enter_private_mounts, in_memory
+from cards import Card, Releases, enter_private_mounts, in_memory, sh
 from sites import Site
 
 
@@ -12,6 +13,11 @@ def releases(tmp_path_factory, key):
     return Releases(tmp_path_factory.mktemp("releases"), key)
 
 
+@cache
+def first_image(releases):
+    return releases.image(releases.folder / "first.img", "snapshot")
+
+
 @pytest.fixture
 def cards(releases, tmp_path, strategy):
     """Flashes a card with release 1, or takes an image that is there."""
@@ -19,6 +25,9 @@ def cards(releases, tmp_path, strategy):
 
     def flash(path=None):
         number = next(numbers)
+        # Copies share their UUIDs. So a test gets only one, and none with a seed, which is found by its UUID.
+        if not path and (number, strategy) == (0, "snapshot"):
+            sh("cp", first_image(releases), path := memory / "card0.img")
         path = path or releases.image(memory / f"card{number}.img", strategy)
         made.append(Card(path, releases, tmp_path / f"card{number}.mounts"))
         return made[-1]

@@ -4,7 +4,6 @@ import json
 
 import pytest
 from cyclonedx.schema import SchemaVersion
-from cyclonedx.validation.json import JsonStrictValidator
 from packageurl import PackageURL
 
 from abupdate.build.compliance import inventory, licences, sbom
@@ -41,8 +40,14 @@ def text(tmp_path):
     ).decode()
 
 
-def test_it_is_valid(text):
-    validator = JsonStrictValidator(SchemaVersion.V1_6)
+@pytest.fixture
+def validator():
+    from cyclonedx.validation.json import JsonStrictValidator  # it would add seconds to each collection
+
+    return JsonStrictValidator(SchemaVersion.V1_6)
+
+
+def test_it_is_valid(text, validator):
     assert validator.validate_str(text) is None
     assert validator.validate_str(text.replace('"library"', '"package"', 1))
 
@@ -99,12 +104,12 @@ FILES = {
 }
 
 
-def test_it_lists_languages_containers_and_the_boot_set_with_their_licences(tmp_path):
+def test_it_lists_languages_containers_and_the_boot_set_with_their_licences(tmp_path, validator):
     for name, content in FILES.items():
         put(tmp_path, name, content)
     (tmp_path / "usr/share/doc/login").symlink_to("/usr/share/doc/util-linux")
     text = sbom.describe(tmp_path, pack.describe(tmp_path, version="1", compatible="box"), "ab" * 32).decode()
-    assert JsonStrictValidator(SchemaVersion.V1_6).validate_str(text) is None
+    assert validator.validate_str(text) is None
     found = {item["purl"]: item for item in json.loads(text)["components"] if "purl" in item}
     named = {
         purl: [next(iter(one["license"].values())) for one in item.get("licenses", [])]

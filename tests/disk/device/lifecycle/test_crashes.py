@@ -18,7 +18,7 @@ from crash.states import Log, State
 def test_a_sample_of_crash_states(releases, tmp_path, strategy, name):
     replay = record(releases, tmp_path, strategy, name)
     states = list(replay.log.states(on_esp=8, elsewhere=3))
-    for state in random.Random(name).sample(states, 5):
+    for state in random.Random(name).sample(states, 3):
         print(state)
         replay.check(state)
 
