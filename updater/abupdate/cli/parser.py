@@ -347,7 +347,7 @@ def make_parser() -> argparse.ArgumentParser:
     sub.add_argument(
         "image", metavar="IMAGE", type=Path, nargs="?", help="a .img or .img.zst; default: the newest built"
     )
-    boards = ["virt", "edk2", "raspi3b", "raspi4b", "multipath"]
+    boards = ["virt", "nvme", "edk2", "raspi3b", "raspi4b", "multipath"]
     sub.add_argument("--board", choices=boards, default="virt", help="default: %(default)s")
     sub.add_argument(
         "--offer", type=Path, action="append", default=[], metavar="FILE", help="serve this file to the guest"

@@ -14,6 +14,7 @@ from abupdate.vm.qemu import escaped
 
 class Board(Enum):
     VIRT = "virt"  # with U-Boot
+    NVME = "nvme"  # likewise, with an NVMe disk behind a PCIe bridge, as on a CM4
     EDK2 = "edk2"  # the same machine, with EDK2's UEFI
     RASPI3B = "raspi3b"  # with the image's own boot set, loaded by a model of the firmware; it has no network
     RASPI4B = "raspi4b"  # likewise
@@ -26,6 +27,12 @@ class Board(Enum):
     @property
     def is_pi(self) -> bool:
         return self in (Board.RASPI3B, Board.RASPI4B)
+
+
+_DISKS = {
+    Board.MULTIPATH: [],  # Storage has them
+    Board.NVME: ["pcie-root-port,id=bridge", "nvme,bus=bridge,serial=card,drive=disk"],
+}
 
 
 def fittings(board: Board, memory: str | None, cpus: int, *, display: bool) -> list[str]:
@@ -57,7 +64,7 @@ def arguments(board: Board, tools: Tools, work: Path, pi: Firmware) -> list[str]
         return _pi(board, pi)
     firmware = (
         ["-bios", str(loaders.ensure(loaders.VIRT) / "u-boot.bin")]
-        if board is Board.VIRT
+        if board in (Board.VIRT, Board.NVME)
         else _edk2(tools, work)
     )
     return [
@@ -65,7 +72,11 @@ def arguments(board: Board, tools: Tools, work: Path, pi: Firmware) -> list[str]
         # which makes QEMU flush its TLB at every system call, and a boot take half as long again.
         *("-machine", "virt,dtb-randomness=off", "-cpu", "cortex-a72", *firmware),
         *("-serial", "chardev:console"),
-        *(() if board.paths else ("-device", "virtio-blk-pci,drive=disk")),
+        *(
+            word
+            for device in _DISKS.get(board, ["virtio-blk-pci,drive=disk"])
+            for word in ("-device", device)
+        ),
         *("-device", "virtio-net-pci,netdev=net,romfile="),
         *("-device", "virtio-serial-pci", "-device", "virtserialport,chardev=agent"),
         *("-device", "i6300esb"),

@@ -37,11 +37,20 @@ def test_a_locked_build_names_them_and_leaves_the_file_alone(tmp_path, capsys):
         (replace(OLD, base={}), BUILT, "base"),
         (OLD, replace(BUILT, added={**OLD.added, "tree": "1"}), "added"),
         (OLD, replace(BUILT, users={**OLD.users, "app": 900}), "users"),
+        (
+            replace(OLD, u_boot_patches={"a": "1"}),
+            replace(BUILT, u_boot_patches={"a": "2"}),
+            "u_boot_patches",
+        ),
     ],
 )
 def test_any_other_change_fails_a_locked_build(tmp_path, before, after, section):
     with pytest.raises(Error, match=f"out of date, in: {section}$"):
         finish(tmp_path, before, after, locked=True)
+
+
+def test_a_lock_from_before_the_patches_to_u_boot_still_holds(tmp_path):
+    assert finish(tmp_path, OLD, replace(OLD, u_boot_patches={"a": "1"}), locked=True) == OLD
 
 
 def test_a_package_that_moves_into_the_base_keeps_its_version():

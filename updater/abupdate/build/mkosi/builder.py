@@ -167,6 +167,7 @@ def _make(work: Workspace, chosen: Choices, request: Request, old: Lock) -> tupl
     debs = still_pinned | layers.debs_of(base) | layer.debs
     # By the old lock, so that --refresh changes no line for a file that has stayed.
     made = replace(made, debs=old.debs, pi_firmware=old.pi_firmware, u_boot=old.u_boot)
+    made = replace(made, u_boot_patches=loaders.patches())
     return made.with_files(debs=debs, pi_firmware=firmware, u_boot=u_boot), layer.read
 
 

@@ -29,6 +29,7 @@ class Lock:
     debs: dict[str, str] = field(default_factory=dict)
     pi_firmware: dict[str, str] = field(default_factory=dict)
     u_boot: dict[str, str] = field(default_factory=dict)
+    u_boot_patches: dict[str, str] = field(default_factory=dict)  # the hash of each of abupdate's
 
     def files(self, section: str) -> Files:
         return {name: File.decode(text) for name, text in getattr(self, section).items()}
@@ -74,6 +75,7 @@ class Lock:
         sections = [name for name, value in vars(built).items() if value != getattr(self, name)]
         base_holds = self.base and all(built.base.get(name, held) == held for name, held in self.base.items())
         holds = {"base": base_holds, **dict.fromkeys(_FILES, not self.other_bytes(built))}
+        holds["u_boot_patches"] = not self.u_boot_patches  # earlier releases had none
         return [name for name in sections if not holds.get(name)]
 
     def changed_firmware(self, now: dict[str, str]) -> list[str]:
@@ -133,7 +135,7 @@ def save(folder: Path, compatible: str, lock: Lock) -> None:
     whole = _read(folder / FILE)
     record = whole["devices"].setdefault(compatible, {})
     record.update(asdict(lock))
-    for section in ("containers", *_FILES):
+    for section in ("containers", "u_boot_patches", *_FILES):
         if not record[section]:
             del record[section]
     _write(folder, whole)

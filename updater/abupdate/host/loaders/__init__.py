@@ -1,5 +1,6 @@
 """The two programs of the boot chain that abupdate compiles: U-Boot, and the one that asks for tryboot."""
 
+import hashlib
 import shutil
 from functools import partial
 from pathlib import Path
@@ -23,6 +24,11 @@ def packages() -> list[str]:
 
 def recipe() -> list[Path]:
     return sorted(path for path in _HERE.iterdir() if path.is_file() and path.suffix != ".py")
+
+
+def patches() -> dict[str, str]:
+    """The hash of each of abupdate's changes to U-Boot."""
+    return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in _HERE.glob("*.patch")}
 
 
 def _newest(archive: Archive, *, refresh: bool) -> Files:

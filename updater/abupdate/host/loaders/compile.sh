@@ -30,6 +30,10 @@ dpkg-source --extract --no-copy "$source"/u-boot_*.dsc u-boot
 cd u-boot
 printf 'Package: u-boot\nVersion: %s\n' "$(dpkg-parsechangelog --show-field Version)" >"$output/control"
 cp debian/copyright "$output"
+for change in "$here"/*.patch; do
+    patch --strip=1 --forward --fuzz=0 --input="$change" ||
+        { echo "abupdate: this U-Boot does not take ${change##*/}; upgrade abupdate" && exit 1; }
+done
 
 tee -a board/raspberrypi/rpi/rpi.env <"$here/abupdate.env" >>board/emulation/qemu-arm/qemu-arm.env
 make "${target}_defconfig"
