@@ -9,9 +9,9 @@ from trees import put
 
 PI5 = ["pi5", "pi5d0"]
 PI4 = ["pi4b", "pi400", "cm4"]
-UP_TO_PI4 = [name for name in BOARDS if name not in PI5]
+UP_TO_PI4 = [name for name, board in BOARDS.items() if board.chip != "bcm2712"]
 # The profiles of each kernel, and the boards that it runs.
-KERNELS = {"stable": ([], UP_TO_PI4), "backports": (["pi5"], list(BOARDS))}
+KERNELS = {"stable": ([], UP_TO_PI4), "backports": (["pi5"], [*UP_TO_PI4, *PI5])}
 
 each_kernel = pytest.mark.parametrize(("profiles", "names"), KERNELS.values(), ids=KERNELS)
 

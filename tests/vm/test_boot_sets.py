@@ -1,15 +1,16 @@
 """Boot sets on a Pi 3, through the real U-Boot, tryboot.efi and systemd-boot, and a model of the firmware."""
 
 import shutil
+from hashlib import sha256
 
 import pytest
 
 from abupdate.boot.boot_set import FOLDER
-from abupdate.host import cache
+from abupdate.host import cache, loaders
 from abupdate.service.access import Access
 from abupdate.vm import Board, Boot, prepare_disk
 from cards import sh
-from released import FIRST
+from released import FIRST, LAST
 from stories import copy_of
 from trees import put
 
@@ -21,6 +22,7 @@ HATS = {
 }
 LINES = "".join(["\n[all]\ndtparam=spi=on\n", *(f"dtoverlay={hat}\n" for hat in HATS)]).encode()
 SPI = {f"{FOLDER}/firmware/slot-@/settings.txt": lambda old: old + LINES}
+QUIET = dict.fromkeys(SPI, lambda old: old + LINES + b"dtoverlay=disable-serial-console\n")
 NO_FIRMWARE = {f"{FOLDER}/firmware/start-@.elf": lambda old: old[4096:]}
 DATA = "/run/abupdate/data"
 
@@ -32,6 +34,15 @@ def opens_spi(device, *groups):
 
 def has_spi(device):
     return not device.run("test", "-e", "/dev/spidev0.0", check=False).status
+
+
+def expect_a_free_serial_port(device):
+    """Nothing has been sent since the power came on, and nothing else reads it."""
+    script = "exec <>/dev/serial0; stty raw -echo clocal; echo ask >&0; head -c 7"
+    job = device.start("setpriv", "--reuid=nobody", "--regid=nogroup", "--groups=dialout", "sh", "-c", script)
+    device.link.wait("the application's question", lambda: "ask" in device.link.console)
+    device.link.powered().send("console", b"answer\n")
+    assert (job.wait().output, device.link.console) == ("answer\n", "ask\n")
 
 
 def bring(card, *bundles):
@@ -63,8 +74,8 @@ def test_a_set_brings_spi_a_broken_one_falls_back_and_a_rollback_takes_it_away(
     machines, new_card, release, cli, scratch, stick, whole
 ):
     """The core does without the two boots of release 1, and applies at the workstation."""
-    card, two = copy_of(new_card, scratch / "card.img"), release("2", SPI)
-    three = release("3", {**SPI, **NO_FIRMWARE})
+    card, two = copy_of(new_card, scratch / "card.img"), release("2", QUIET)
+    three = release("3", {**QUIET, **NO_FIRMWARE})
     if whole:
         bring(card, two, three)
     else:
@@ -88,6 +99,7 @@ def test_a_set_brings_spi_a_broken_one_falls_back_and_a_rollback_takes_it_away(
 
     if whole:
         device.abupdate("apply", f"{DATA}/3.abu")
+        device.link.console = ""
         device.reboot()
     else:
         device.run("sync")
@@ -100,6 +112,9 @@ def test_a_set_brings_spi_a_broken_one_falls_back_and_a_rollback_takes_it_away(
         "its boot set did not start",
     )
     assert (status["boot_set"], status["trial"], has_spi(device)) == (second, None, True)
+    expect_a_free_serial_port(device)
+    chip = device.run("udevadm", "info", "--query=path", "/dev/gpiochip-header").output
+    assert "/3f200000.gpio/" in chip
 
     assert device.abupdate("rollback")["version"] == "1"
     if whole:
@@ -167,3 +182,32 @@ def test_a_card_of_the_first_release_moves_to_slots_with_its_lines(
     device.reboot()
     device.expect_release("0")
     assert device.boots == [Boot(1, False), Boot(2, True), Boot(2, False), Boot(1, False)]
+
+
+@pytest.mark.full
+@pytest.mark.minutes(20)
+@pytest.mark.strategy("snapshot")
+@pytest.mark.parametrize("released", [LAST], indirect=True)
+def test_a_card_of_the_last_release_takes_todays_set_and_goes_back(
+    released, machines, built, images, scratch
+):
+    with cache.locked("tests-build"):
+        released.run("build", "--version=0", "--compatible=appliance", f"--key={images.key}", cwd=scratch)
+    card = prepare_disk(scratch / "mkosi.output/appliance_0.img", scratch / "card.img")
+    released.run("apply", built / "appliance_1.abu", "--disk", card)
+    device = machines(card, Board.RASPI3B)
+    device.boot()
+    status = device.expect_release("1")
+    assert (status["boot_set"]["slot"], status["boot_set"]["booted_slot"], status["warnings"]) == (
+        "b",
+        "b",
+        [],
+    )
+    u_boot = device.shell(
+        "mtype -i /run/abupdate/partitions/firmware ::/slot-b/u-boot.bin | sha256sum"
+    ).output
+    assert u_boot.split()[0] == sha256((loaders.ensure(loaders.PI) / "u-boot.bin").read_bytes()).hexdigest()
+
+    device.abupdate("rollback")
+    device.reboot()
+    assert device.expect_release("0")["boot_set"]["booted_slot"] == "a"

@@ -13,7 +13,7 @@ from abupdate.pi.fdt import Tree, pack
 from vm.boards import PI4, PI5, UP_TO_PI4, before_assembly, each_kernel, handover
 
 pytestmark = [pytest.mark.strategy("snapshot"), pytest.mark.minutes(0.1)]
-ALL = list(BOARDS)
+ALL = [name for name, board in BOARDS.items() if board.upstream_tree]
 ON, OFF = {"status": "okay"}, {"status": "disabled"}
 WITH_BLUETOOTH = [name for name in UP_TO_PI4 if name != "cm3"]
 SPIDEV = {"compatible": "rohm,dh2228fv"}

@@ -149,6 +149,21 @@ def test_each_board_has_its_hardware_switched_on(built, names):
 
 
 @each_kernel
+def test_each_board_boots_its_slot_and_has_the_links_to_its_header(built, names):
+    rules = (built / "tree/usr/lib/udev/rules.d/60-abupdate-hardware.rules").read_text()
+    chips = re.search(r'OF_COMPATIBLE_0}=="(.*?)"', rules)[1].split("|")
+    ports = "|".join(re.findall(r'KERNELS=="(.*?)", SYMLINK\+="serial0"', rules))
+    for name in names:
+        tree = handover(built / "tree", name).tree
+        assert tree["/chosen"].string("os_prefix") == "slot-@/"
+        assert [node for node in tree.root.walk() if node.string("compatible") in chips] == [
+            tree.labelled("gpio")
+        ]
+        console = tree.find(tree["/chosen"].string("stdout-path").partition(":")[0])
+        assert f"{console.name[-6:]}.serial" in ports
+
+
+@each_kernel
 def test_the_drivers_that_no_node_names_are_there(built, names):
     wanted = {"i2c_dev", "snd_bcm2835", "btbcm", "brcmfmac_wcc", "can_raw", "w1_therm", "g_ether", "uvcvideo"}
     assert wanted <= module_names((kernel.folder(built / "tree") / "modules.dep").read_text())

@@ -20,6 +20,7 @@ from abupdate.pi.fdt import Tree
 from abupdate.tree import scan
 from abupdate.vm import Board, prepare_disk
 from trees import put
+from vm.boards import handover
 
 CAMERA = '/dts-v1/; /plugin/; &{/} { camera { sensor = "imx219"; }; };'
 # As Raspberry Pi's package of that name does, it fills the firmware partition's folder.
@@ -48,10 +49,11 @@ def repack(release, package):
     put(package, "DEBIAN/postinst", f"#!/bin/sh\ndepmod {version}\n", 0o755)
 
     files = {"overlays/imx219.dtbo": subprocess.check_output(["dtc", "--quiet"], input=CAMERA.encode())}
-    for board in (BOARDS["pi3b"], BOARDS["pi4b"]):
-        source = kernel.device_trees(release) / f"broadcom/{board.upstream_tree}.dtb"
+    for board in (BOARDS[name] for name in ("pi3b", "pi4b", "cm5", "cm5l", "pi500")):
+        source = kernel.device_trees(release) / f"broadcom/{board.upstream_tree or 'bcm2712-rpi-5-b'}.dtb"
         tree = Tree.decode(base_trees.adapt(source.read_bytes()))
         tree.root.set("packed-by", "the maker")
+        tree["/chosen"].set("bootargs", "coherent_pool=1M cgroup_disable=memory")
         files[f"broadcom/{board.tree}.dtb"] = tree.encode()
     for name, data in files.items():
         put(package, f"usr/lib/linux-image-{version}/{name}", data)
@@ -107,7 +109,12 @@ def test_a_kernel_from_another_repository_boots_with_its_own_trees(repository, s
     kernels = {name for name in scan.packages(tree) if name.startswith("linux-image-")}
     assert kernels == {"linux-image-rpi-v8", f"linux-image-{version}"}
     slot = tree / boot_set.PATH / "firmware/slot-@"
-    assert {str(path.relative_to(slot)): path.read_bytes() for path in slot.rglob("*.dtb*")} == files
+    shipped = {str(path.relative_to(slot)): path.read_bytes() for path in slot.rglob("*.dtb*")}
+    assert shipped.pop("overlays/disable-serial-console.dtbo")
+    assert shipped == files
+    for name in ("cm5", "cm5l", "pi500"):
+        given = handover(tree, name)
+        assert (given.problems, given.tree["/chosen"].string("os_prefix")) == ([], "slot-@/")
     assert "upstream_kernel" not in (slot / "settings.txt").read_text()
     [lock] = json.loads((project / "abupdate.lock").read_text())["devices"].values()
     assert lock["added"]["linux-image-rpi-v8"] == "1:9-1+rpt1"
@@ -119,3 +126,5 @@ def test_a_kernel_from_another_repository_boots_with_its_own_trees(repository, s
     assert device.run("uname", "-r").output == f"{version}\n"
     given = device.run("cat", "/proc/device-tree/packed-by", "/proc/device-tree/camera/sensor")
     assert given.output == "the maker\0imx219\0"
+    arguments = device.run("cat", "/proc/cmdline").output
+    assert (" 8250.nr_uarts=1 coherent_pool=1M" in arguments, "cgroup_disable" in arguments) == (True, False)

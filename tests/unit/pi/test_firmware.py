@@ -48,7 +48,9 @@ def applied(*arguments, **options):
         ("[PI400]", "pi400"),
         ("[cm4]", "cm4"),
         ("[board-type=0x14]", "cm4"),
-        ("[pi5]", "pi5 pi5d0"),
+        ("[pi5]", "pi5 pi5d0 pi500 cm5 cm5l"),
+        ("[cm5]", "cm5 cm5l"),
+        ("[board-type=0x19]", "pi500"),
         ("[pi2]", ""),
         ("[none]", ""),
         ("[pi3]\n[cm4]", "cm4"),
@@ -146,10 +148,23 @@ def test_upstream_kernel_prefers_the_names_of_linux():
 
 
 @pytest.mark.parametrize(
+    ("line", "strict", "origin"),
+    [("", True, "top"), ("", False, "slot"), ("device_tree=bcm2837-rpi-3-b.dtb", True, "slot")],
+)
+def test_upstream_kernel_may_not_count_when_the_prefix_is_tested(line, strict, origin):
+    files = {"a/kernel7.img": b"slot", "a/bcm2837-rpi-3-b.dtb": tree_named("slot")}
+    handover = boot(f"upstream_kernel=1\nos_prefix=a/\n{line}", "pi3b", files, strict=strict)
+    assert handover.tree.root.string("model") == origin
+
+
+@pytest.mark.parametrize(
     ("board", "text", "files", "cause"),
     [
         ("pi3b", "", {"bootcode.bin": None}, "has no bootcode.bin"),
         ("pi3b", "gpu_mem=16", {}, "has no start_cd.elf"),
+        ("pi3b", "gpu_mem=31", {}, "has no start_cd.elf"),
+        ("pi3b", "gpu_mem=16\nstart_x=1", {}, "has no start_x.elf"),
+        ("pi4b", "start_file=start4cd.elf", {"start4cd.elf": b"\x7fELF"}, "cannot choose the cut-down"),
         ("pi4b", "start_x=1", {}, "has no start4x.elf"),
         ("pi4b", "fixup_file=other.dat", {}, "has no other.dat"),
         ("pi4b", "os_prefix=a/", {**SLOT, "start4.elf": None, "a/start4.elf": b"\x7fELF"}, "no start4.elf"),

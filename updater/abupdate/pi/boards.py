@@ -10,8 +10,8 @@ class PiBoard:
     type: int  # in the revision code
     filters: tuple[str, ...]  # the sections of config.txt that it reads
     tree: str  # as Raspberry Pi's kernel names its device tree
-    upstream_tree: str  # and as Linux does
-    d0: bool = False  # the second stepping of the Pi 5's chip
+    upstream_tree: str = ""  # and as Linux does, if it has one
+    d0: bool = False  # the second stepping of the Pi 5's chip, for which its tree needs an overlay
 
 
 # fmt: off
@@ -30,5 +30,8 @@ BOARDS = {
     "cm4": PiBoard("CM4", "bcm2711", 0x14, ("pi4", "cm4"), "bcm2711-rpi-cm4", "bcm2711-rpi-cm4-io"),
     "pi5": PiBoard("Pi 5", "bcm2712", 0x17, ("pi5",), "bcm2712-rpi-5-b", "bcm2712-rpi-5-b"),
     "pi5d0": PiBoard("Pi 5", "bcm2712", 0x17, ("pi5",), "bcm2712-rpi-5-b", "bcm2712-rpi-5-b", d0=True),
+    "pi500": PiBoard("Pi 500", "bcm2712", 0x19, ("pi5", "pi500"), "bcm2712-rpi-500"),
+    "cm5": PiBoard("CM5", "bcm2712", 0x18, ("pi5", "cm5"), "bcm2712-rpi-cm5-cm5io"),
+    "cm5l": PiBoard("CM5 Lite", "bcm2712", 0x1A, ("pi5", "cm5"), "bcm2712-rpi-cm5l-cm5io"),
 }
 # fmt: on

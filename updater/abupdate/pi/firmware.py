@@ -32,18 +32,22 @@ class Handover:
     switched_on: dict[str, Line]  # the path of each node that a line has added or enabled
 
 
-def boot(read: Read, board: PiBoard, *, tryboot: bool = False, wired: bool = False) -> Handover:
+def boot(
+    read: Read, board: PiBoard, *, tryboot: bool = False, wired: bool = False, strict: bool = True
+) -> Handover:
     """`read` gives a file of the firmware partition by its path, or None.
 
     With `tryboot`, tryboot.txt is read instead of config.txt. If it is missing, no settings apply.
     `wired` is the answer to the filters that ask about pins, a monitor or a serial number.
+    Whether upstream_kernel counts when the firmware tests os_prefix is not documented. With `strict`, it
+    does not.
     """
     problems: list[Problem] = []
     sections = config.Sections(board, tryboot=tryboot, wired=wired)
     lines = list(config.lines(read, "tryboot.txt" if tryboot else "config.txt", sections, problems))
     settings = {line.name: line.value for line in lines}
     _start(read, board, settings)
-    prefix, kernel, tree = _load_system(read, board, settings)
+    prefix, kernel, tree = _load_system(read, board, settings, strict=strict)
 
     overlay_prefix = settings.get("overlay_prefix", "overlays/")
     shared = read(_path(prefix, f"{overlay_prefix}README")) is None
@@ -72,14 +76,24 @@ def boot(read: Read, board: PiBoard, *, tryboot: bool = False, wired: bool = Fal
 def start_files(board: PiBoard, settings: dict[str, str]) -> tuple[str, str]:
     """The firmware proper and its fixup file. A Pi 5 has both in its EEPROM, and loads neither."""
     variant = ""
-    if config.integer(settings.get("gpu_mem", "")) == 16:
-        variant = "cd"
-    elif _is_set(settings, "start_debug"):
+    if _is_set(settings, "start_debug"):
         variant = "db"
     elif _is_set(settings, "start_x"):
         variant = "x"
+    elif cuts_down(settings.get("gpu_mem", "")):
+        variant = "cd"
     suffix = f"_{variant}".rstrip("_") if board.chip == "bcm2835" else f"4{variant}"
     return settings.get("start_file", f"start{suffix}.elf"), settings.get("fixup_file", f"fixup{suffix}.dat")
+
+
+def cuts_down(gpu_mem: str) -> bool:
+    """Whether that is too little for the full firmware."""
+    megabytes = config.integer(gpu_mem)
+    return megabytes is not None and megabytes < 32
+
+
+def is_cut_down(start_file: str) -> bool:
+    return start_file.lower().endswith(("cd.elf", "cd.dat"))
 
 
 def _is_set(settings: dict[str, str], name: str) -> bool:
@@ -93,6 +107,8 @@ def _path(prefix: str, name: str) -> str:
 def _start(read: Read, board: PiBoard, settings: dict[str, str]) -> None:
     if board.chip == "bcm2712":
         return
+    if is_cut_down(settings.get("start_file", "")):
+        raise DoesNotBoot("start_file cannot choose the cut-down firmware")
     start, fixup = (name.lstrip("/") for name in start_files(board, settings))
     for name in ["bootcode.bin", start, fixup] if board.chip == "bcm2835" else [start, fixup]:
         if not read(name):
@@ -101,7 +117,9 @@ def _start(read: Read, board: PiBoard, settings: dict[str, str]) -> None:
         raise DoesNotBoot(f"{start} is not firmware")
 
 
-def _load_system(read: Read, board: PiBoard, settings: dict[str, str]) -> tuple[str, bytes, Tree]:
+def _load_system(
+    read: Read, board: PiBoard, settings: dict[str, str], *, strict: bool
+) -> tuple[str, bytes, Tree]:
     """Returns the prefix that holds both the kernel and the tree, and those two."""
     upstream = _is_set(settings, "upstream_kernel")
     wide = _is_set({"arm_64bit": str(int(board.chip != "bcm2835")), **settings}, "arm_64bit")
@@ -117,7 +135,8 @@ def _load_system(read: Read, board: PiBoard, settings: dict[str, str]) -> tuple[
             next(filter(None, (read(_path(prefix, name)) for name in names if name)), None)
             for names in (kernels, trees)
         )
-        if kernel and tree:
+        tested = settings.get("device_tree", f"{board.tree}.dtb")
+        if kernel and tree and (not (strict and prefix) or read(_path(prefix, tested))):
             try:
                 return prefix, kernel, Tree.decode(tree)
             except ValueError as error:

@@ -1,6 +1,7 @@
 """Playing the Pi's firmware, which QEMU does not run, by the model in abupdate.pi."""
 
 import shutil
+from functools import partial
 from pathlib import Path
 
 from abupdate.host.tools import Tools
@@ -45,13 +46,15 @@ class Firmware:
         def read(name: str) -> bytes | None:
             return path.read_bytes() if (path := files.get(name.lower())) else None
 
+        # Not strictly, since images of earlier releases run here too. The build has checked that.
+        boot = partial(firmware.boot, read, self._board, strict=False)
         handover = None
         if asked and self.honours_tryboot:
             try:
-                handover = firmware.boot(read, self._board, tryboot=True)
+                handover = boot(tryboot=True)
             except firmware.DoesNotBoot as halt:
                 self.halts.append(str(halt))
-        handover = handover or firmware.boot(read, self._board)
+        handover = handover or boot()
         self._fit_to_qemu(handover.tree)
         (kernel := self._work / "kernel.img").write_bytes(handover.kernel)
         (tree := self._work / "tree.dtb").write_bytes(handover.tree.encode())

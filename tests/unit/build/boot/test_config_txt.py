@@ -5,6 +5,7 @@ import pytest
 from abupdate.build.boot import config_txt
 from abupdate.build.project import findings
 from abupdate.errors import Error
+from abupdate.pi import config
 from abupdate.pi.boards import BOARDS
 
 OWN = config_txt.own_lines(upstream=True)
@@ -37,7 +38,7 @@ def written(settings):
         PLAIN.replace("i2c-rtc,ds3231", '"i2c-rtc,ds3231"'),
         PLAIN.replace("i2c-rtc,ds3231", "\u201ci2c-rtc,ds3231\u201d"),
         PLAIN.replace("dtparam", "DTPARAM").replace("pi4", "Pi4"),
-        f"arm_64bit=1\nauto_initramfs=0\n[none]\nkernel=other\n[all]\n{PLAIN}",
+        f"arm_64bit=1\nenable_uart=1\nauto_initramfs=0\n[none]\nkernel=other\n[all]\n{PLAIN}",
     ],
 )
 def test_it_reads_the_same_however_it_was_saved(content):
@@ -68,7 +69,10 @@ def test_an_include_is_written_out_in_place():
         ("cmdline=mine.txt", "arguments come from the release", "KernelCommandLine="),
         ("enable SPI", "it is no setting", "NAME=VALUE"),
         ("dtoverlay=i2c\u2013rtc", "only plain ASCII", "Type the line again"),
-        ("gpu_mem_512=16", "by the size of memory", "gpu_mem=16"),
+        ("gpu_mem_512=24", "by the size of memory", "gpu_mem=16"),
+        ("start_file=start_cd.elf", "the cut-down firmware", "gpu_mem=16"),
+        ("fixup_file=fixup4cd.dat", "the cut-down firmware", "gpu_mem=16"),
+        ("enable_uart=0", "UART has no clock", "dtoverlay=disable-serial-console"),
         ("[pi6]", "no such filter", "[pi4]"),
         ("[pi4] arm_boost=1", "no such filter", "a line of its own"),
         ("include config.txt", "includes itself", "Take the line out"),
@@ -97,7 +101,10 @@ def test_a_trial_may_differ_from_later_boots_only_in_its_watchdog():
     ("text", "pi3", "pi4", "refused"),
     [
         ("gpu_mem=128", "start.elf", "start4.elf", 0),
+        ("gpu_mem=32", "start.elf", "start4.elf", 0),
         ("gpu_mem=16", "start_cd.elf", "start4cd.elf", 0),
+        ("gpu_mem=24", "start_cd.elf", "start4cd.elf", 0),
+        ("gpu_mem=16\nstart_x=1", "start_x.elf", "start4x.elf", 1),
         ("[pi4]\nstart_x=1", "start.elf", "start4x.elf", 0),
         ("[cm4]\ngpu_mem=16", "start.elf", "start4.elf", 1),
         ("[gpio4=1]\nstart_x=1", "start.elf", "start4.elf", 1),
@@ -124,3 +131,12 @@ def test_the_build_fails_on_such_lines(capsys):
         findings.report(found)
     assert "own-kernel" in failure.value.hint
     assert "line 2: 'kernel=mine' has no effect" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "owners", [b"enable_uart=0", b"enable_uart=0\n[none]", b"[pi3]\nenable_uart=0\n[pi5]"]
+)
+def test_the_owners_file_cannot_stop_the_uart(owners):
+    card = {"config.txt": config_txt.main_file([]).encode(), "usercfg.txt": owners}
+    lines = config.lines(card.get, "config.txt", config.Sections(BOARDS["pi3b"]), [])
+    assert [line.value for line in lines if line.name == "enable_uart"] == ["0", "1"]

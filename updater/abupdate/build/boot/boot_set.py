@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from abupdate.build.boot import base_trees, config_txt, effects, hats, kernel
+from abupdate.build.boot import arguments, base_trees, config_txt, effects, hats, kernel
 from abupdate.build.boot.config_txt import FOLDER, SLOT
 from abupdate.build.boot.drivers import Drivers
 from abupdate.build.project.findings import Finding
@@ -21,6 +21,7 @@ _SYSTEMD_BOOT = "usr/lib/systemd/boot/efi/systemd-bootaa64.efi"
 _OVERLAYS = Path(__file__).with_name("overlays")
 # These lie at the top of the firmware partition. The EEPROM calls it bootable only if it has the start files.
 _AT_THE_TOP = ("bootcode.bin", "copyright.txt", "start.elf", "fixup.dat", "start4.elf", "fixup4.dat")
+_NO_CONSOLE = Path(__file__).with_name("disable-serial-console.dtso")
 _README = b"The firmware takes a slot's overlays only if this file is here.\n"
 _LOADED = re.compile(r"([\w.+-]+\.dtb|overlays/[\w.,+-]+\.dtbo?)", re.A)
 _SOURCE = re.compile(r"overlays/([\w.+-]+?)(-overlay)?\.dtso?", re.A)
@@ -44,6 +45,7 @@ def assemble(
 
     slot = _trees(tree, pi5=pi5, untouched=has_overlays)
     own = config_txt.own_lines(upstream=not any(name.startswith("bcm2710-") for name in slot))
+    slot[f"overlays/{_NO_CONSOLE.stem}.dtbo"] = _compile(_NO_CONSOLE)  # it fits any kernel's trees
     slot |= _overlays(tree, has_overlays=has_overlays) | _own_overlays(given, findings)
     slot |= {_spelling(tree, given[name]): data for name, data in project.items() if _LOADED.fullmatch(name)}
     boards = _boards(slot)
@@ -76,6 +78,9 @@ def assemble(
     findings += effects.check(
         card | {"config.txt": main}, texts, settings, boards, drivers or Drivers(kernel.folder(tree))
     )
+
+    if has_overlays:
+        arguments.add_those_of_trees(tree, card | {"config.txt": main}, boards)
 
     programs = {"systemd-boot.efi": tree / _SYSTEMD_BOOT, "tryboot.efi": loaders / "tryboot.efi"}
     _write(tree / PATH, {"config.txt": main})

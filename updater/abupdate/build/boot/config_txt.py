@@ -8,7 +8,7 @@ from abupdate import parsing
 from abupdate.build.project.findings import Finding
 from abupdate.errors import Code, Error
 from abupdate.pi import config, directives, firmware
-from abupdate.pi.boards import PiBoard
+from abupdate.pi.boards import BOARDS, PiBoard
 from abupdate.pi.config import Line
 
 FOLDER = "/boot/firmware"
@@ -28,7 +28,12 @@ _REFUSED = {
     **dict.fromkeys(("os_prefix", "overlay_prefix", "boot_ramdisk", "boot_partition"), _BOOT_CHAIN),
     **dict.fromkeys(("initramfs", "auto_initramfs", "ramfsfile", "ramfsaddr"), _BOOT_CHAIN),
     "cmdline": _ARGUMENTS,
+    "enable_uart": (
+        "U-Boot is not known to start on a board whose UART has no clock",
+        "To keep the serial port quiet, write dtoverlay=disable-serial-console.",
+    ),
 }
+_CM3_PLUS = 0x10
 _DETECTED = {"camera_auto_detect": "CSI cameras", "display_auto_detect": "DSI displays"}
 
 
@@ -85,8 +90,10 @@ class Reader:
             return "it is no setting", "Write NAME=VALUE, or put a # before a comment."
         if line.name in _DETECTED and line.value != "0" and not self._has_overlays:
             return f"this kernel has no overlays for {_DETECTED[line.name]}", _OWN_KERNEL
-        if line.name.startswith("gpu_mem_") and config.integer(line.value) == 16:
+        if line.name.startswith("gpu_mem_") and firmware.cuts_down(line.value):
             return "a boot set cannot choose its firmware by the size of memory", "Write gpu_mem=16."
+        if line.name in _CHOOSE_FIRMWARE and firmware.is_cut_down(line.value):
+            return "the cut-down firmware does not start when it is chosen by name", "Write gpu_mem=16."
         return None
 
     def _follow(self, name: str, above: tuple[str, ...]) -> Iterator[Setting]:
@@ -144,8 +151,13 @@ def own_lines(*, upstream: bool) -> list[str]:
     """`upstream` says that the device trees have Linux's names."""
     lines = ["arm_64bit=1", "enable_uart=1", "kernel=u-boot.bin"]
     if upstream:
-        lines += ["upstream_kernel=1", "[pi02]", "device_tree=bcm2837-rpi-zero-2-w.dtb"]
-        lines += ["[cm4]", "device_tree=bcm2711-rpi-cm4-io.dtb", "[all]"]
+        # The firmware may test os_prefix before it heeds upstream_kernel, and then drop the slot.
+        trees = {b.type: b.upstream_tree for b in BOARDS.values() if b.upstream_tree not in ("", b.tree)}
+        trees[_CM3_PLUS] = BOARDS["cm3"].upstream_tree
+        lines += ["upstream_kernel=1"]
+        for number, tree in trees.items():
+            lines += [f"[board-type={number:#04x}]", f"device_tree={tree}.dtb"]
+        lines += ["[all]"]
     return lines
 
 
@@ -167,6 +179,12 @@ def choose_firmware(
         if len(choices) > 1:
             refused += [s for s in choosing if any(s.applies(board, wired=wired) for board, wired in cases)]
             choices = {firmware.start_files(cases[0][0], {})}
+        elif not any(firmware.is_cut_down(start) for start, _ in choices):
+            for setting in choosing:
+                if _is_cut_down(setting.line) and any(setting.applies(b, wired=w) for b, w in cases):
+                    reason = "another line chooses firmware that does not start in so little memory"
+                    findings.append(Finding.of(setting.line, reason, "Write gpu_mem=64 or more."))
+                    return choose_firmware([s for s in settings if s != setting], boards, findings)
         for choice in choices:
             sources |= dict(zip(names, choice, strict=True))
     if not refused:
@@ -178,7 +196,7 @@ def choose_firmware(
 
 
 def _is_cut_down(line: Line) -> bool:
-    return line.name == "gpu_mem" and config.integer(line.value) == 16
+    return line.name == "gpu_mem" and firmware.cuts_down(line.value)
 
 
 def main_file(settings: list[Setting]) -> Text:
@@ -188,6 +206,7 @@ def main_file(settings: list[Setting]) -> Text:
     early = [setting for setting in settings if setting.line.name in config.MAIN_FILE_ONLY]
     before = ["arm_64bit=1", *start("bcm2835"), "[pi4]", *start("bcm2711"), "[all]"]
     after = [f"os_prefix={SLOT}/", f"include {SETTINGS}", "[all]", f"include {OWNERS_FILE}"]
+    after += ["[all]", "enable_uart=1"]  # whatever the owner's file says, which no fallback undoes
     text = Text([*_plain(before), *_filtered(early), *_plain(after)])
     if len(text.encode()) > _MAIN_LIMIT:
         raise Error(

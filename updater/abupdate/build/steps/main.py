@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from abupdate import parsing, progress
-from abupdate.boot import entries
-from abupdate.build.boot import boot_set, kernel
+from abupdate.build.boot import arguments, boot_set, kernel
 from abupdate.build.compliance import inventory, sbom
 from abupdate.build.containers import quadlets, store
 from abupdate.build.image import disk_image, shipped
@@ -65,7 +64,7 @@ def finalize() -> None:
     found = boot_set.assemble(tree, _KIT / "loaders", Path(os.environ["OUTPUTDIR"], _FIRMWARE), pi5=pi5)
     found = [*found, *systemd.check_watchdog(tree), *_missing_locales(), *_idle_quadlets(tree)]
     findings.report(found)
-    _add_kernel_arguments(tree)
+    arguments.add(tree, _setting("KernelCommandLine"))
     _note_u_boot(tree)
     if os.environ.get("ABUPDATE_DEVELOPMENT") == "1":
         _allow_pushes(tree / config.RELEASE_FILE)
@@ -147,12 +146,6 @@ def _trim(tree: Path) -> None:
             path.unlink()
         run("find", folder, "-type", "d", "-empty", "-delete")
         run("depmod", "--basedir", tree, folder.name)
-
-
-def _add_kernel_arguments(tree: Path) -> None:
-    if words := _setting("KernelCommandLine"):
-        with (tree / entries.ARGUMENTS_FILE.decode()).open("a") as file:
-            print("", *(f'"{word}"' if " " in word else word for word in words), sep="\n", file=file)
 
 
 def package() -> None:
