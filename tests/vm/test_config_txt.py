@@ -400,7 +400,7 @@ def test_a_makers_overlay_has_the_usual_labels(assemble, names, file, capsys):
         assert tree["i2c1/sensor@49"].cells("interrupt-parent") == tree.labelled("gpio").cells("phandle")
 
 
-def test_a_chip_without_a_driver_is_a_warning(assemble, capsys):
+def test_a_chip_without_a_driver_is_a_warning_where_nothing_can_be_compiled(assemble, capsys):
     assert assemble("dtoverlay=hat", {"overlays/hat.dtso": HAT % "acme,unheard-of"})[1] == []
     assert "line 1: the kernel has no driver for acme,unheard-of" in capsys.readouterr().err
 

@@ -98,6 +98,14 @@ class Archive:
         dates = (start + timedelta(hours=hours) for hours in (0, 12, 48))
         return [f"{self._service}/archive/{file.archive}/{date.strftime(indexes.DATE)}" for date in dates]
 
+    def past_sources(self, file: File) -> list[Source]:
+        """The same, as apt takes them."""
+        component = file.path.replace("/updates/", "/").split("/")[1]
+        like = self.sources[0]._replace(
+            suite=file.suite, components=tuple(dict.fromkeys(("main", component)))
+        )
+        return [like._replace(uri=uri) for uri in self.snapshots(file)]
+
     def _urls(self, file: File) -> list[str]:
         if file.archive == indexes.OTHER:
             return []  # the project's own apt sources lead to it

@@ -53,3 +53,17 @@ def test_a_maker_adds_modules_back(dropped, encoding):
 def test_a_misspelt_module_is_named(dropped):
     with pytest.raises(Error, match="line 2: the kernel has no module 'amdgup'"):
         dropped(b"ice\namdgup\n")
+
+
+def test_the_driver_of_a_chip_in_config_txt_stays(dropped, tmp_path):
+    dropped()
+    assert {path.stem for path in kernel.unwanted_modules(tmp_path, tmp_path, ["amdgpu"])} == {
+        "spi-rockchip",
+        "ice",
+    }
+
+
+def test_the_names_to_compile_are_those_that_the_kernel_lacks(dropped, tmp_path):
+    dropped()
+    put(tmp_path, kernel.KEEP_FILE, "ice\nproc\nRTC-rv3028.ko\n")
+    assert kernel.lacking_modules(tmp_path, tmp_path) == {"rtc_rv3028": f"/{kernel.KEEP_FILE}, line 3"}

@@ -3,7 +3,7 @@
 import gzip
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from abupdate import parsing
@@ -68,7 +68,7 @@ def unpack(tree: Path) -> None:
         )
 
 
-def _name(path: str) -> str:
+def module_name(path: str) -> str:
     return path.rpartition("/")[2].partition(".ko")[0].replace("-", "_")
 
 
@@ -78,36 +78,49 @@ def _rows(path: Path) -> Iterator[list[str]]:
 
 def _is_foreign(path: str, aliases: list[str]) -> bool:
     buses = {alias.partition(":")[0] for alias in aliases}
-    if buses & _PLUGGABLE:
+    if buses & _PLUGGABLE or not path.startswith("kernel/"):  # the others are the project's own
         return False
     chips = [_OTHER_CHIPS.search(alias) for alias in aliases if alias.startswith("of:")]
     return bool(_OTHER_MACHINES.match(path) or (chips and all(chips) and "pci" not in buses))
 
 
-def _wanted(tree: Path, known: set[str]) -> set[str]:
-    file, names = tree / KEEP_FILE, set()
+def _listed(tree: Path) -> Iterator[tuple[str, str, str]]:
+    """Each module of the project's list: its name in lower case, its place there, and its spelling."""
+    file = tree / KEEP_FILE
     for number, line in parsing.lines(file.read_bytes() if file.is_file() else b"", f"/{KEEP_FILE}"):
         for word in line.replace(",", " ").split():
-            if (name := _name(word.strip("\"'").lower())) not in known:
-                raise Error(
-                    f"/{KEEP_FILE}, line {number}: the kernel has no module {word[:60]!r}",
-                    hint="Write one name on each line, as modprobe takes it.",
-                    code=Code.BAD_PROJECT,
-                )
-            names.add(name)
-    return names
+            yield module_name(word.strip("\"'").lower()), f"/{KEEP_FILE}, line {number}", word
 
 
-def unwanted_modules(tree: Path, modules: Path) -> list[Path]:
+def lacking_modules(tree: Path, modules: Path) -> dict[str, str]:
+    """Those of the project's list that the kernel does not have, each with its place in the list."""
+    rows = (row for name in ("dep", "builtin") for row in _rows(modules / f"modules.{name}"))
+    known = {module_name(path).lower() for path, *_ in rows}
+    return {name: place for name, place, _ in _listed(tree) if name not in known}
+
+
+def _wanted(tree: Path, modules: Path) -> set[str]:
+    lacking = lacking_modules(tree, modules)
+    for name, place, word in _listed(tree):
+        if name in lacking:
+            raise Error(
+                f"{place}: the kernel has no module {word[:60]!r}",
+                hint="Write one name on each line, as modprobe takes it.",
+                code=Code.BAD_PROJECT,
+            )
+    return {name for name, *_ in _listed(tree)}
+
+
+def unwanted_modules(tree: Path, modules: Path, used: Iterable[str] = ()) -> list[Path]:
     """Those for hardware that no Pi has. Each would cost bytes in every kernel update.
 
-    It goes by what depmod has written in the folder `modules`.
+    It goes by what depmod has written in the folder `modules`. Those in `used` stay.
     """
     paths, needs, aliases = {}, {}, defaultdict(list)
     for path, *others in _rows(modules / "modules.dep"):
-        paths[_name(path)], needs[_name(path)] = path.rstrip(":"), set(map(_name, others))
+        paths[module_name(path)], needs[module_name(path)] = path.rstrip(":"), set(map(module_name, others))
     for _, name, *others in _rows(modules / "modules.softdep"):
-        needs.get(_name(name), set()).update(paths.keys() & map(_name, others))
+        needs.get(module_name(name), set()).update(paths.keys() & map(module_name, others))
     for _, *alias, name in _rows(modules / "modules.alias"):
         aliases[name].append(" ".join(alias))
 
@@ -116,8 +129,7 @@ def unwanted_modules(tree: Path, modules: Path) -> list[Path]:
     helpers = {other for name in foreign for other in needs[name] if not aliases[other]}
     foreign |= {name for name in helpers if _LIBRARIES.match(paths[name])}
 
-    built_in = {_name(path) for [path] in _rows(modules / "modules.builtin")}
-    wanted = _wanted(tree, {name.lower() for name in paths.keys() | built_in})
+    wanted = _wanted(tree, modules) | {name.lower() for name in used}
     kept = {name for name in paths if name not in foreign or name.lower() in wanted}
     while more := {other for name in kept for other in needs[name]} - kept:
         kept |= more

@@ -17,6 +17,8 @@ from abupdate.tree import scan
 
 # A stanza for each package of the boot set that dpkg has not installed: the Pi's firmware and U-Boot.
 UNPACKED = "usr/lib/abupdate/unpacked"
+# A folder for each source that the build has compiled kernel modules from, with a stanza and any notices.
+COMPILED = "usr/lib/abupdate/compiled"
 
 _NOTICE = re.compile(r"(licen[cs]e|copying|copyright|notice)", re.I)
 _LINKS = 40  # as many as Linux follows
@@ -24,7 +26,7 @@ _LINKS = 40  # as many as Linux follows
 
 @dataclass(frozen=True, kw_only=True)
 class Package:
-    kind: str  # as in a package URL: deb, apk, pypi or npm
+    kind: str  # as in a package URL: deb, apk, pypi, npm or generic
     name: str
     version: str
     licences: list[str] = field(default_factory=list)
@@ -46,8 +48,8 @@ class System:
         version = quote(package.version, safe=":")
         if package.kind == "pypi":
             return f"pkg:pypi/{quote(re.sub(r'[-_.]+', '-', package.name).lower())}@{version}"
-        if package.kind == "npm":
-            return f"pkg:npm/{quote(package.name)}@{version}"
+        if package.kind in ("npm", "generic"):
+            return f"pkg:{package.kind}/{quote(package.name)}@{version}"
         name, source_version = package.source or (package.name, package.version)
         upstream = f"{name}@{source_version}" if source_version != package.version else name
         qualifiers = {
@@ -128,6 +130,25 @@ def _from_package_manager(root: Path) -> Iterator[Package]:
             )
 
 
+def _compiled(root: Path) -> Iterator[Package]:
+    for folder in sorted(root.glob(f"{COMPILED}/*")):
+        fields = fields_of(_text(root, f"{COMPILED}/{folder.name}/control"))
+        if not {"Package", "Version", "Path"} <= fields.keys():
+            continue
+        if "Source" in fields:  # Debian's
+            yield _debian(root, fields, fields["Path"])
+            continue
+        yield Package(
+            kind="generic",
+            name=fields["Package"],
+            version=fields["Version"],
+            licences=list(filter(None, fields.get("License", "").split(", "))),
+            notices=notices_among(folder.iterdir()),
+            place=fields["Path"],
+            fields={"Description": fields.get("Description", "")},
+        )
+
+
 def _folders(root: Path) -> Iterator[tuple[Path, list[str]]]:
     """With the names of their files. The containers are systems of their own."""
     for parent, folders, files in os.walk(root):
@@ -135,7 +156,7 @@ def _folders(root: Path) -> Iterator[tuple[Path, list[str]]]:
         yield Path(parent), files
 
 
-def _notices(paths: Iterator[Path]) -> list[Path]:
+def notices_among(paths: Iterator[Path]) -> list[Path]:
     named = (path for path in paths if _NOTICE.match(path.name) or path.parent.name == "licenses")
     return sorted(path for path in named if path.is_file() and not path.is_symlink())
 
@@ -155,7 +176,7 @@ def _python(root: Path, folder: Path, name: str) -> Package | None:
         name=metadata["Name"],
         version=metadata["Version"],
         licences=metadata.get_all("License-Expression") or short or classifiers,
-        notices=_notices(folder.rglob("*")),
+        notices=notices_among(folder.rglob("*")),
         place=f"/{place}",
     )
 
@@ -173,7 +194,7 @@ def _npm(root: Path, folder: Path) -> Package | None:
                 str(item["type"] if isinstance(item, dict) else item)
                 for item in (named if isinstance(named, list) else [named])
             ],
-            notices=_notices(folder.iterdir()),
+            notices=notices_among(folder.iterdir()),
             place=f"/{place}",
         )
     return None
@@ -222,7 +243,7 @@ def _system(root: Path, container: str) -> System:
         container,
         about.get("ID", "unknown"),
         about.get("VERSION_ID", ""),
-        [*_from_package_manager(root), *_from_languages(root)],
+        [*_from_package_manager(root), *_compiled(root), *_from_languages(root)],
     )
 
 

@@ -3,7 +3,7 @@
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from abupdate.build.compliance import inventory, outdated
 from abupdate.build.compliance.inventory import System
 from abupdate.build.project.lock import Lock
 from abupdate.errors import Code, Error
-from abupdate.host import cache, indexes, loaders, pi_firmware
+from abupdate.host import cache, indexes, loaders, modules, pi_firmware
 from abupdate.host.archive import Archive
 from abupdate.host.indexes import File, Files
 from abupdate.host.tools import Source
@@ -60,7 +60,7 @@ def _save_licences(tree: Path, systems: list[System], folder: Path) -> tuple[int
 
 def _wanted(system: System, lock: Lock) -> dict[Wanted, File | None]:
     """Each source package, with the locked file of a package that was built from it."""
-    locked = lock.files("debs") | lock.files("pi_firmware")
+    locked = lock.files("debs") | lock.files("pi_firmware") | lock.files("kernel_source")
     wanted: dict[Wanted, File | None] = {}
     for package in (package for package in system.packages if package.kind == "deb"):
         file = locked.get(f"{package.name}={package.version}")
@@ -78,25 +78,24 @@ def _look_up(archive: Archive, sources: Iterable[Source], wanted: Iterable[Wante
         return {(name, version): files for name, version, files in offers if (name, version) in asked}
 
 
-def _past_archives(archive: Archive, file: File) -> Iterator[Source]:
-    like = archive.sources[0]
-    component = file.path.replace("/updates/", "/").split("/")[1]
-    for uri in archive.snapshots(file):
-        yield like._replace(uri=uri, suite=file.suite, components=tuple(dict.fromkeys(("main", component))))
-
-
 def _find(archive: Archive, lock: Lock, wanted: dict[Wanted, File | None]) -> dict[Wanted, Files]:
     """In today's indexes, and then in those of the day on which each package was locked."""
     firmware = pi_firmware.sources(archive) if any(name == pi_firmware.PACKAGE for name, _ in wanted) else []
     found = _look_up(archive, [*outdated.sources_for(archive, lock), *firmware], wanted)
     asked: set[Source] = set()
     for source, file in wanted.items():
-        for past in _past_archives(archive, file) if file else ():
+        for past in archive.past_sources(file) if file else ():
             if source not in found and past not in asked:
                 asked.add(past)
                 with log.ignoring("reading a snapshot's index"):
                     found |= _look_up(archive, [past], wanted.keys() - found.keys())
     return found
+
+
+def _save_recipe(files: Iterable[Path], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in files:
+        shutil.copyfile(path, folder / path.name)
 
 
 def _save_sources(archive: Archive, lock: Lock, system: System, folder: Path) -> tuple[list[str], list[str]]:
@@ -112,10 +111,11 @@ def _save_sources(archive: Archive, lock: Lock, system: System, folder: Path) ->
             saved.append(" ".join(source))
         else:
             missing.append(" ".join(source))
-    if any(name == "u-boot" for name, _ in wanted):  # what abupdate adds to it is part of its source
-        (own := folder / "abupdate-loaders").mkdir(parents=True, exist_ok=True)
-        for path in loaders.recipe():
-            shutil.copyfile(path, own / path.name)
+    # What abupdate adds to a source, and how it compiles it, is part of that source.
+    if any(name == "u-boot" for name, _ in wanted):
+        _save_recipe(loaders.recipe(), folder / "abupdate-loaders")
+    if any(package.name.startswith("linux-source-") and package.place for package in system.packages):
+        _save_recipe(modules.recipe(), folder / "abupdate-modules")
     return saved, missing
 
 

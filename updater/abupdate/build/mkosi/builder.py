@@ -7,7 +7,7 @@ from pathlib import Path
 
 from abupdate import progress
 from abupdate.build.containers import fetch
-from abupdate.build.mkosi import choices, layers, vendor
+from abupdate.build.mkosi import choices, layers, module_requests, vendor
 from abupdate.build.mkosi.choices import Choices
 from abupdate.build.mkosi.choices import Request as Request
 from abupdate.build.mkosi.results import Results
@@ -157,6 +157,10 @@ def _make(work: Workspace, chosen: Choices, request: Request, old: Lock) -> tupl
     firmware = pi_firmware.choose(work.archive, old.files("pi_firmware"), refresh=request.refresh)
     base = layers.base(work, settings, pinned, firmware, refresh=request.refresh)
     layer = layers.Layer(work, settings, inputs, base, pinned)
+    modules = module_requests.Server(
+        work.archive, work.folder / "scratch", pinned, refresh=request.refresh, locked=request.locked
+    )
+    work.listener = modules.hear
     added = layer.build(options, name=request.compatible, version=request.version, refresh=request.refresh)
 
     made = lock.load(work.folder / "output", request.compatible)
@@ -167,8 +171,9 @@ def _make(work: Workspace, chosen: Choices, request: Request, old: Lock) -> tupl
     debs = still_pinned | layers.debs_of(base) | layer.debs
     # By the old lock, so that --refresh changes no line for a file that has stayed.
     made = replace(made, debs=old.debs, pi_firmware=old.pi_firmware, u_boot=old.u_boot)
-    made = replace(made, u_boot_patches=loaders.patches())
-    return made.with_files(debs=debs, pi_firmware=firmware, u_boot=u_boot), layer.read
+    made = replace(made, kernel_source=old.kernel_source, u_boot_patches=loaders.patches())
+    made = made.with_files(debs=debs, pi_firmware=firmware, u_boot=u_boot, kernel_source=modules.files)
+    return made, layer.read
 
 
 def _lay_out_dates(work: Workspace, settings: Settings, request: Request) -> int:

@@ -83,6 +83,7 @@ class Workspace:
         self._environment = tools.environment()
         self.needed: list[str] = []  # the packages of abupdate's profiles, once the settings are read
         self._lost: list[str] = []
+        self.listener: Callable[[str], None] = lambda line: None  # gets each line that mkosi prints
 
     def options(self, profiles: Iterable[str]) -> list[str]:
         """Those that make mkosi read both configurations."""
@@ -157,14 +158,18 @@ class Workspace:
         }
         named = [f"--{name}={value}" for name, value in {**common, **more}.items()]
         command = self.tools.command(*under, *_APART, "mkosi", "--force", *options, *named, "build")
-        run_logged("the build", command, self.log, environment=self._environment, watch=_Steps().show)
+        run_logged(
+            "the build", command, self.log, environment=self._environment, watch=_Steps(self.listener).show
+        )
 
 
 class _Steps:
-    def __init__(self) -> None:
+    def __init__(self, listener: Callable[[str], None]) -> None:
+        self._listener = listener
         self._total = self._done = 0
 
     def show(self, line: str) -> None:
+        self._listener(line)
         if line.startswith(("‣ ", "warning: ", "Need to get ")):
             progress.say(line)
         elif match := re.match(r"(\d+) upgraded, (\d+) newly installed", line):

@@ -11,7 +11,7 @@ from abupdate.host.indexes import File, Files
 
 FILE = "abupdate.lock"
 FORMAT = 1
-_FILES = ("debs", "pi_firmware", "u_boot")
+_FILES = ("debs", "pi_firmware", "u_boot", "kernel_source")
 
 
 @dataclass
@@ -30,6 +30,7 @@ class Lock:
     pi_firmware: dict[str, str] = field(default_factory=dict)
     u_boot: dict[str, str] = field(default_factory=dict)
     u_boot_patches: dict[str, str] = field(default_factory=dict)  # the hash of each of abupdate's
+    kernel_source: dict[str, str] = field(default_factory=dict)  # and its headers, if a module is compiled
 
     def files(self, section: str) -> Files:
         return {name: File.decode(text) for name, text in getattr(self, section).items()}
@@ -39,7 +40,9 @@ class Lock:
 
     def without_versions(self) -> "Lock":
         """What is left after --refresh."""
-        return replace(self, base={}, added={}, containers={}, debs={}, pi_firmware={}, u_boot={})
+        return replace(
+            self, base={}, added={}, containers={}, debs={}, pi_firmware={}, u_boot={}, kernel_source={}
+        )
 
     def with_files(self, **sections: Files) -> "Lock":
         """A file that was locked before keeps its date."""

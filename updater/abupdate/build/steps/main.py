@@ -19,7 +19,7 @@ from abupdate.build.containers import quadlets, store
 from abupdate.build.image import disk_image, shipped
 from abupdate.build.project import dates, devkey, findings, inputs, lock
 from abupdate.build.project.findings import Finding
-from abupdate.build.steps import accounts, bytecode, private_keys, strays, systemd
+from abupdate.build.steps import accounts, bytecode, modules, private_keys, strays, systemd
 from abupdate.build.steps.packaged import Packaged
 from abupdate.device.record import config
 from abupdate.encode import pack
@@ -59,9 +59,13 @@ def finalize() -> None:
     findings.report(list(strays.without_effect(tree, Packaged(tree, own_packages))))
     private_keys.remove_package_keys(tree)
     kernel.unpack(tree)
-    _trim(tree)
+    outputs = Path(os.environ["OUTPUTDIR"])
+    can_compile = "ABUPDATE_KIT" in os.environ and "own-kernel" not in _setting("Profiles")
+    drivers = modules.Supplier(tree, outputs if can_compile else None)
+    drivers.add_named()
     pi5 = bool({"pi5", "own-kernel"} & set(_setting("Profiles")))
-    found = boot_set.assemble(tree, _KIT / "loaders", Path(os.environ["OUTPUTDIR"], _FIRMWARE), pi5=pi5)
+    found = boot_set.assemble(tree, _KIT / "loaders", outputs / _FIRMWARE, pi5=pi5, drivers=drivers)
+    _trim(tree, drivers.used)
     found = [*found, *systemd.check_watchdog(tree), *_missing_locales(), *_idle_quadlets(tree)]
     findings.report(found)
     arguments.add(tree, _setting("KernelCommandLine"))
@@ -140,9 +144,9 @@ def _check_quadlets() -> None:
         )
 
 
-def _trim(tree: Path) -> None:
+def _trim(tree: Path, used: set[str]) -> None:
     for folder in tree.glob("usr/lib/modules/*"):
-        for path in kernel.unwanted_modules(tree, folder):
+        for path in kernel.unwanted_modules(tree, folder, used):
             path.unlink()
         run("find", folder, "-type", "d", "-empty", "-delete")
         run("depmod", "--basedir", tree, folder.name)

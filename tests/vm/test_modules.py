@@ -1,0 +1,121 @@
+"""Kernel modules that Debian leaves out, and a vendor's: compiled by the build, and loaded by its kernel."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from abupdate.build.boot import kernel
+from abupdate.build.steps import modules
+from abupdate.host import cache
+from abupdate.vm import Board, boards, prepare_disk
+from trees import put
+
+pytestmark = [pytest.mark.full, pytest.mark.strategy("snapshot")]
+
+CONFIG = "mkosi.extra/boot/firmware/config.txt"
+# QEMU has the first chip. The driver of the second has no alias by which udev would load it.
+HAT = """/dts-v1/;
+/plugin/;
+&i2c_arm {
+    status = "okay";
+    #address-cells = <1>;
+    #size-cells = <0>;
+    monitor@10 { compatible = "adi,adm1272"; reg = <0x10>; };
+    climate@38 { compatible = "aosong,aht10"; reg = <0x38>; };
+};
+&{/} { widget { compatible = "acme,widget"; }; };
+"""
+WIDGET = """#include <linux/module.h>
+#include <linux/mod_devicetable.h>
+#include <linux/platform_device.h>
+
+static const struct of_device_id ids[] = { { .compatible = "acme,widget" }, { } };
+MODULE_DEVICE_TABLE(of, ids);
+static struct platform_driver widget = { .driver = { .name = "widget", .of_match_table = ids } };
+module_platform_driver(widget);
+MODULE_DESCRIPTION("A widget");
+MODULE_LICENSE("GPL");
+MODULE_VERSION("2.1");
+"""
+MAKEFILE = "obj-m += widget.o\nall:\n\tmake -C /lib/modules/$(shell uname -r)/build M=$(PWD) modules\n"
+
+
+@pytest.fixture
+def project(scratch, profiles):
+    folder = scratch / "project"
+    put(folder, "mkosi.conf", f"[Config]\nProfiles={','.join(profiles)}\n")
+    put(folder, CONFIG, "dtoverlay=i2c-rtc,rv3028\ndtoverlay=hat\n")
+    put(folder, "mkosi.extra/boot/firmware/overlays/hat.dtso", HAT)
+    put(folder, f"mkosi.extra/{kernel.KEEP_FILE}", "htu21\n")
+    for name, text in {"widget.c": WIDGET, "Makefile": MAKEFILE, "LICENSE": "Terms.\n"}.items():
+        put(folder, f"mkosi.extra/{modules.SOURCES}/acme/{name}", text)
+    return folder
+
+
+def lock_of(project):
+    [lock] = json.loads((project / "abupdate.lock").read_text())["devices"].values()
+    return lock
+
+
+@pytest.mark.minutes(10)
+@pytest.mark.parametrize("profiles", [[], ["pi5"]], ids=["stable", "backports"])
+def test_compiled_drivers_bind_their_chips(project, scratch, cli, machines, monkeypatch):
+    with cache.locked("tests-build"):
+        made = json.loads(cli("build", "--json", cwd=project).stdout)
+        tree = Path(made["tree"])
+        release = kernel.folder(tree).name
+        assert not (tree / modules.SOURCES).exists()
+
+    source, headers = sorted(lock_of(project)["kernel_source"], reverse=True)
+    assert headers.startswith(f"linux-headers-{release}=")
+    listed = {part["name"]: part for part in json.loads((project / made["sbom"]).read_text())["components"]}
+    assert listed["acme"]["purl"] == "pkg:generic/acme@2.1"
+    name, version = source.split("=")
+    assert listed[name]["version"] == version
+    assert "rtc-rv3028" in listed[name]["description"]
+
+    monkeypatch.setattr(
+        boards, "fittings", lambda *_, **__: ["-device", "adm1272,bus=i2c-bus.1,address=0x10"]
+    )
+    device = machines(prepare_disk(project / made["raw_image"], scratch / "card.img"), Board.RASPI3B)
+    device.boot()
+    device.expect_release("1")
+    device.run("udevadm", "settle")
+    loaded = {line.split()[0] for line in device.run("cat", "/proc/modules").output.splitlines()}
+    assert {"rtc_rv3028", "aht10", "adm1275", "widget"} <= loaded
+    assert "htu21" not in loaded
+    device.run("modprobe", "htu21")
+    assert device.run("readlink", "/sys/bus/platform/devices/widget/driver").output.endswith("/widget\n")
+    said = device.run("sh", "-c", "cat /sys/bus/i2c/devices/*-0010/hwmon/*/name || dmesg | tail -40").output
+    assert said == "adm1272\n"
+
+
+@pytest.mark.minutes(8)
+def test_what_cannot_be_had_is_refused_and_the_rest_is_locked(project, cli):
+    def build(*options, status=0):
+        with cache.locked("tests-build"):
+            return cli("build", "--json", "--no-image", "--version=1", *options, cwd=project, status=status)
+
+    def bundle(result):
+        return (project / json.loads(result.stdout)["bundle"]).read_bytes()
+
+    first = bundle(build())
+    with cache.locked("modules"):
+        shutil.rmtree(cache.folder("modules"))
+    again = build("--locked")
+    assert "Compiling the modules of acme" in again.stderr
+    assert bundle(again) == first
+
+    whole = json.loads((project / "abupdate.lock").read_text())
+    del whole["devices"]["appliance"]["kernel_source"]
+    (project / "abupdate.lock").write_text(json.dumps(whole))
+    assert "out of date, in: kernel_source" in build("--locked", status=1).stderr
+
+    nodes = 'a { compatible = "gpio-poweroff"; }; b { compatible = "acme,unheard-of"; };'
+    put(project, "mkosi.extra/boot/firmware/overlays/hat.dtso", f"/dts-v1/; /plugin/; &{{/}} {{ {nodes} }};")
+    said = build(status=1).stderr
+    assert "CONFIG_POWER_RESET_GPIO can only be built into the kernel" in said
+    assert "own-kernel" in said
+    assert "line 2: the kernel has no driver for acme,unheard-of, nor has its source" in said
