@@ -1,7 +1,6 @@
 """Kernel modules that Debian leaves out, and a vendor's: compiled by the build, and loaded by its kernel."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -96,26 +95,29 @@ def test_compiled_drivers_bind_their_chips(project, scratch, cli, machines, monk
 def test_what_cannot_be_had_is_refused_and_the_rest_is_locked(project, cli):
     def build(*options, status=0):
         with cache.locked("tests-build"):
-            return cli("build", "--json", "--no-image", "--version=1", *options, cwd=project, status=status)
+            result = cli("build", "--json", "--no-image", *options, cwd=project, status=status)
+            if status:
+                return result.stderr
+            folder = kernel.folder(Path(json.loads(result.stdout)["tree"]))
+            return {
+                file.name: file.read_bytes() for file in folder.glob("*/*/*.ko") if "kernel" not in file.parts
+            }
 
-    def bundle(result):
-        return (project / json.loads(result.stdout)["bundle"]).read_bytes()
-
-    first = bundle(build())
-    with cache.locked("modules"):
-        shutil.rmtree(cache.folder("modules"))
-    again = build("--locked")
-    assert "Compiling the modules of acme" in again.stderr
-    assert bundle(again) == first
+    first = build()
+    assert first.keys() == {"adm1275.ko", "aht10.ko", "htu21.ko", "rtc-rv3028.ko", "widget.ko"}
+    # These changes have each compiled again, and some in other company.
+    put(project, f"mkosi.extra/{kernel.KEEP_FILE}", "htu21\nrtc-rv3028\n")
+    put(project, f"mkosi.extra/{modules.SOURCES}/acme/widget.o", "left by a build for another kernel")
+    assert build("--locked") == first
 
     whole = json.loads((project / "abupdate.lock").read_text())
     del whole["devices"]["appliance"]["kernel_source"]
     (project / "abupdate.lock").write_text(json.dumps(whole))
-    assert "out of date, in: kernel_source" in build("--locked", status=1).stderr
+    assert "out of date, in: kernel_source" in build("--locked", status=1)
 
     nodes = 'a { compatible = "gpio-poweroff"; }; b { compatible = "acme,unheard-of"; };'
     put(project, "mkosi.extra/boot/firmware/overlays/hat.dtso", f"/dts-v1/; /plugin/; &{{/}} {{ {nodes} }};")
-    said = build(status=1).stderr
+    said = build(status=1)
     assert "CONFIG_POWER_RESET_GPIO can only be built into the kernel" in said
     assert "own-kernel" in said
     assert "line 2: the kernel has no driver for acme,unheard-of, nor has its source" in said

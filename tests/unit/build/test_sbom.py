@@ -175,3 +175,20 @@ def test_no_identifier_is_guessed_from_a_language_s_metadata(tmp_path, name, lic
         sbom.describe(tmp_path, pack.describe(tmp_path, version="1", compatible="box"), "ab" * 32)
     )
     assert document["components"][-1]["licenses"] == [{"license": licence}]
+
+
+def test_it_lists_compiled_modules_by_their_source(tmp_path, validator):
+    stanzas = {
+        "linux-source-6.12": "Version: 6.12.1-1\nSource: linux\nArchitecture: all\nPath: /extra\n",
+        "acme": "Version: 2.1\nLicense: Dual MIT/GPL\nPath: /updates/acme\n",
+    }
+    for name, text in stanzas.items():
+        put(tmp_path, f"{inventory.COMPILED}/{name}/control", f"Package: {name}\n{text}")
+    notice = put(tmp_path, f"{inventory.COMPILED}/acme/LICENSE", "Terms.\n")
+    text = sbom.describe(tmp_path, pack.describe(tmp_path, version="1", compatible="box"), "ab" * 32).decode()
+    assert validator.validate_str(text) is None
+    parts = {part["name"]: part for part in json.loads(text)["components"]}
+    assert PackageURL.from_string(parts["linux-source-6.12"]["purl"]).qualifiers["upstream"] == "linux"
+    assert parts["acme"]["purl"] == "pkg:generic/acme@2.1"
+    assert parts["acme"]["licenses"] == [{"license": {"name": "Dual MIT/GPL"}}]
+    assert inventory.take(tmp_path)[0].packages[0].notices == [notice]

@@ -122,3 +122,16 @@ def test_a_damaged_line_is_named(tmp_path, text):
     lock.save(tmp_path, "kiosk", replace(OLD, debs={"libc6=1": text}))
     with pytest.raises(Error, match=r"abupdate\.lock cannot be read"):
         lock.load(tmp_path, "kiosk")
+
+
+def test_the_kernels_source_is_vendored_and_refreshed_with_the_rest(tmp_path):
+    assert b"kernel_source" not in finish_and_read(tmp_path, HASHED)
+    built = HASHED.with_files(kernel_source={"linux-source-6.12=1": file("d")})
+    assert b"kernel_source" in finish_and_read(tmp_path, built)
+    assert file("d") in lock.load(tmp_path, "kiosk").all_files()
+    assert built.without_versions().kernel_source == {}
+
+
+def finish_and_read(project, built):
+    finish(project, OLD, built, locked=False)
+    return (project / lock.FILE).read_bytes()
