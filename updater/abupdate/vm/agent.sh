@@ -8,7 +8,7 @@ port='/dev/vport*p*'
 until set -- $port && [ -c "$1" ]; do sleep 0.2; done
 exec <>"$1" >&0
 [ ! -t 0 ] || stty raw -echo clocal
-mkdir -p /run/test-agent
+mkdir -p /run/test-agent/debug
 cd /run/test-agent || exit
 
 announce() {
@@ -17,6 +17,14 @@ announce() {
 }
 
 announce
+
+# QEMU empties its TLB at each switch between processes, and its CPU does little in a usual time slice.
+if mount -t debugfs debugfs debug; then
+    echo 100000000 >debug/sched/base_slice_ns
+    echo NO_WAKEUP_PREEMPTION >debug/sched/features
+    umount debug
+fi 2>/dev/null
+
 while read -r id command; do
     [ "$id" != announce ] || { announce && continue; }
     sh -c "$(echo "$command" | base64 -d)" 3>&1 </dev/null >out 2>err

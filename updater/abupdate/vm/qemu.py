@@ -14,6 +14,8 @@ from abupdate.errors import Code, Error
 from abupdate.host.tools import Tools
 
 _ANSWER_TIMEOUT = 120
+# QEMU looks up translated code in large tables all the time, which is quicker in huge pages.
+_HUGE_PAGES = "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"
 
 
 def escaped(path: Path) -> str:
@@ -43,7 +45,7 @@ class Qemu:
         with log.open("ab") as file:
             # QEMU dies with this process, even if that is killed.
             self._process = subprocess.Popen(
-                tools.command("setpriv", "--pdeathsig", "KILL", *command),
+                tools.command("setpriv", "--pdeathsig", "KILL", "env", _HUGE_PAGES, *command),
                 stdin=subprocess.DEVNULL,
                 stdout=file,
                 stderr=file,
