@@ -38,11 +38,13 @@ def has_spi(device):
 
 def expect_a_free_serial_port(device):
     """Nothing has been sent since the power came on, and nothing else reads it."""
+    assert device.link.console == ""
     script = "exec <>/dev/serial0; stty raw -echo clocal; echo ask >&0; head -c 7"
     job = device.start("setpriv", "--reuid=nobody", "--regid=nogroup", "--groups=dialout", "sh", "-c", script)
     device.link.wait("the application's question", lambda: "ask" in device.link.console)
     device.link.powered().send("console", b"answer\n")
-    assert (job.wait().output, device.link.console) == ("answer\n", "ask\n")
+    # QEMU's mini UART has no divisor latch, and sends the byte that Linux writes there when the port opens.
+    assert (job.wait().output, device.link.console[1:]) == ("answer\n", "ask\n")
 
 
 def bring(card, *bundles):

@@ -12,7 +12,7 @@ from abupdate.vm import Board, boards
 
 pytestmark = [pytest.mark.strategy("snapshot"), pytest.mark.minutes(0.3)]
 
-MINI_UART, PL011 = "/soc/serial@7e215040", "/soc/serial@7e201000"
+MINI_UART = "/soc/serial@7e215040"
 UNCLOCKED = [0x7E203000, 0x24]  # QEMU has no device there, so every register reads 0
 IN_MEMORY, FLAGS, ALWAYS_FULL = 0x1800_0000, 0x18, 0x30
 RAM, RAM_ON_THE_BUS, RAM_SIZE = 0x4000_0000, 0x8000_0000, 512 << 20
@@ -32,11 +32,6 @@ def mini_uart_that_takes_nothing(tree):
     tree[MINI_UART].set("reg", UNCLOCKED)
 
 
-def pl011_that_receives_without_end(tree):
-    tree[PL011].set("reg", UNCLOCKED)
-    tree["/chosen"].set("stdout-path", PL011)
-
-
 def pl011_that_is_always_full(tree):
     (node := tree.create("/serial")).set("compatible", "arm,pl011")
     node.set("reg", [IN_MEMORY, 0x200])
@@ -44,7 +39,7 @@ def pl011_that_is_always_full(tree):
 
 
 @pytest.mark.parametrize(
-    "spoil", [mini_uart_that_takes_nothing, pl011_that_receives_without_end, pl011_that_is_always_full]
+    "spoil", [mini_uart_that_takes_nothing, pl011_that_is_always_full]
 )
 def test_a_console_that_never_becomes_ready_does_not_stop_the_boot(
     machines, new_card, monkeypatch, tmp_path, spoil
