@@ -17,12 +17,12 @@ CHECKOUT = Path(__file__).parents[2]
 PACKAGE = CHECKOUT / "updater/abupdate"
 # Each may import only those after it.
 LAYERS = """
-    cli vm remote publish factory build encode host pi api service sources device boot disk release delta tree
-    signing net
+    cli vm remote fleet publish factory build encode host pi api service sources device boot disk release delta
+    tree signing net
 """.split()  # noqa: SIM905
 MAY_IMPORT = {name: set(LAYERS[at + 1 :]) for at, name in enumerate(LAYERS)}
 
-NOT_SHIPPED = {"build", "encode", "factory", "host", "pi", "publish", "remote", "vm"}
+NOT_SHIPPED = {"build", "encode", "factory", "fleet", "host", "pi", "publish", "remote", "vm"}
 MODULES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
         path.read_text()
