@@ -38,9 +38,7 @@ def pl011_that_is_always_full(tree):
     tree["/chosen"].set("stdout-path", "/serial")
 
 
-@pytest.mark.parametrize(
-    "spoil", [mini_uart_that_takes_nothing, pl011_that_is_always_full]
-)
+@pytest.mark.parametrize("spoil", [mini_uart_that_takes_nothing, pl011_that_is_always_full])
 def test_a_console_that_never_becomes_ready_does_not_stop_the_boot(
     machines, new_card, monkeypatch, tmp_path, spoil
 ):

@@ -14,5 +14,18 @@ def test_ssh_keygen_accepts_a_signature_and_agrees_on_the_key(tmp_path):
     assert line == (tmp_path / "key.pub").read_text().strip()
     signature = put(tmp_path, "signature", ssh.sign(b"facts", key, b"space"))
     signers = put(tmp_path, "signers", f"device {line}")
-    said = sh("ssh-keygen", "-Y", "verify", "-f", signers, "-I", "device", "-n", "space", "-s", signature, input=b"facts")
+    said = sh(
+        "ssh-keygen",
+        "-Y",
+        "verify",
+        "-f",
+        signers,
+        "-I",
+        "device",
+        "-n",
+        "space",
+        "-s",
+        signature,
+        input=b"facts",
+    )
     assert ssh.fingerprint(keys.public_of(key)) in said.stdout.decode()

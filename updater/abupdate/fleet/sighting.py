@@ -16,7 +16,9 @@ class Doubt(StrEnum):
 class Sighting:
     name: str  # of its object, which follows from the key
     key: bytes  # raw and public; empty for junk that no known key would have written
-    enrolled_as: str  # its device's ID in the ledger, or as the maker has accepted it; empty if it has no vote
+    enrolled_as: (
+        str  # its device's ID in the ledger, or as the maker has accepted it; empty if it has no vote
+    )
     report: Report | None  # the last good one
     seen: float | None  # when its object was last written, by the store's clock; None if there is none
     changed: float | None  # as `seen` was, when this report was first read

@@ -31,6 +31,12 @@ class Delta:
 
 
 @dataclass
+class Recall:
+    serial: int  # of the index that first had it, which tells one recall of a release from the next
+    with_data: bool  # as for a rollback: the declared folders go back too
+
+
+@dataclass
 class Release:
     version: str
     id: str
@@ -44,13 +50,22 @@ class Release:
     flashed: bool | None = None
     traits: dict[str, Any] | None = None
     urgent: bool = False  # no hook, hold, download limit or Automatic= holds it back
+    first: list[str] | None = None  # the `ticket` of each device that gets it whatever its share is
+    recall: Recall | None = None  # only with `withdrawn`, which is all that an older abupdate sees
+
+    def ticket(self, device_id: str) -> str:
+        """An index is public, so it does not name devices."""
+        return self._lot(device_id)[-8:].hex()
+
+    def _lot(self, device_id: str) -> bytes:
+        return hashlib.sha256(f"{self.id} {device_id}".encode()).digest()
 
     def reaches(self, device_id: str) -> bool:
         """Each release draws its own lots, so that it is not always the same devices that go first."""
-        lot = hashlib.sha256(f"{self.id} {device_id}".encode()).digest()
-        return self.rollout >= 100 or (
-            bool(device_id) and int.from_bytes(lot[:6]) < self.rollout / 100 * 2**48
-        )
+        if self.rollout >= 100 or not device_id:
+            return self.rollout >= 100
+        is_drawn = int.from_bytes(self._lot(device_id)[:6]) < self.rollout / 100 * 2**48
+        return is_drawn or bool(self.first and self.ticket(device_id) in self.first)
 
 
 @dataclass
@@ -127,4 +142,8 @@ def _release(values: dict[str, Any]) -> Release:
         values.get("flashed"),
         values.get("traits"),
         values.get("urgent") is True,
+        list(map(str, values.get("first") or ())) or None,
+        Recall(listing.number(recall["serial"], 2**53), recall["with_data"] is True)
+        if (recall := values.get("recall"))
+        else None,
     )
