@@ -17,8 +17,8 @@ CHECKOUT = Path(__file__).parents[2]
 PACKAGE = CHECKOUT / "updater/abupdate"
 # Each may import only those after it.
 LAYERS = """
-    cli vm remote fleet publish factory build encode host pi api service sources device boot disk release delta
-    tree signing net
+    cli vm remote fleet publish factory build encode host pi api service sources device boot disk release
+    delta tree signing net
 """.split()  # noqa: SIM905
 MAY_IMPORT = {name: set(LAYERS[at + 1 :]) for at, name in enumerate(LAYERS)}
 

@@ -47,7 +47,7 @@ def test_no_changed_byte_passes():
     data = report.encode(PLAIN, KEY)
     for at in range(len(data)):
         for damaged in (data[:at], data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]):
-            with pytest.raises(ValueError):  # noqa: PT011
+            with pytest.raises(ValueError):
                 report.decode(NAME, damaged)
 
 

@@ -113,6 +113,8 @@ def make_parser() -> argparse.ArgumentParser:
 
     device_verb("check", "say what the channel offers, and what it costs")
     device_verb("status", "show what is installed, and why the last trial failed")
+    sub = device_verb("report", "send the device's report now")
+    sub.add_argument("--dry-run", action="store_true", help="only show it")
     device_verb("history", "list what last happened to the releases, and why")
 
     sub = device_verb("commit", "accept the release that is on trial")

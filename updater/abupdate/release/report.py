@@ -112,9 +112,15 @@ def _texts(items: object) -> list[str]:
     return list(map(_text, _few(items, list)))
 
 
+def _fallback(values: dict[str, Any]) -> Fallback:
+    return Fallback(
+        _text(values["version"]), _text(values["id"]), _text(values["reason"]), _texts(values["log"])
+    )
+
+
 def from_values(values: dict[str, Any]) -> Report:
     """Fields that a later abupdate has added are left out."""
-    get, fell = values.get, values.get("fallback")
+    get = values.get
     return Report(
         counter=_number(get("counter", 0)),
         device_id=_text(get("device_id", "")),
@@ -129,9 +135,7 @@ def from_values(values: dict[str, Any]) -> Report:
         staged=_release(values["staged"]) if get("staged") else None,
         trial=_release(values["trial"]) if get("trial") else None,
         rejected=_texts(get("rejected", [])),
-        fallback=Fallback(*map(_text, (fell["version"], fell["id"], fell["reason"])), _texts(fell["log"]))
-        if fell
-        else None,
+        fallback=_fallback(values["fallback"]) if get("fallback") else None,
         health=_text(get("health", "")),
         problems=_texts(get("problems", [])),
         waiting=_text(get("waiting", "")),
