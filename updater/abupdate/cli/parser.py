@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from abupdate import __version__, parsing
+from abupdate.cli import fleet_options
 from abupdate.disk import initrd
 from abupdate.disk.layout import SYSTEM_PARTITIONS
 
@@ -241,6 +242,10 @@ def make_parser() -> argparse.ArgumentParser:
         default=3,
         metavar="N",
         help="from the last N releases; default: %(default)s",
+    )
+
+    fleet_options.add_to(
+        verb("fleet", "fleet", "show what the devices have reported, and which need attention")
     )
 
     sub = verb("build", "init", "start an appliance's project")

@@ -87,10 +87,14 @@ class Ledger:
         os.fsync(self._file.fileno())
 
 
+def path_for(sheet: Path) -> Path:
+    return sheet.resolve().with_name(f"{sheet.resolve().name}{_SUFFIX}")
+
+
 @contextmanager
 def ledger_of(sheet: Path) -> Iterator[Ledger]:
     """Stations that share the sheet take turns."""
-    path = sheet.resolve().with_name(f"{sheet.resolve().name}{_SUFFIX}")
+    path = path_for(sheet)
     with path.open("a+b") as file:
         caller.give(path)
         fcntl.flock(file, fcntl.LOCK_EX)

@@ -124,6 +124,23 @@ def _row(path: Path, number: int, columns: list[tuple[str, str]], cells: list[st
     return row
 
 
+def notes(path: Path) -> dict[str, dict[str, str]]:
+    """The cells of the # columns, by device ID and title. No other cell is looked at."""
+    cells = _cells(path)
+    columns = [_column(path, at, title) for at, title in enumerate(next(cells, (0, list[str]()))[1], 1)]
+    if ("setting", "DeviceID") not in columns:
+        raise _refusal(str(path), "no column has the title DeviceID", _COLUMNS)
+    found: dict[str, dict[str, str]] = {}
+    for row in (list(zip(columns, map(str.strip, line), strict=False)) for _, line in cells):
+        own = found.setdefault(dict(row).get(("setting", "DeviceID"), ""), {})
+        for title, cell in (
+            (name[1:].strip(), cell) for (kind, name), cell in row if kind == "note" and name
+        ):
+            if cell:
+                own[title] = f"{own[title]}, {cell}" if title in own else cell
+    return found
+
+
 def read(path: Path) -> dict[str, Row]:
     """By their device IDs."""
     cells = _cells(path)

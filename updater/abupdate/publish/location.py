@@ -1,4 +1,4 @@
-"""What `--to` names. Its path is literal: no character in it has a meaning, as # and % have in a URL."""
+"""What `--to` or `--reports` names. Its path is literal: # and % have no meaning, as they have in a URL."""
 
 import re
 from pathlib import Path
@@ -22,17 +22,17 @@ class Location(NamedTuple):
     path: str  # what follows the slash after the host
 
 
-def is_remote(text: str) -> bool:
+def is_remote(text: str, option: str = "--to") -> bool:
     """Refuses what is meant for a server, and would become a local folder with an odd name."""
     if re.match(r"[\w+.-]+://", text):
         return True
     if re.match(r"[^/]*:", text) and not Path(text).is_dir():
         hint = f"{_FORMS} For a new folder with a colon in its name, start with ./"
-        raise Error("--to names neither a folder nor a URL", hint=hint, code=Code.INVALID_ARGUMENT)
+        raise Error(f"{option} names neither a folder nor a URL", hint=hint, code=Code.INVALID_ARGUMENT)
     return False
 
 
-def parse(text: str) -> Location:
+def parse(text: str, purpose: str = "publish to") -> Location:
     scheme, _, rest = text.partition("://")
     scheme = "ssh" if scheme.lower() == "sftp" else scheme.lower()
     host, _, path = rest.rstrip("/").partition("/")
@@ -41,7 +41,7 @@ def parse(text: str) -> Location:
         hint = "Use an SSH key, or the variables AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
         raise Error("a login does not belong into the URL", hint=hint, code=Code.INVALID_ARGUMENT)
     if scheme not in _HOSTS or not re.fullmatch(_HOSTS[scheme], host) or not rest.isprintable():
-        raise Error(f"cannot publish to {log.without_secrets(text)}", hint=_FORMS, code=Code.INVALID_ARGUMENT)
+        raise Error(f"cannot {purpose} {log.without_secrets(text)}", hint=_FORMS, code=Code.INVALID_ARGUMENT)
     if scheme == "s3" and path and {"", ".", ".."} & set(path.split("/")):
         raise Error(
             f"the path in {text} has a part that is empty, or only dots",

@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import tempfile
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
 
@@ -54,6 +56,18 @@ class Rclone(Server):
 
     def download(self, name: str, path: Path) -> None:
         self._run("copyto", "--ignore-times", "--", self._path(name), path.absolute())
+
+    def read(self, names: Sequence[str], limit: int) -> Iterator[tuple[str, bytes]]:
+        if not names:
+            return
+        with tempfile.TemporaryDirectory(prefix="abupdate-", dir="/var/tmp") as work:
+            (wanted := Path(work, "names")).write_text("".join(f"{name}\n" for name in names))
+            # rclone takes no limit on sizes beside a list of names. Twice, since it counts a retry too.
+            options = [f"--files-from-raw={wanted}", f"--max-transfer={2 * limit * len(names)}B"]
+            self._run("copy", *options, "--transfers=16", "--", self._root, folder := Path(work, "files"))
+            for name in (name for name in names if (folder / name).is_file()):
+                with (folder / name).open("rb") as file:
+                    yield name, file.read(limit)
 
     def upload(self, path: Path, name: str, *, caching: str) -> None:
         header = f"--header-upload=Cache-Control: {caching}"

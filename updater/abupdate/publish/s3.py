@@ -4,14 +4,18 @@ Debian's rclone would send an ACL and a signed Accept-Encoding, which some hosts
 """
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 import boto3
+import botocore.session
 from boto3.exceptions import Boto3Error
 from boto3.s3.transfer import TransferConfig
-from botocore import exceptions
+from botocore import UNSIGNED, exceptions, utils
 from botocore.config import Config
 
 from abupdate import log
@@ -20,6 +24,7 @@ from abupdate.publish.location import Location
 from abupdate.publish.server import Server, Stored
 
 PART = 32 * 1024**2
+_READERS = 16
 _TRANSFER = TransferConfig(multipart_threshold=PART, multipart_chunksize=PART, use_threads=False)
 _CONFIG = Config(
     # R2, B2 and Google do not all take the checksums that the library would add.
@@ -27,6 +32,7 @@ _CONFIG = Config(
     response_checksum_validation="when_required",
     # R2 and Google refuse a second write of a name within a second.
     retries={"mode": "legacy", "max_attempts": 6},
+    max_pool_connections=_READERS,
 )
 
 
@@ -36,19 +42,34 @@ def _fail_if_untrusted(caught_exception: Exception | None, **_: object) -> None:
         raise caught_exception
 
 
+def _time(text: str) -> Any:
+    """The library's own parser would take most of the time of a long listing."""
+    try:
+        return datetime.fromisoformat(text)
+    except ValueError:
+        return utils.parse_timestamp(text)
+
+
 class S3(Server):
     def __init__(self, location: Location) -> None:
         self.name, self._bucket = location.name, location.host
         self._prefix = f"{location.path}/" if location.path else ""
         with self._explained():
-            session = boto3.Session(region_name=os.environ.get("AWS_REGION") or None)
+            core = botocore.session.get_session()
+            core.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=_time)
+            session = boto3.Session(botocore_session=core, region_name=os.environ.get("AWS_REGION") or None)
             if login := session.get_credentials():
                 log.hide(filter(None, login.get_frozen_credentials()))
-            self._client = session.client("s3", config=_CONFIG)
-        self._client.meta.events.register(
+            self._session = session
+            self._client = self._connect(_CONFIG)
+
+    def _connect(self, config: Config) -> Any:
+        client = self._session.client("s3", config=config)
+        client.meta.events.register(
             "before-send", lambda request, **_: log.debug(f"request: {request.method} {request.url}")
         )
-        self._client.meta.events.register("needs-retry", _fail_if_untrusted)
+        client.meta.events.register("needs-retry", _fail_if_untrusted)
+        return client
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -79,13 +100,44 @@ class S3(Server):
                 for item in page.get("Contents", []):
                     # A web console makes a folder as an object whose name ends with a slash.
                     if (name := item["Key"].removeprefix(self._prefix)) and "/" not in name:
-                        files[name] = Stored(item["Size"], item["LastModified"].timestamp())
+                        files[name] = Stored(
+                            item["Size"], item["LastModified"].timestamp(), item.get("ETag", "")
+                        )
         return files
 
     def download(self, name: str, path: Path) -> None:
         with self._explained(), path.open("wb") as file:
             body = self._client.get_object(Bucket=self._bucket, Key=self._prefix + name)["Body"]
             file.writelines(body.iter_chunks(1024**2))
+
+    def read(self, names: Sequence[str], limit: int) -> Iterator[tuple[str, bytes]]:
+        def start_of(name: str) -> bytes | None:
+            with self._explained(), log.ignoring(f"reading {name}", self._client.exceptions.NoSuchKey):
+                answer = self._client.get_object(Bucket=self._bucket, Key=self._prefix + name)
+                with closing(answer["Body"]) as body:
+                    # Only a whole read is checked against the length, and frees the connection.
+                    return bytes(body.read(None if answer.get("ContentLength", limit) < limit else limit))
+            return None
+
+        with ThreadPoolExecutor(_READERS) as pool:
+            for at in range(0, len(names), 1000):
+                some = names[at : at + 1000]
+                found = zip(some, pool.map(start_of, some), strict=True)
+                yield from ((name, data) for name, data in found if data is not None)
+
+    def is_public(self, name: str | None) -> bool:
+        with self._explained():
+            stranger = self._connect(_CONFIG.merge(Config(signature_version=UNSIGNED)))
+            requests = [(stranger.list_objects, {"Prefix": self._prefix, "Delimiter": "/", "MaxKeys": 1})]
+            requests += [(stranger.head_object, {"Key": self._prefix + name})] if name else []
+            for request, options in requests:
+                try:
+                    request(Bucket=self._bucket, **options)
+                    return True
+                except exceptions.ClientError as refusal:
+                    if refusal.response["ResponseMetadata"]["HTTPStatusCode"] >= 500:
+                        raise  # that is no answer
+        return False
 
     def upload(self, path: Path, name: str, *, caching: str) -> None:
         with self._explained():

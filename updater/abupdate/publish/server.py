@@ -1,6 +1,7 @@
-"""What publishing needs of a folder on a server, whichever protocol reaches it."""
+"""What publishing, and reading reports, need of a folder on a server, whichever protocol reaches it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from typing import NamedTuple
 class Stored(NamedTuple):
     size: int
     time: float  # by the server's clock
+    tag: str = ""  # changes with the content, if the server has such a thing
 
 
 class Server(ABC):
@@ -21,6 +23,14 @@ class Server(ABC):
 
     @abstractmethod
     def download(self, name: str, path: Path) -> None: ...
+
+    @abstractmethod
+    def read(self, names: Sequence[str], limit: int) -> Iterator[tuple[str, bytes]]:
+        """At most `limit` bytes of each of many small files. One that is gone is left out."""
+
+    def is_public(self, name: str | None) -> bool:
+        """Whether the folder can be listed, or this file read, without a login. False if nobody can tell."""
+        return False
 
     @abstractmethod
     def upload(self, path: Path, name: str, *, caching: str) -> None:

@@ -8,7 +8,7 @@ import stat
 import subprocess
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
@@ -104,6 +104,18 @@ class Sftp(Server):
     def download(self, name: str, path: Path) -> None:
         with self._session(name) as (client, source):
             client.get(source, path)
+
+    def read(self, names: Sequence[str], limit: int) -> Iterator[tuple[str, bytes]]:
+        for name in names:
+            data = None
+            with (
+                self._session(name) as (client, path),
+                suppress(FileNotFoundError),
+                client.open(path) as file,
+            ):
+                data = file.read(limit)
+            if data is not None:
+                yield name, data
 
     def upload(self, path: Path, name: str, *, caching: str) -> None:
         with self._session(name) as (client, target):
