@@ -1,6 +1,7 @@
 """Kernel modules that Debian leaves out, and a vendor's: compiled by the build, and loaded by its kernel."""
 
 import json
+import time
 from pathlib import Path
 
 import pytest
@@ -14,14 +15,13 @@ from trees import put
 pytestmark = [pytest.mark.full, pytest.mark.strategy("snapshot")]
 
 CONFIG = "mkosi.extra/boot/firmware/config.txt"
-# QEMU has the first chip. The driver of the second has no alias by which udev would load it.
+# In Linux 6.12, the driver of the first has no alias by which udev would load it.
 HAT = """/dts-v1/;
 /plugin/;
 &i2c_arm {
     status = "okay";
     #address-cells = <1>;
     #size-cells = <0>;
-    monitor@10 { compatible = "adi,adm1272"; reg = <0x10>; };
     climate@38 { compatible = "aosong,aht10"; reg = <0x38>; };
 };
 &{/} { widget { compatible = "acme,widget"; }; };
@@ -75,20 +75,22 @@ def test_compiled_drivers_bind_their_chips(project, scratch, cli, machines, monk
     assert listed[name]["version"] == version
     assert "rtc-rv3028" in listed[name]["description"]
 
-    monkeypatch.setattr(
-        boards, "fittings", lambda *_, **__: ["-device", "adm1272,bus=i2c-bus.1,address=0x10"]
-    )
+    # QEMU has no RV3028. Its DS1338 keeps the time in the same registers, and has memory behind the others.
+    clock = ["-device", "ds1338,bus=i2c-bus.1,address=0x52"]
+    monkeypatch.setattr(boards, "fittings", lambda *_, **__: clock)
     device = machines(prepare_disk(project / made["raw_image"], scratch / "card.img"), Board.RASPI3B)
     device.boot()
     device.expect_release("1")
     device.run("udevadm", "settle")
     loaded = {line.split()[0] for line in device.run("cat", "/proc/modules").output.splitlines()}
-    assert {"rtc_rv3028", "aht10", "adm1275", "widget"} <= loaded
+    assert {"rtc_rv3028", "aht10", "widget"} <= loaded
     assert "htu21" not in loaded
     device.run("modprobe", "htu21")
     assert device.run("readlink", "/sys/bus/platform/devices/widget/driver").output.endswith("/widget\n")
-    said = device.run("sh", "-c", "cat /sys/bus/i2c/devices/*-0010/hwmon/*/name || dmesg | tail -40").output
-    assert said == "adm1272\n"
+    read = "cd /sys/bus/i2c/devices/*-0052/rtc/* && cat name since_epoch || dmesg | tail -40"
+    said = device.run("sh", "-c", read).output
+    assert said.startswith("rtc-rv3028 "), said
+    assert abs(int(said.split()[-1]) - time.time()) < 600
 
 
 @pytest.mark.minutes(8)
@@ -104,7 +106,7 @@ def test_what_cannot_be_had_is_refused_and_the_rest_is_locked(project, cli):
             }
 
     first = build()
-    assert first.keys() == {"adm1275.ko", "aht10.ko", "htu21.ko", "rtc-rv3028.ko", "widget.ko"}
+    assert first.keys() == {"aht10.ko", "htu21.ko", "rtc-rv3028.ko", "widget.ko"}
     # These changes have each compiled again, and some in other company.
     put(project, f"mkosi.extra/{kernel.KEEP_FILE}", "htu21\nrtc-rv3028\n")
     put(project, f"mkosi.extra/{modules.SOURCES}/acme/widget.o", "left by a build for another kernel")
