@@ -17,6 +17,7 @@ class PlayedSystemd(Systemd):
         self._card = card
         self.clock_error, self.locks = 0, []  # seconds; and who holds a shutdown lock
         self.next_run, self.started, self.rebooting, self.slept = None, [], False, []
+        self.next_report = None
 
     def local_time(self):
         return time.localtime(time.time() + self.clock_error)
@@ -30,6 +31,9 @@ class PlayedSystemd(Systemd):
 
     def schedule(self, seconds, *, first):
         self.next_run = seconds
+
+    def schedule_report(self, seconds):
+        self.next_report = seconds
 
     def inhibitors(self):
         return self.locks

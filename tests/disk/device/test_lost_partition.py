@@ -7,7 +7,6 @@ from contextlib import contextmanager
 import pytest
 
 from abupdate.disk import table
-from abupdate.sources.network import device_id
 from cards import CHECKOUT, fill, sh
 from trees import noise, put
 
@@ -65,7 +64,7 @@ def test_a_device_without_its_state_partition_is_itself_and_remembers(named, cli
         assert identity(card) == before
         assert "its copy on the data partition stands in" in card.status()["warnings"][0]
         with card.device() as device:
-            assert (device.remembers, device_id(device)) == (True, "pole-9")
+            assert (device.remembers, device.id) == (True, "pole-9")
         card.apply(3)
         for _ in range(3):  # each trial is reset
             assert (card.boot(), card.boot()) == (3, 2)

@@ -10,7 +10,6 @@ from abupdate.device.lifecycle import reset
 from abupdate.device.setup.apply import set_up
 from abupdate.disk.fat import Fat
 from abupdate.factory import card as factory
-from abupdate.sources import network
 from cards import Card, Releases
 from trees import put
 
@@ -61,7 +60,8 @@ def sheet(tmp_path):
 
 def test_each_card_gets_one_row_and_keeps_it_through_a_factory_reset(flash, provision, sheet):
     first, second, third = map(flash, "abc")
-    record = provision(first, "--csv", sheet)
+    login = put(sheet.parent, "login.txt", "S3:id:token-3\r\n".encode("utf-16"))
+    record = provision(first, "--csv", sheet, "--report-login", login)
     assert provision(first, "--csv", sheet)["ssh_host_key"] == record["ssh_host_key"]
     assert "another card" in provision(second, "--csv", sheet, "--row", "pole-1", status=1)["error"]
     assert "is pole-1 already" in provision(first, "--csv", sheet, "--row", "pole-2", status=1)["error"]
@@ -74,14 +74,17 @@ def test_each_card_gets_one_row_and_keeps_it_through_a_factory_reset(flash, prov
     try:
         first.boot()
         owners = b"Hostname=mine\nDeviceID=mine\nWifiName=home\nWifiPassword=password\nAddress=10.1.2.3/24\n"
+        owners += b"ReportLogin=bearer:mine\n"
         Fat(first.run / "partitions/firmware").create("setup.txt", owners)
         set_up(first.this_boot, first.root)
+        state = first.run / "state"
+        assert (state / "report-login").read_text() == "bearer:mine\n"
         with first.device() as device:
             reset.request(device)
         first.boot()
-        state = first.run / "state"
+        assert (state / "report-login").read_text() == "s3:id:token-3\n"
         with first.device(write=False) as device:
-            assert (network.device_id(device), (first.root / "etc/hostname").read_text()) == (
+            assert (device.id, (first.root / "etc/hostname").read_text()) == (
                 "pole-1",
                 "one\n",
             )

@@ -54,6 +54,14 @@ UNFIT = {
     "cannot fall back": {"usr/lib/abupdate/trial-data": "/opt/app"},
     "unknown setting": {"etc/abupdate/abupdate.conf": "Chanel=https://example.com/stable"},
     "not an Ed25519 public key": {"usr/lib/abupdate/keys/spare.pub": "ssh-ed25519 AAAA"},
+    "ReportTo= has a login": {"etc/abupdate/abupdate.conf": "ReportTo=https://a:b@example.com/r\nReportTo="},
+    "login or a query": {"etc/abupdate/abupdate.conf": "ReportTo=https://example.com/r?sig=b"},
+    "a login is no setting": {"etc/abupdate/abupdate.conf": "ReportLogin=s3:a:b"},
+    "setup.txt holds a report login": {"boot/firmware/setup.txt": "report login: s3:a:b"},
+    "report-login holds a report login": {"etc/abupdate/report-login": "s3:a:b"},
+    "inside the channel's folder": {
+        "etc/abupdate/abupdate.conf": "Channel=https://example.com/a/stable\nReportTo=http://EXAMPLE.com:80//a/r/"
+    },
     "release.json cannot be read": {record.FILE: "{"},
 }
 

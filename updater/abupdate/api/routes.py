@@ -54,6 +54,10 @@ ROUTES = {
     ("POST", "/reboot"): Route(
         _json(lambda access: Outcome(Result.DONE, access.boot.version, "")), then=operations.reboot
     ),
+    ("PUT", "/report"): Route(
+        _json(lambda access, fields=None: operations.set_report_fields(access, fields or {})),
+        {"fields": dict},
+    ),
     ("PUT", "/hold"): Route(
         _json(lambda access, seconds=3600: operations.hold(access, seconds)), {"seconds": int}
     ),

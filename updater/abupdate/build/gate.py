@@ -1,24 +1,30 @@
 """Could devices take this release, and then the next? `build`, `bundle`, `sign` and `publish` ask here."""
 
 import math
+import posixpath
 import re
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from itertools import chain
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
+from urllib.parse import unquote, urlsplit
 
 from abupdate import parsing
 from abupdate.boot import boot_set, entries
 from abupdate.boot.deployment import Deployment
 from abupdate.build.traits import SETTINGS, Opened, Traits, in_bundle
 from abupdate.device.lifecycle import rehearsal
+from abupdate.device.setup import form, report_login
 from abupdate.device.userdata import declared
-from abupdate.errors import Code, Error
+from abupdate.errors import Code, Error, printable
 from abupdate.release.bundle import open_bundle
 from abupdate.release.channel import Index, Release
 from abupdate.signing import keys
+from abupdate.tree import listing
 
 _ABANDON = "If no device runs {0} any more, add --abandon {0}."
+_LOGIN_FILES = re.compile(rb"(?i)(?:^|/)(?:(%s)|setup(?:\.txt)+)$" % report_login.FILE.encode())
 
 
 class Problem(NamedTuple):
@@ -50,6 +56,7 @@ def check_release(release: Opened) -> Traits:
         ):
             raise fault
         refuse(_limits_without_unit(release.tree))
+        refuse(_report_leaks(release))
     return traits
 
 
@@ -62,6 +69,42 @@ def _limits_without_unit(tree: Path) -> Iterator[Problem]:
             if bare and key.lower() in ("downloadlimit", "ratelimit"):
                 hint = f"Write {bare[1]}B for bytes, {bare[1]}K or {bare[1]}M."
                 yield Problem(f"/{name}, line {number}: {key}={value} has no unit", hint, Code.BAD_SETTING)
+
+
+def _place(url: str) -> tuple[str | None, int | None, PurePosixPath]:
+    """The same for each way of writing it, with http or https."""
+    parts, port = urlsplit(url), None
+    with suppress(ValueError):
+        port = None if parts.port in (80, 443) else parts.port
+    return parts.hostname, port, PurePosixPath(posixpath.normpath(f"/{unquote(parts.path).lstrip('/')}"))
+
+
+def _report_leaks(release: Opened) -> Iterator[Problem]:
+    """Anyone may have a release, and may read the channel's folder."""
+    hint = "Take it out, and give it to each card with 'abupdate provision --report-login' or setup.txt."
+    for name in (name for name in SETTINGS if (release.tree / name).exists()):
+        # Each line, since one that a later line overrides is shipped too.
+        for number, line in parsing.lines((release.tree / name).read_bytes(), name):
+            if re.match(r"(?i)ReportTo\s*=.*?://(?:[^/]*@|.*\?)", line):
+                message = f"/{name}, line {number}: ReportTo= has a login or a query, which anyone could read"
+                yield Problem(message, hint, Code.BAD_SETTING)
+    for entry in release.manifest.entries:
+        if entry.type == "file" and (match := _LOGIN_FILES.search(entry.path)):
+            lines = parsing.all_lines_on_device(release.start_of(entry))
+            if match[1] or any(name == "ReportLogin" and value for _, name, value in form.entries(lines)):
+                place = printable(listing.text(entry.path))
+                yield Problem(
+                    f"/{place} holds a report login, which anyone could read", hint, Code.NOT_ALLOWED
+                )
+    settings = release.settings(None)
+    if settings.report_to and settings.channel:
+        reports, channel = _place(settings.report_to), _place(settings.channel)
+        if reports[:2] == channel[:2] and reports[2].is_relative_to(channel[2].parent):
+            yield Problem(
+                "ReportTo= lies inside the channel's folder, which every device may read and none may write",
+                "Give the reports a private bucket or folder of their own.",
+                Code.BAD_SETTING,
+            )
 
 
 def signing(version: str, traits: Traits, signers: Collection[str]) -> Iterator[Problem]:

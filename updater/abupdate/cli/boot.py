@@ -25,10 +25,12 @@ _IN_UNITS = {
     "set-up": ("service.operations:set_up", "system"),
     "scrub": ("service.scrub:run", "timer"),
     "timer": ("service.timer:run", "timer"),
+    "report": ("service.report:run", "timer"),
+    "report-reboot": ("service.report:at_shutdown", "system"),
     "usb": ("service.timer:take_stick", "usb"),
     "api": ("api.server:run", "api"),
 }
-_ON_THE_NETWORK = ("run-checks", "run-hooks", "timer", "usb", "api")
+_ON_THE_NETWORK = ("run-checks", "run-hooks", "timer", "report", "report-reboot", "usb", "api")
 
 
 def _call(name: str, *arguments: object) -> None:

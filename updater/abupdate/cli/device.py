@@ -1,5 +1,6 @@
 """The verbs for a device's releases."""
 
+import json
 import os
 import sys
 import time
@@ -7,7 +8,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from abupdate.cli import report
+from abupdate.cli import report as output
 from abupdate.device.record.outcome import Outcome, Result
 from abupdate.device.record.this_boot import ThisBoot
 from abupdate.errors import Code, Error
@@ -21,7 +22,7 @@ def access(args: Namespace) -> Access:
 
 
 def finish(args: Namespace, outcome: Outcome) -> None:
-    report.result(outcome.as_json(), [outcome.message], as_json=args.json)
+    output.result(outcome.as_json(), [outcome.message], as_json=args.json)
     wanted = getattr(args, "reboot", False) and not getattr(args, "dry_run", False)
     if wanted and outcome.result is Result.REBOOT_NEEDED:
         operations.reboot(access(args))
@@ -59,6 +60,15 @@ def hold(args: Namespace) -> None:
     finish(args, operations.hold(access(args), args.time))
 
 
+def report(args: Namespace) -> None:
+    if args.dry_run:
+        facts = operations.preview_report(access(args))
+        lines = json.dumps(facts, indent=2, ensure_ascii=False).split("\n")
+        output.result({"result": "nothing-to-do", "report": facts}, lines, as_json=args.json)
+    else:
+        finish(args, operations.send_report(access(args)))
+
+
 def commit(args: Namespace) -> None:
     finish(args, operations.commit(access(args), force=args.force))
 
@@ -92,7 +102,7 @@ def _read(args: Namespace, operation: Callable[[Access], dict[str, Any]]) -> dic
 
 def status(args: Namespace) -> None:
     data = _read(args, operations.status)
-    report.result(data, report.table(_status_rows(data)), as_json=args.json)
+    output.result(data, output.table(_status_rows(data)), as_json=args.json)
 
 
 def history(args: Namespace) -> None:
@@ -101,7 +111,7 @@ def history(args: Namespace) -> None:
         f"{t['time']}  {t['version']:12} {t['event']:11} {t['reason'] or ''}".rstrip()
         for t in data["history"]
     ]
-    report.result(data, lines or ["Nothing has happened to a release yet."], as_json=args.json)
+    output.result(data, lines or ["Nothing has happened to a release yet."], as_json=args.json)
 
 
 def _release_text(release: dict[str, Any]) -> str:
@@ -117,6 +127,7 @@ def _scrub_text(result: dict[str, Any]) -> str:
 
 def _status_rows(data: dict[str, Any]) -> Iterator[tuple[str, object]]:
     yield "Device", f"{data['compatible']}, {data['strategy']} strategy"
+    yield "Device ID", data.get("device_id")
     yield "Running", data["running"] and f"{data['running']}, health checks {data['health']}"
     yield "Warning", "this is a development build; do not ship it" if data.get("development") else None
     yield "Releases", ", ".join(map(_release_text, data["releases"]))
@@ -138,7 +149,7 @@ def _status_rows(data: dict[str, Any]) -> Iterator[tuple[str, object]]:
     yield "Data", "goes back at the next boot" if data["restores_data"] else None
     yield "Data", "is cleared at the next boot, by a factory reset" if data["factory_reset"] else None
     for item in data["set_aside"]:
-        yield "Set aside", f"{item['name']}: {report.saved_folders(item)}"
+        yield "Set aside", f"{item['name']}: {output.saved_folders(item)}"
     if scrub := data["scrub"]:
         results = [f"{name} {_scrub_text(result)}" for name, result in scrub["partitions"].items()]
         yield "Scrub", f"{scrub['time'][:10]}: {', '.join(results)}"
@@ -150,6 +161,9 @@ def _status_rows(data: dict[str, Any]) -> Iterator[tuple[str, object]]:
             "Last check",
             f"{time.strftime('%Y-%m-%d %H:%M', time.localtime(last['time']))}: {last['message']}",
         )
+    if sent := data.get("report"):
+        when = sent["time"] and time.strftime("last sent %Y-%m-%d %H:%M", time.localtime(sent["time"]))
+        yield "Reports", f"fail: {sent['error']}" if sent["error"] else when
     if doing := data["operation"]:
         share = (
             f", {doing['done'] * 100 // doing['total']}% of {format_size(doing['total'])}"
@@ -160,5 +174,5 @@ def _status_rows(data: dict[str, Any]) -> Iterator[tuple[str, object]]:
     yield "Waiting", None if last and data["waiting"] == last["message"] else data["waiting"]
     yield "Reboots", f"are held back for {data['reboot_hold']} s" if data["reboot_hold"] else None
     if pushed := data["pushed"]:
-        yield "Pushed", f"{report.some(pushed)}, until the next boot"
+        yield "Pushed", f"{output.some(pushed)}, until the next boot"
     yield from (("Warning", warning) for warning in data["warnings"])

@@ -12,7 +12,13 @@ def provision(args: Namespace) -> None:
     settings = [(name, value) for name, value in named.items() if value is not None]
     record = provision(
         Request(
-            disk=args.disk, setup=args.setup, settings=settings, files=args.file, sheet=args.csv, row=args.row
+            disk=args.disk,
+            setup=args.setup,
+            settings=settings,
+            files=args.file,
+            sheet=args.csv,
+            row=args.row,
+            report_login=args.report_login,
         )
     )
     rows = [

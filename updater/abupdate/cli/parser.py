@@ -317,6 +317,8 @@ def make_parser() -> argparse.ArgumentParser:
     sub.add_argument("--id", metavar="ID", help="its device ID; default: its machine ID")
     sub.add_argument("--hostname", metavar="NAME", help="its host name")
     sub.add_argument("--setup", type=Path, metavar="FILE", help="further settings, written as in setup.txt")
+    login = "a file that holds the login with which it stores its reports"
+    sub.add_argument("--report-login", type=Path, metavar="FILE", help=login)
     secret = "put this file on its state partition; may be repeated"
     sub.add_argument(
         "--file", type=_secret, action="append", default=[], metavar="PATH[:OWNER]=FILE", help=secret
@@ -388,7 +390,7 @@ def make_parser() -> argparse.ArgumentParser:
     sub = verbs.add_parser("boot")
     sub.set_defaults(handler="boot:boot")
     steps = "supervise run-checks explain-reset set-up check-release settle-data settle-etc populate scrub"
-    steps += " forget-owner timer usb run-hooks api receive-push"
+    steps += " forget-owner timer usb run-hooks api receive-push report report-reboot"
     sub.add_argument("step", choices=steps.split())
     sub.add_argument("--json", action="store_true")
     sub.add_argument("--partition", type=Path)

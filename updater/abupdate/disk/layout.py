@@ -11,3 +11,5 @@ ENCRYPTED_TYPE = "CA7D7CCB-63ED-4C53-861C-1742536059CC"
 
 # On the state partition.
 DEVICE_ID = "device-id"
+HOST_KEY = "ssh_host_ed25519_key"
+LAST_REPORT = "report.json"  # on the data partition too

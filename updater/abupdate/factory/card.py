@@ -1,28 +1,24 @@
 """Writing an order onto a card's state partition."""
 
-import base64
-import hashlib
 import os
 import uuid
 
-from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-
 from abupdate import durable
 from abupdate.device.record.device import Device
-from abupdate.device.setup import identity, ownership
+from abupdate.device.setup import identity, ownership, report_login
 from abupdate.disk import initrd, layout
 from abupdate.errors import Code, Error
 from abupdate.factory.order import Order, Secret
+from abupdate.signing import keys, ssh
 
 # A release has this file if it reads all that is written here.
 MARK = "usr/lib/abupdate/provisioning"
 
-_HOST_KEY, _CARD = "ssh_host_ed25519_key", "card"
-_OWN = {_HOST_KEY, _CARD, layout.DEVICE_ID, initrd.MACHINE_ID, initrd.HOSTNAME, initrd.RESET_REQUEST}
+_CARD = "card"
+_OWN = {layout.HOST_KEY, _CARD, layout.DEVICE_ID, initrd.MACHINE_ID, initrd.HOSTNAME, initrd.RESET_REQUEST}
 _OWN |= {initrd.FAILURE_NOTE, initrd.UNFINISHED_BOOTS, initrd.RESERVE, identity.SSH_KEYS, identity.WIFI}
 _OWN |= {"state.json", "scrub.json", "watched-boots", "watch-reboots", "clock-moved", initrd.HAS_COPY}
-_OWN |= {ownership.FACTORY_COPY}
+_OWN |= {ownership.FACTORY_COPY, layout.LAST_REPORT, report_login.FILE}
 
 
 class Card:
@@ -57,19 +53,12 @@ class Card:
 
     def name(self) -> dict[str, str]:
         """Gives it what it would make at its first boot, unless it has that. Returns it, for the books."""
-        encodings, formats = serialization.Encoding, serialization.PrivateFormat
-        new = Ed25519PrivateKey.generate().private_bytes(
-            encodings.PEM, formats.OpenSSH, serialization.NoEncryption()
-        )
-        key = serialization.load_ssh_private_key(f"{self._once(_HOST_KEY, new)}\n".encode(), None)
-        public = key.public_key().public_bytes(encodings.OpenSSH, serialization.PublicFormat.OpenSSH)
-        self._once(f"{_HOST_KEY}.pub", public + b"\n")
-        fingerprint = base64.b64encode(hashlib.sha256(base64.b64decode(public.split()[1])).digest())
+        public = keys.public_of(identity.host_key(self._state, create=True))
         return {
             "card": self._once(_CARD, f"{uuid.uuid4()}\n".encode()),
             "machine_id": self._once(initrd.MACHINE_ID, f"{uuid.uuid4().hex}\n".encode()),
-            "ssh_host_key": public.decode(),
-            "ssh_fingerprint": f"SHA256:{fingerprint.decode().rstrip('=')}",
+            "ssh_host_key": ssh.public_line(public),
+            "ssh_fingerprint": ssh.fingerprint(public),
             "release": self._device.default.version,
         }
 

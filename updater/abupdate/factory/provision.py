@@ -6,6 +6,7 @@ from pathlib import Path
 
 from abupdate import parsing
 from abupdate.device.setup import form as forms
+from abupdate.device.setup import report_login
 from abupdate.errors import Code, Error
 from abupdate.factory import sheet as sheets
 from abupdate.factory.card import Card
@@ -22,6 +23,7 @@ class Request:
     files: list[tuple[str, Path]]  # the place on the card, and the file to put there
     sheet: Path | None
     row: str | None
+    report_login: Path | None = None  # a file, since a command line is no place for a secret
 
 
 def _check(request: Request) -> None:
@@ -61,6 +63,9 @@ def _secrets_in(files: list[tuple[str, Path]]) -> list[Secret]:
 def orders(request: Request) -> list[Order]:
     """One for every row, so that a mistake shows at the first card and not at the last."""
     settings = [*(_settings_in(request.setup) if request.setup else []), *request.settings]
+    if path := request.report_login:
+        login = report_login.in_lines(parsing.all_lines(path.read_bytes(), path), path)
+        settings.append(("ReportLogin", str(login)))
     secrets = _secrets_in(request.files)
     if not request.sheet:
         return [Order.of(settings, secrets, str(request.setup or "the options"))]

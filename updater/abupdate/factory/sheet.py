@@ -92,7 +92,7 @@ def _check_cell(place: str, kind: str, name: str, cell: str) -> None:
         raise _refusal(place, f"a spreadsheet has rounded the number in {name}", hint)
     if _FAILED_FORMULA.fullmatch(cell.strip()):
         raise _refusal(place, f"{name} holds a spreadsheet's error", "Correct the cell's formula.")
-    if kind in ("file", "text") and not cell.strip():
+    if (kind in ("file", "text") or name == "ReportLogin") and not cell.strip():
         raise _refusal(place, f"there is nothing for {name}", "Fill the cell in.")
     if kind == "text" and cell != cell.strip() and "\n" not in cell.strip():
         hint = "Remove it. If it belongs to the secret, use a file: column."

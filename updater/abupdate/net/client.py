@@ -37,6 +37,7 @@ class Refused(Error):
     code = Code.REFUSED
 
     status = 0
+    date = ""  # by the server's clock
 
 
 def _split(url: str) -> SplitResult:
@@ -91,7 +92,11 @@ class Client:
             if answer.status == 304 or (answer.status < 300 and not compressed):
                 return answer
             answer.close()
-            if answer.status not in _REDIRECTS or "location" not in answer.headers:
+            if (
+                answer.status not in _REDIRECTS
+                or "location" not in answer.headers
+                or not self._link.redirects
+            ):
                 raise self._failure(answer)
             try:
                 url = urljoin(url, answer.headers["location"])
@@ -127,7 +132,8 @@ class Client:
         link, parts = self._link, _split(url)
         at_home = self._is_home(url)
         asked = " ".join([method, shown(url), headers.get("Range", "")]).strip()
-        headers = {**headers, "User-Agent": f"abupdate/{__version__}", "Accept-Encoding": "identity"}
+        # libcurl signs every header that it is given, and some hosts' proxies rewrite this one.
+        headers = {**headers, **({} if link.s3 else {"Accept-Encoding": "identity"})}
         login = _split(self._url).netloc.rpartition("@")[0]
         if login and _origin(url) == _origin(self._url):
             headers["Authorization"] = f"Basic {base64.b64encode(unquote_to_bytes(login)).decode()}"
@@ -143,12 +149,16 @@ class Client:
         options: dict[int, object] = {
             pycurl.URL: quote(plain, safe="%/:?@!$&'()*+,;=[]", errors="surrogateescape"),
             pycurl.CUSTOMREQUEST: method,
+            pycurl.USERAGENT: f"abupdate/{__version__}",
             pycurl.HTTPHEADER: [f"{name}: {value}".encode("latin-1") for name, value in headers.items()],
             pycurl.PROXY: os.fsencode(_proxy(parts.scheme)),
             pycurl.PROXYPORT: 80,  # curl would guess 1080
             **({} if body is None else {pycurl.POSTFIELDS: body}),
             **(tls_options(link, identify=at_home) if parts.scheme == "https" else {}),
         }
+        if link.s3 and at_home:
+            options[pycurl.AWS_SIGV4] = f"aws:amz:{link.s3.region}:s3"
+            options |= {pycurl.USERNAME: link.s3.key_id, pycurl.PASSWORD: link.s3.secret}
         log.debug(f"request: {asked}")
         try:
             answer = Transfer(self.name, link, {**options, pycurl.CONNECTTIMEOUT: _QUICK_CONNECT})
@@ -174,7 +184,7 @@ class Client:
             return Fault(cause, retry_after=_retry_after(answer.headers))
         what = "the token and the client certificate" if answer.status in (400, 401, 403) else "the server"
         refusal = Refused(f"cannot fetch {self.name}: {cause}", hint=f"Check the URL, and {what}.")
-        refusal.status = answer.status
+        refusal.status, refusal.date = answer.status, answer.headers.get("date", "")
         return refusal
 
     def got_further(self) -> None:

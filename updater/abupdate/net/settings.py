@@ -13,15 +13,24 @@ from abupdate.progress import format_size
 _LEDGER_STEP = 1024**2
 
 
+@dataclass(frozen=True)
+class S3Login:
+    key_id: str
+    secret: str = field(repr=False)
+    region: str
+
+
 @dataclass
 class HttpSettings:
     home: str = field(default="", repr=False)  # a URL, whose server alone gets the credentials
     authorization: str = field(default="", repr=False)
+    s3: S3Login | None = None
     ca_file: Path | None = None
     client_certificate: Path | None = None
     client_key: Path | None = None
     timeout: float = 60
     patient: bool = True  # otherwise nothing is tried twice
+    redirects: bool = True
     rate: int = 0  # bytes a second
     limit: int = 0
     spent: int = 0  # the bytes of every answer, with its HTTP headers

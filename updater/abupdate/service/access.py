@@ -15,7 +15,7 @@ from abupdate.device.lifecycle import entry_repair
 from abupdate.device.record.data import Data
 from abupdate.device.record.device import Device
 from abupdate.device.record.strategy import System
-from abupdate.device.record.this_boot import Condition, ThisBoot, housekeeping
+from abupdate.device.record.this_boot import Attempts, Condition, ThisBoot, housekeeping
 from abupdate.device.storage import strategies
 from abupdate.disk import btrfs, initrd
 from abupdate.errors import Code, Error, explain, interrupted
@@ -25,6 +25,16 @@ if TYPE_CHECKING:
     from abupdate.service.systemd import Systemd
 
 _NOT_NOW = {Code.VETOED, Code.DOWNLOAD_LIMIT, Code.NO_SPACE}
+# These say nothing about whether the device can take a release.
+_NO_FAILURE = {
+    Code.BUSY,
+    Code.INTERRUPTED,
+    Code.NO_SERVER,
+    Code.REBOOT_FIRST,
+    Code.TRIAL_RUNNING,
+    Code.VETOED,
+}
+_MOST_MISHAPS = 3  # outages or deaths in a row, before a report tells of them
 
 
 @dataclass
@@ -34,6 +44,7 @@ class Access:
     place: ThisBoot | Path
     caller: str = "command"  # or api, timer, usb, supervisor or system
     since: float = field(default_factory=time.monotonic)  # a later `cancel` concerns this request
+    is_updating: bool = field(default=False, init=False)
 
     @cached_property
     def systemd(self) -> "Systemd":
@@ -66,7 +77,7 @@ class Access:
     def writing(self, operation: str, *, quietly: bool = False) -> Iterator["Attached"]:
         """Each change then goes into a block of `Attached.changing` or `Attached.locked`.
 
-        Unless `quietly`, it warns of bad settings at the start, and renews the metrics at the end.
+        Unless `quietly`, it first warns of bad settings, and at the end renews the metrics and the report.
         """
         from abupdate.service import metrics
 
@@ -83,6 +94,8 @@ class Access:
             finally:
                 if not quietly:
                     metrics.write(device)
+                    if not self.is_updating:
+                        device.start_report()
 
     @contextmanager
     def changing(self, operation: str) -> Iterator["Attached"]:
@@ -100,11 +113,17 @@ class Access:
     @contextmanager
     def updating(self, operation: str, *, wait: bool = False) -> Iterator["Attached"]:
         """One update runs at a time. `status` and the API's clients see its progress, and can cancel it."""
-        with (
-            nullcontext() if isinstance(self.place, Path) else self._with_events(operation, wait=wait),
-            self.writing(operation) as device,
-        ):
-            yield device
+        device, self.is_updating = None, True
+        try:
+            with (
+                nullcontext() if isinstance(self.place, Path) else self._with_events(operation, wait=wait),
+                self.writing(operation) as device,
+            ):
+                yield device
+        finally:
+            self.is_updating = False
+            if device:
+                device.start_report()  # only now is it known how the attempt has ended
 
     @contextmanager
     def _with_events(self, operation: str, *, wait: bool) -> Iterator[None]:
@@ -116,7 +135,8 @@ class Access:
             lock.write(holder | {name: event[name] for name in ("phase", "done", "total")})
             events.publish(boot, event)
 
-        with (lock := locks.for_updates(boot)).taken(wait=wait), progress.heard_by(hear):
+        lock = locks.for_updates(boot)
+        with lock.taken(wait=wait), progress.heard_by(hear), _counting_failures(boot, operation):
             lock.write(holder)
             failure: Error | None = interrupted()
             try:
@@ -150,6 +170,34 @@ class Access:
 
     def is_supervised(self) -> bool:
         return locks.for_supervisor(self.boot).is_held()
+
+
+@contextmanager
+def _counting_failures(boot: ThisBoot, operation: str) -> Iterator[None]:
+    """For the report. A check that succeeds does not show that the release can be installed."""
+
+    def after_mishap(cause: str) -> Attempts:
+        return Attempts(before.failures + 1, cause if before.failures + 1 >= _MOST_MISHAPS else before.error)
+
+    before = boot.attempts or Attempts()
+    after = before = (
+        after_mishap("the updater dies, perhaps for lack of memory") if before.is_open else before
+    )
+    boot.note_attempts(Attempts(before.failures, before.error, is_open=True))
+    try:
+        yield
+        after = before if operation == "check" else Attempts()
+    except (Error, OSError) as error:
+        if (failure := explain(error)).code is Code.UNREACHABLE:
+            after = after_mishap(str(failure))
+        elif failure.code not in _NO_FAILURE:
+            after = Attempts(before.failures + 1, str(failure))
+        raise
+    except Exception as error:
+        after = Attempts(before.failures + 1, f"the updater has failed with {type(error).__name__}")
+        raise
+    finally:
+        boot.note_attempts(after)
 
 
 @dataclass
@@ -215,6 +263,13 @@ class Attached(Device):
         with housekeeping("starting the hooks"):
             if self.boot and self.state.events and not self.boot.resets_on_failure:
                 self.access.systemd.start("abupdate-hooks.service")
+
+    def start_report(self) -> None:
+        """The facts may have changed. A unit of its own sends them, so that nothing here waits for a host."""
+        with housekeeping("starting the report"):
+            if self.boot and self.config.report_to:
+                self.boot.ask_for_report(True)
+                self.access.systemd.start("abupdate-report.service")
 
 
 @contextmanager

@@ -108,6 +108,11 @@ def for_supervisor(boot: ThisBoot) -> Lock:
     return Lock(boot.folder / "supervisor.lock")
 
 
+def for_reports(boot: ThisBoot) -> Lock:
+    """Held while a report is made and sent. No update needs it."""
+    return Lock(boot.folder / "report.lock")
+
+
 def operation(boot: ThisBoot) -> dict[str, Any] | None:
     """What is under way, for `status`."""
     if not (holder := for_updates(boot).holder() or for_changes(boot).holder()):

@@ -156,6 +156,27 @@ def reboot(access: Access) -> None:
     reboot.now(access)
 
 
+def send_report(access: Access) -> Outcome:
+    from abupdate.service import report
+
+    return report.send(access)
+
+
+def preview_report(access: Access) -> dict[str, Any]:
+    from abupdate.service import report
+
+    return report.preview(access)
+
+
+def set_report_fields(access: Access, fields: object) -> Outcome:
+    """They go with the next report. None is started, so that no application can run up a bill."""
+    from abupdate.service import report_facts
+
+    with access.reading() as device:
+        report_facts.set_fields(device, fields)
+        return Outcome(Result.DONE, device.running.version, "The fields go with the next report.")
+
+
 def commit(access: Access, *, force: bool = False) -> Outcome:
     from abupdate.device.lifecycle.commit import commit
 

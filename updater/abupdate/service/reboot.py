@@ -6,7 +6,7 @@ from abupdate import parsing, progress
 from abupdate.device.record.device import Device
 from abupdate.device.record.this_boot import Condition
 from abupdate.errors import printable
-from abupdate.service import policy
+from abupdate.service import policy, report
 from abupdate.service.access import Access
 
 
@@ -35,6 +35,24 @@ def delay(access: Access, device: Device, *, in_window: bool = False, urgent: bo
     return wait.seconds + random.uniform(0, wait.spread)
 
 
-def now(access: Access) -> None:
-    progress.say("Rebooting")
-    access.systemd.reboot()
+def now(access: Access, *, unasked: bool = False) -> bool:
+    """Reporting the trial takes a moment, in which a reboot that is `unasked` can still be held back.
+
+    Returns whether it has begun.
+    """
+    boot, has_begun = access.boot, False
+
+    def is_held() -> bool:
+        return bool(boot.reboot_hold or access.systemd.inhibitors())
+
+    may_be_held = unasked and not is_held()  # otherwise the policy has overruled that
+    try:
+        report.announce_trial(access)
+        if not (may_be_held and boot.heads_for_trial and is_held()):
+            progress.say("Rebooting")
+            access.systemd.reboot()
+            has_begun = True
+    finally:
+        if not has_begun and boot.heads_for_trial:
+            report.retract_trial(access)
+    return has_begun

@@ -62,6 +62,22 @@ def _resets(device: Device) -> bool:
     return False
 
 
+def _id(device: Device) -> str | None:
+    with log.ignoring("reading the device's ID", OSError, ValueError):
+        return device.id or None
+    return None
+
+
+def _report(device: Device) -> dict[str, Any] | None:
+    if not (note := device.boot and device.config.report_to and device.boot.delivery):
+        return None
+    return {"time": note.time, "error": note.error or None}
+
+
+def warnings(device: Device) -> list[str]:
+    return [*_warnings_of_boot(device), *device.ignored_settings]
+
+
 def status(device: Device) -> dict[str, Any]:
     """It is needed most when the card fails, so it does without the state and data partitions."""
     state, running, armed = device.state, device.running, device.armed
@@ -77,6 +93,7 @@ def status(device: Device) -> dict[str, Any]:
     target = device.default if running != device.default else device.rollback_target
     return {
         "result": (Result.REBOOT_NEEDED if reboot else Result.NOTHING_TO_DO).value,
+        "device_id": _id(device),
         "compatible": running.compatible,
         "strategy": device.strategy.name,
         "running": running.version if device.boot else None,
@@ -106,9 +123,10 @@ def status(device: Device) -> dict[str, Any]:
         "scrub": scrub.last(device),
         "disk_errors": scrub.counters(device),
         "last_check": device.boot and device.boot.last_check,
+        "report": _report(device),
         "operation": device.boot and locks.operation(device.boot),
         "waiting": device.boot and device.boot.waiting,
         "reboot_hold": device.boot.reboot_hold if device.boot else 0,
         "pushed": push.paths(device.boot) if device.boot else [],
-        "warnings": [*_warnings_of_boot(device), *device.ignored_settings],
+        "warnings": warnings(device),
     }

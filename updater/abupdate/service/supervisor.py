@@ -22,7 +22,7 @@ from abupdate.device.record import config
 from abupdate.device.record.config import Config
 from abupdate.device.record.this_boot import Condition, housekeeping
 from abupdate.errors import Code, Error, explain
-from abupdate.service import locks, metrics
+from abupdate.service import locks, metrics, report
 from abupdate.service.access import Access, Attached
 
 PROBE = Unhealthy("its boot set did not start; rebooting to test the firmware", [], final=False)
@@ -43,6 +43,7 @@ def run(access: Access) -> None:
     if reason:
         progress.say(f"Rebooting {reason}")
         access.boot.note_reboot()
+        report.announce_trial(access)
         access.systemd.reboot()
 
 
@@ -58,6 +59,8 @@ def _supervise(access: Access) -> str | None:
     systemd.notify("READY=1")
     verdict = _await_checks(access, settings.health_deadline) or rehearse(access)
     if conclude(access, verdict):
+        with housekeeping("reading the device"), access.reading() as device:
+            device.start_report()  # the wait may be long
         _await_commit(access, settings.commit_deadline)
     elif verdict and systemd.is_heading_for(_EMERGENCY):  # not rescue mode, which someone has asked for
         with access.reading() as device:
@@ -92,6 +95,7 @@ def _after_verdict(access: Access) -> None:
         timer.start(access)
     with housekeeping("reading the device"), access.reading() as device:
         device.start_hooks()
+        device.start_report()
         metrics.write(device)
 
 

@@ -36,12 +36,19 @@ class Systemd:
 
         A later one counts from the end of this run: a timer that elapsed during it would start nothing.
         """
-        run("systemctl", "stop", "abupdate-auto.timer", check=False)
         delay = max(1, round(seconds))
         timer = [f"--on-unit-inactive={_AFTER_KILLED_RUN if first else delay}"]
         timer += [f"--on-active={delay}"] * first
-        timer += [f"--timer-property={line}" for line in _TIMER]
-        run("systemd-run", "--no-block", "--unit=abupdate-auto.service", *timer)
+        self._replace_timer("abupdate-auto", timer)
+
+    def schedule_report(self, seconds: float) -> None:
+        """From the end of this run of abupdate-report.service."""
+        self._replace_timer("abupdate-report", [f"--on-unit-inactive={max(1, round(seconds))}"])
+
+    def _replace_timer(self, name: str, options: list[str]) -> None:
+        run("systemctl", "stop", f"{name}.timer", check=False)
+        properties = [f"--timer-property={line}" for line in _TIMER]
+        run("systemd-run", "--no-block", f"--unit={name}.service", *options, *properties)
 
     def inhibitors(self) -> list[str]:
         """Not through systemctl, which also holds back for anyone who is logged in, as for a kiosk's user."""

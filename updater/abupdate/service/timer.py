@@ -42,7 +42,11 @@ def run(access: Access) -> None:
     boot, config = access.boot, _config(access)
     # The supervisor starts the timer after its verdict.
     is_early = boot.resets_on_failure or (boot.health == "pending" and access.is_supervised())
-    if is_early or (config and not config.server):
+    if is_early:
+        return
+    if config and not config.server:
+        with access.reading() as device:
+            device.start_report()  # ReportTo= may have been set since the boot
         return
     source, soon, later = None, policy.NEVER, 0
     try:
@@ -62,7 +66,7 @@ def run(access: Access) -> None:
         interval = (source and source.interval) or (config or Config()).check_interval
         access.systemd.schedule(max(later, min(soon or policy.WHILE_HELD, _jittered(interval))), first=False)
     if not soon:
-        reboot.now(access)
+        reboot.now(access, unasked=True)
 
 
 def _update(device: Attached, server: Source) -> float:
@@ -118,8 +122,7 @@ def take_stick(access: Access, partition: Path) -> None:
                 return
             if (delay := reboot.delay(access, device, in_window=True)) == policy.NEVER:
                 return
-        if not delay:
-            reboot.now(access)
+        if not delay and reboot.now(access, unasked=True):
             return
         access.systemd.sleep(pause := min(delay, 30))
         waited += pause

@@ -16,11 +16,14 @@ from abupdate.net.settings import HttpSettings
 from abupdate.release import channel
 from abupdate.release.channel import Index, Release
 from abupdate.release.version import compare
-from abupdate.sources import network
 from abupdate.sources.source import Answer, File, Offer, Source
 
 # Seconds. Where files have a fixed date, a server gives two indexes of one size the same ETag.
 _ETAG_LIFE = 7 * 86400
+
+
+def name_of(url: str) -> str:
+    return unquote(urlsplit(url).path.rstrip("/").removesuffix(channel.SUFFIX).rpartition("/")[2])
 
 
 class Channel(Source):
@@ -30,7 +33,7 @@ class Channel(Source):
         parts = urlsplit(device.config.channel)
         path = parts.path.rstrip("/").removesuffix(channel.SUFFIX)
         self._url = parts._replace(path=path + channel.SUFFIX).geturl()
-        self._name, self._serial = unquote(path.rpartition("/")[2]), 0
+        self._name, self._serial = name_of(device.config.channel), 0
 
     def ask(self) -> Answer:
         index, running = self.index(), self._device.running
@@ -38,7 +41,7 @@ class Channel(Source):
         message = f"The channel {index.channel} has nothing for release {running.version}."
         if any(release.id == running.id for release in withdrawn):
             message += " The running release is withdrawn."
-        name = network.device_id(self._device)
+        name = self._device.id
         return Answer(
             [self._offer(release, name) for release in index.releases if not release.withdrawn],
             Outcome(Result.NOTHING_TO_DO, running.version, message),

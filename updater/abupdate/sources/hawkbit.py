@@ -13,7 +13,7 @@ from abupdate.errors import Code, Error, printable
 from abupdate.net.client import Refused
 from abupdate.net.settings import HttpSettings
 from abupdate.progress import format_size
-from abupdate.sources import files, network
+from abupdate.sources import files
 from abupdate.sources.ddi import Ddi, Deployment
 from abupdate.sources.source import Answer, Goal, Offer, Source
 
@@ -38,7 +38,7 @@ def _delivered(what: str, report: Callable[[], None]) -> bool:
 
 class HawkBit(Source):
     def __init__(self, device: Device, http: HttpSettings) -> None:
-        if not (name := network.device_id(device)):
+        if not (name := device.id):
             raise Error(
                 "this card has never booted, and so has no identity",
                 hint="Boot it, or set DeviceID=.",

@@ -1,39 +1,36 @@
-"""A device's name on the network, and how it talks to its server."""
+"""How a device talks to its server."""
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from abupdate import log, parsing
 from abupdate.device.record.device import Device
-from abupdate.disk.initrd import MACHINE_ID
-from abupdate.disk.layout import DEVICE_ID
 from abupdate.errors import Code, Error
 from abupdate.net.settings import HttpSettings
 from abupdate.sources import clock
 
 
-def device_id(device: Device) -> str:
-    """Empty for a card that has never booted."""
-    files = (device.state_folder / name for name in (DEVICE_ID, MACHINE_ID))
-    return device.config.device_id or next((file.read_text().strip() for file in files if file.exists()), "")
-
-
 def http_settings(device: Device) -> HttpSettings:
+    config = device.config
+    own = plain_settings(device)
+    return replace(own, home=config.server, authorization=_authorization(device), limit=config.download_limit)
+
+
+def plain_settings(device: Device) -> HttpSettings:
+    """Without the token, which is for the device's server alone."""
     config = device.config
 
     def path(name: str) -> Path | None:
         return device.path(name) if name else None
 
     return HttpSettings(
-        home=config.server,
-        authorization=_authorization(device),
         ca_file=path(config.ca_file),
         client_certificate=path(config.client_certificate),
         client_key=path(config.client_key),
         timeout=config.network_timeout,
         rate=config.rate_limit,
-        limit=config.download_limit,
         move_clock=clock.mover(device),
     )
 

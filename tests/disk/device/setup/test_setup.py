@@ -9,7 +9,6 @@ from abupdate.device.setup.apply import set_up
 from abupdate.disk.fat import Fat
 from abupdate.errors import Error
 from abupdate.service import operations
-from abupdate.sources import network
 from stories import wipe
 from trees import put
 
@@ -86,7 +85,7 @@ def test_a_static_address_and_a_device_id_outlive_a_reset_that_keeps_the_setup(c
     card.boot()
     assert (kept := card.run / "state/credentials/network.network.10-wired-static").read_text() == text
     with card.device(write=False) as device:
-        assert network.device_id(device) == "pole-7"
+        assert device.id == "pole-7"
     Fat(card.run / "partitions/firmware").create("setup.txt", b"Address=DHCP")
     run(card)
     assert not kept.exists()

@@ -33,6 +33,8 @@ class Config(NamedTuple):
     network_check: bool = True
     usb: bool = False
     metrics_file: str = "/run/abupdate/metrics/abupdate.prom"
+    report_to: str = ""
+    report_region: str = ""
     token_file: str = ""
     token_kind: str = ""
     ca_file: str = ""
@@ -94,10 +96,11 @@ def _rate(text: str) -> int:
 
 
 _URL = r"(?i:https?)://(?:[^/?#\[\]\s]+|\[[0-9a-fA-F:.]+\](?::[0-9]+)?)/[^?#\s]*[^/?#\s]/?(?:\?\S*)?"
+_FOLDER_URL = r"(?i:https?)://(?:[^/?#\[\]\s]+|\[[0-9a-fA-F:.]+\](?::[0-9]+)?)(?:/[^?#\s]*)?(?:\?\S*)?"
 _path = _like(r"/.*[^/]", "a file's path, starting with /")
 check_device_id = _like(r"\w[\w.:@+-]{0,255}", "a name of letters, digits and . _ : @ + -")
 # These may hold a secret, if only by mistake.
-_NEVER_SHOWN = {"Channel", "HawkBit", "TokenFile", "TokenKind", "ClientKey"}
+_NEVER_SHOWN = {"Channel", "HawkBit", "ReportTo", "ReportRegion", "TokenFile", "TokenKind", "ClientKey"}
 
 _SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "Keep": ("keep", _at_least(2, parsing.count)),
@@ -120,6 +123,14 @@ _SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "NetworkCheck": ("network_check", parsing.boolean),
     "USB": ("usb", parsing.boolean),
     "MetricsFile": ("metrics_file", _path),
+    "ReportTo": (
+        "report_to",
+        _like(
+            _FOLDER_URL,
+            "the URL of a bucket or a folder, as https://BUCKET.s3.eu-west-1.amazonaws.com/reports",
+        ),
+    ),
+    "ReportRegion": ("report_region", _like(r"[A-Za-z0-9-]{1,60}", "a bucket's region, such as eu-west-1")),
     "TokenFile": ("token_file", _path),
     "TokenKind": ("token_kind", _token_kind),
     "CAFile": ("ca_file", _path),
@@ -145,6 +156,10 @@ def _apply(config: Config, name: str, number: int, line: str) -> Config:
     key, equals, value = (part.strip() for part in line.partition("="))
     if not equals:
         raise mistake(f"cannot read {_start_of(line)}", "Write Setting=value, under [Update].")
+    if key.lower() == "reportlogin":
+        raise mistake(
+            "a login is no setting", "Give it to each card, with 'abupdate provision' or setup.txt."
+        )
     if not (setting := next((known for known in _SETTINGS if known.lower() == key.lower()), None)):
         raise mistake(f"unknown setting {_start_of(key)}", f"There are: {', '.join(_SETTINGS)}.")
     if setting in ("AllowRun", "AllowPush") and name == f"/{LOCAL_FILE}":

@@ -14,8 +14,8 @@ from abupdate.device.record.data import Data
 from abupdate.device.record.state import State
 from abupdate.device.record.strategy import Strategy
 from abupdate.device.record.this_boot import RUNTIME, ThisBoot
-from abupdate.disk.initrd import TREE
-from abupdate.disk.layout import MANIFEST
+from abupdate.disk.initrd import MACHINE_ID, TREE
+from abupdate.disk.layout import DEVICE_ID, MANIFEST
 from abupdate.errors import Code, Error
 
 if TYPE_CHECKING:
@@ -79,6 +79,14 @@ class Device:
     def ignored_settings(self) -> list[str]:
         """A sentence for each mistake in the files."""
         return self._settings[1]
+
+    @property
+    def id(self) -> str:
+        """Empty for a card that has never booted."""
+        files = (self.state_folder / name for name in (DEVICE_ID, MACHINE_ID))
+        return self.config.device_id or next(
+            (file.read_text().strip() for file in files if file.exists()), ""
+        )
 
     def path(self, name: str) -> Path:
         """Where a file of the device's can be reached, also from a workstation."""

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,6 +30,27 @@ class Condition(StrEnum):
     STUCK_ONE_SHOT = "stuck-one-shot"  # a reboot would neither start nor end the trial
     TRIAL_AGAIN = "trial-again"  # this boot's set cannot be committed, and the release is armed without it
     UNHEALTHY = "unhealthy"
+
+
+@dataclass
+class Attempts:
+    """How this boot's attempts to update have ended."""
+
+    failures: int = 0  # in a row
+    error: str = ""  # empty for one that may well pass
+    is_open: bool = False  # one is under way, or was killed
+
+
+@dataclass
+class Delivery:
+    """How this boot's last attempt to send a report has ended."""
+
+    counter: int = 0
+    due: float = 0  # when to send the same report again, on the monotonic clock
+    time: int | None = None  # of the last success
+    failures: int = 0  # since then
+    error: str = ""
+    skew: float = 0  # of the host's clock
 
 
 class ThisBoot(NamedTuple):
@@ -131,6 +153,48 @@ class ThisBoot(NamedTuple):
         with suppress(OSError):
             return (self.folder / "waiting").read_text() or None
         return None
+
+    def _note(self, name: str, record: Attempts | Delivery) -> None:
+        with log.ignoring(f"noting the {name}", OSError):
+            (draft := self.folder / f"{name}.part").touch(0o600)
+            draft.write_text(json.dumps(asdict(record)))
+            draft.rename(self.folder / name)
+
+    def note_attempts(self, attempts: Attempts) -> None:
+        self._note("attempts", attempts)
+
+    @property
+    def attempts(self) -> Attempts | None:
+        with suppress(OSError, ValueError):
+            return Attempts(**json.loads((self.folder / "attempts").read_bytes()))
+        return None
+
+    def note_delivery(self, delivery: Delivery) -> None:
+        self._note("delivery", delivery)
+
+    @property
+    def delivery(self) -> Delivery | None:
+        with suppress(OSError, ValueError):
+            return Delivery(**json.loads((self.folder / "delivery").read_bytes()))
+        return None
+
+    def _flag(self, name: str, is_set: bool) -> None:
+        (self.folder / name).touch() if is_set else (self.folder / name).unlink(missing_ok=True)
+
+    def ask_for_report(self, is_asked: bool) -> None:
+        self._flag("report-asked", is_asked)
+
+    @property
+    def is_report_asked_for(self) -> bool:
+        return (self.folder / "report-asked").exists()
+
+    def head_for_trial(self, is_heading: bool) -> None:
+        self._flag("trial-is-next", is_heading)
+
+    @property
+    def heads_for_trial(self) -> bool:
+        """Whether the reboot into the armed release is about to begin."""
+        return (self.folder / "trial-is-next").exists()
 
     def note_cancellation(self, moment: float) -> None:
         """No update starts that was asked for before this moment, on the monotonic clock."""

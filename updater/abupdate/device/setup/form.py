@@ -11,11 +11,11 @@ from pathlib import Path
 from abupdate import parsing
 from abupdate.device.record import config
 from abupdate.device.setup import address as addresses
-from abupdate.device.setup import wifi
+from abupdate.device.setup import report_login, wifi
 
 _WIFI = ("WifiName", "WifiPassword", "WifiCountry", "WifiHidden")
 _STATIC = ("Address", "Gateway", "DNS", "Interface")
-_NAMES = ("Hostname", "DeviceID", "SSHKey", "Timezone", *_WIFI, *_STATIC)
+_NAMES = ("Hostname", "DeviceID", "SSHKey", "Timezone", "ReportLogin", *_WIFI, *_STATIC)
 SYNTAX = f"write Setting=value. The settings are {', '.join(_NAMES)}."
 _TYPE_AGAIN = "Type it again, and save the file as UTF-8."
 _KNOWN = {name.lower(): name for name in _NAMES}
@@ -29,6 +29,7 @@ class Form:
     hostname: str = ""
     device_id: str = ""
     timezone: str = ""
+    report_login: str = field(default="", repr=False)
     ssh_keys: list[str] = field(default_factory=list)
     networks: list[wifi.Network] = field(default_factory=list)
     address: addresses.Address | None = None
@@ -37,7 +38,8 @@ class Form:
 
     @property
     def has_settings(self) -> bool:
-        return any((self.hostname, self.device_id, self.timezone, self.ssh_keys, self.networks, self.address))
+        texts = self.hostname, self.device_id, self.timezone, self.report_login
+        return any((*texts, self.ssh_keys, self.networks, self.address))
 
 
 def _hostname(value: str) -> str:
@@ -133,6 +135,7 @@ def _fill(lines: Iterable[tuple[int, str | None, str]], zones: Path) -> tuple[Fo
         "DeviceID": _device_id,
         "SSHKey": _ssh_key,
         "Timezone": lambda value: _timezone(value, zones),
+        "ReportLogin": lambda value: str(report_login.parse(value)),
         "WifiName": wifi.check_name,
         "WifiPassword": wifi.check_password,
         "WifiCountry": wifi.check_country,
@@ -163,7 +166,7 @@ def _fill(lines: Iterable[tuple[int, str | None, str]], zones: Path) -> tuple[Fo
 
     values = dict(taken.values())
     form.hostname, form.timezone = values.get("Hostname", ""), values.get("Timezone", "")
-    form.device_id = values.get("DeviceID", "")
+    form.device_id, form.report_login = values.get("DeviceID", ""), values.get("ReportLogin", "")
     form.ssh_keys = [value for name, value in taken.values() if name == "SSHKey"]
     form.networks = [network] if (network := _network(values, faulty, form.mistakes)) else []
     form.address = _address(values, faulty, form.mistakes)

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from abupdate import durable, log
+from abupdate.device.setup import report_login
 from abupdate.device.setup.identity import WIFI
 from abupdate.disk.initrd import HOSTNAME
 from abupdate.disk.layout import DEVICE_ID
@@ -20,7 +21,7 @@ FACTORY_COPY = "factory-setup"
 # What lets someone in, or joins their network.
 _ACCESS = ("*.authorized_keys", WIFI, *(f"credentials/{kind}.*" for kind in ("ssh", "passwd", "network")))
 # A server knows the device by these, so they stay unless the factory gave others.
-_NAMES = (DEVICE_ID, HOSTNAME)
+_NAMES = (DEVICE_ID, HOSTNAME, report_login.FILE)
 _SSID = re.compile(r"(?m)^ssid=((?:[0-9a-f]{2})+)$")
 _KEY_COMMENT = re.compile(r"(?m)^[^#\n]*? AAAA\S+ *(.*)$")
 
