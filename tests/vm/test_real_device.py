@@ -48,9 +48,10 @@ def test_the_projects_test_runs_over_ssh(machines, used_card, release, scratch, 
     project, port, request = scratch / "project", free_port(), scratch / "power"
     write_project(project)
     run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", scratch / "id")
-    new, broken = release("2"), release("3", {"usr/lib/abupdate/health.d/broken": "#!/bin/sh\nexit 1\n"})
+    other = {f"{keys.TRUSTED_FOLDER}/other.pub": keys.public_pem(keys.generate(scratch / "other"))}
+    new = release("2")
+    broken = release("3", {"usr/lib/abupdate/health.d/broken": "#!/bin/sh\nexit 1\n", **other})
     release("4", payload())
-    keys.generate(scratch / "other")
     cli(
         "bundle",
         scratch / "3",
