@@ -142,7 +142,9 @@ def test_a_branch_is_tested_from_the_published_release_and_a_refresh_is_proposed
         printed = machine.trigger(context | {"github.event_name": "push", "github.ref_type": "branch"})
         assert ("start from the published release 1.0" in printed, "1 passed" in printed) == (True, True)
 
-        printed = machine.trigger(context | {"github.event_name": "schedule"})
+        printed = machine.trigger(
+            context | {"github.event_name": "schedule", "github.event.schedule": "23 4 * * 1"}
+        )
         assert re.search(r"(?m)^tree +0\.1 ", printed)
         assert "pr create --head refresh-packages" in (machine.disk / "home/temp/gh").read_text()
         assert "    Packages that differ: " in (machine.disk / "home/temp/text").read_text()

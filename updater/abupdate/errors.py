@@ -57,6 +57,8 @@ class Code(StrEnum):
     DOWNLOAD_LIMIT = "download-limit"
     BAD_INDEX = "bad-index"
     STALE_INDEX = "stale-index"
+    HALTED = "halted"
+    STALLED = "stalled"
 
     BAD_PROJECT = "bad-project"
     LOCK_MISMATCH = "lock-mismatch"

@@ -37,8 +37,10 @@ def test_only_protected_jobs_have_secrets_and_they_run_nothing_of_the_project_s(
     cli("init", tmp_path / "app")
     jobs = yaml.safe_load((tmp_path / "app/.github/workflows/release.yml").read_text())["jobs"]
     with_secrets = {name: job for name, job in jobs.items() if "secrets." in str(job)}
-    assert with_secrets.keys() == {"publish", "promote"}
-    for job in with_secrets.values():
+    assert with_secrets.keys() == {"publish", "promote", "rollout"}
+    assert "SIGNING_KEY" not in str(jobs["rollout"])
+    for name, job in with_secrets.items():
         scripts = " ".join(step.get("run", "") for step in job["steps"])
         assert [word for word in ("build", "baseline", "pytest", "sudo") if word in scripts] == []
-        assert (job["environment"], "default_branch" in job["steps"][0]["with"]["ref"]) == ("release", True)
+        assert job["environment"] == ("rollout" if name == "rollout" else "release")
+        assert "default_branch" in job["steps"][0]["with"]["ref"]

@@ -66,6 +66,21 @@ def _percentage(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to 100")
 
 
+def _shares(text: str) -> list[float]:
+    shares = [_percentage(part.strip()) for part in text.split(",")]
+    if shares[1:] and (shares != sorted(set(shares)) or not shares[0] or len(shares) > 20):
+        raise argparse.ArgumentTypeError(
+            "write up to 20 rising steps, as in 1,10,50,100, or one share, as in 0.5"
+        )
+    return shares
+
+
+def _device_ids(text: str) -> list[str]:
+    if not all(names := [name.strip() for name in text.split(",")]):
+        raise argparse.ArgumentTypeError("a device ID is empty")
+    return names
+
+
 def _add_apt_sources(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--apt-sources", type=Path, metavar="FILE", help="a sources.list to use in place of Debian's"
@@ -219,12 +234,29 @@ def make_parser() -> argparse.ArgumentParser:
     either = sub.add_mutually_exclusive_group()
     either.add_argument("--from", dest="origin", metavar="NAME", help="promote it from this channel")
     either.add_argument("--withdraw", action="store_true", help="offer it no more")
+    either.add_argument("--recall", action="store_true", help="withdraw it, and have its devices go back")
+    either = sub.add_mutually_exclusive_group()
+    for option, value, data in (
+        ("--keep-data", False, "today's data"),
+        ("--with-data", True, "the old data"),
+    ):
+        either.add_argument(
+            option, dest="with_data", action="store_const", const=value, help=f"in a recall, they take {data}"
+        )
     abandon = "drop this release from the index, since no device runs it; may be repeated"
     sub.add_argument("--abandon", action="append", default=[], metavar="VERSION", help=abandon)
     sub.add_argument("--reinstate", action="store_true", help="offer it again, though it was withdrawn")
+    shares = "offer it to this share of devices, or sign a plan with steps such as 1,10,50,100"
+    sub.add_argument("--rollout", type=_shares, default=[], metavar="PERCENT", help=shares)
+    first = "offer it to these devices before any share; may be repeated"
+    sub.add_argument("--first", type=_device_ids, action="extend", default=[], metavar="ID,...", help=first)
     sub.add_argument(
-        "--rollout", type=_percentage, metavar="PERCENT", help="offer it to this share of devices"
+        "--hold", type=_duration, metavar="TIME", help="how long each step holds; default: 2 days"
     )
+    tolerated = "how many of a step's devices may fail; default: 3"
+    sub.add_argument("--tolerate", dest="tolerance", type=_percentage, metavar="PERCENT", help=tolerated)
+    job = "the public key of the job that steers the plan; default: rollout.key.pub"
+    sub.add_argument("--job-key", type=Path, metavar="KEY.pub", help=job)
     sub.add_argument("--required", action=argparse.BooleanOptionalAction, help="no device may skip it")
     urgent = "no hook, hold, download limit or Automatic= holds it back"
     sub.add_argument("--urgent", action=argparse.BooleanOptionalAction, help=urgent)
@@ -247,6 +279,22 @@ def make_parser() -> argparse.ArgumentParser:
     fleet_options.add_to(
         verb("fleet", "fleet", "show what the devices have reported, and which need attention")
     )
+
+    sub = verb("rollout", "rollout", "widen or halt a rollout, as the devices' reports call for")
+    sub.add_argument("--to", required=True, metavar="DIR|URL", help="the channels' folder, as for publish")
+    sub.add_argument("--channel", required=True, metavar="NAME", help="such as stable")
+    job = "the job's private key: its file, or env:NAME; default: %(default)s"
+    sub.add_argument("--job-key", default="rollout.key", metavar="KEY", help=job)
+    fleet_options.add_inputs(sub, required=False)
+    either = sub.add_mutually_exclusive_group()
+    for order, effect in (
+        ("pause", "widen no further; failures still halt it"),
+        ("resume", "end a pause"),
+        ("finish", "go to the last step now, and stop steering"),
+        ("halt", "withdraw the release now"),
+    ):
+        either.add_argument(f"--{order}", dest="order", action="store_const", const=order, help=effect)
+    sub.add_argument("--dry-run", action="store_true", help="only say what it would do, and why")
 
     sub = verb("build", "init", "start an appliance's project")
     sub.add_argument("folder", metavar="DIR", type=Path, help="its name becomes the kind of device")

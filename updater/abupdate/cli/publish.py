@@ -18,7 +18,8 @@ def publish(args: Namespace) -> None:
             progress.say("\n".join(["No index names these files:", *(f"  {name}" for name in names)]))
             report.confirm("deleting them", "Delete them?")
 
-    values = {**vars(args), "list_only": args.list}
+    share, steps = (args.rollout[0], ()) if len(args.rollout) == 1 else (None, args.rollout)
+    values = {**vars(args), "list_only": args.list, "rollout": share, "steps": steps}
     request = Request(**{field.name: values[field.name] for field in fields(Request)})
     place, index, files, deleted, devices = publish(request, confirm)
     if args.list:
@@ -31,6 +32,8 @@ def publish(args: Namespace) -> None:
         report.result({"result": "nothing-to-do", **data}, lines, as_json=args.json)
         return
     lines = [*(f"Wrote {place}/{name}" for name in files), *(f"Deleted {place}/{name}" for name in deleted)]
+    if steps:
+        lines += ["The rollout has begun. It moves on only when 'abupdate rollout' runs."]
     data = {"result": "done" if lines else "nothing-to-do", **data}
     report.result(data, [*(lines or ["Nothing has changed."]), *_table(index)], as_json=args.json)
 
@@ -59,7 +62,9 @@ def _table(index: Index) -> list[str]:
     versions = {release.id: release.version for release in index.releases}
 
     def row(release: Release) -> list[str]:
-        reach = "withdrawn" if release.withdrawn else f"{release.rollout:g}%"
+        named = f" and {len(release.first)} named" if release.first else ""
+        reach = "withdrawn" if release.withdrawn else f"{release.rollout:g}%{named}"
+        reach = "recalled" if release.recall else reach
         deltas = (f"{versions.get(d.base, d.base[:8])} ({format_size(d.size)})" for d in release.deltas)
         reach += ", required" if release.required else ""
         reach += ", urgent" if release.urgent else ""

@@ -1,6 +1,5 @@
 """Putting releases into a channel: a folder whose files never change, but for each channel's index."""
 
-import os
 import shutil
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -136,7 +135,7 @@ class Channel:
             )
         known = self._admit(origin.compatible, release.version, release.id)
         # To overrule one channel's owners is no reason to overrule another's.
-        return self._list(known, replace(release, urgent=False), keep_deltas=False)
+        return self._list(known, replace(release, urgent=False, first=None), keep_deltas=False)
 
     def abandon(self, versions: Sequence[str]) -> None:
         releases, named = self.index.releases, list(map(self.named, versions))
@@ -151,11 +150,22 @@ class Channel:
                 )
             releases.remove(release)
 
-    def widen_up_to(self, release: Release) -> None:
+    def widen_up_to(self, release: Release, first: Sequence[str] = ()) -> None:
         """A device reaches a release only through the required ones before it."""
-        for step in self.index.releases[: self.index.releases.index(release)]:
-            if step.required and not step.withdrawn and not release.withdrawn:
-                step.rollout = max(step.rollout, release.rollout)
+        _widen_up_to(self.index, release, first)
+
+    def at_share(self, version: str, share: float) -> Index:
+        """A copy of the index, as a later step of a rollout has it."""
+        release = self.named(version, index := deepcopy(self.index))
+        release.rollout = share
+        _widen_up_to(index, release, ())
+        return index
+
+    def check_share(self, version: str, share: float) -> None:
+        """After `check`: a release that is offered to nobody yet has cut nobody off."""
+        signers = list(map(keys.fingerprint, self._own or self._signed_by))
+        known = set(gate.in_channel(self.index, signers))
+        gate.refuse(p for p in gate.in_channel(self.at_share(version, share), signers) if p not in known)
 
     def check(self, named: Sequence[Release], *, only_warn: bool) -> None:
         """Settles what the index lists, and raises if that cuts off a device which is not cut off already.
@@ -176,7 +186,9 @@ class Channel:
         replaced = max((at for at, r in enumerate(urgent) if r in for_all), default=0)
         kept = [*index.releases[-_LISTED:], *for_all[-1:], *urgent[replaced:], *named]
         index.releases = [
-            r for r in index.releases if r in kept or r.flashed or (r.required and not r.withdrawn)
+            r
+            for r in index.releases
+            if r in kept or r.flashed or r.recall or (r.required and not r.withdrawn)
         ]
         if not only_warn or self.has_new_signer:  # a withdrawal must not wait for downloads
             self._learn_traits()
@@ -239,6 +251,7 @@ class Channel:
         if known:
             release.rollout, release.required = known.rollout, known.required
             release.withdrawn, release.urgent = known.withdrawn, known.urgent
+            release.first, release.recall = known.first, known.recall
             release.flashed = release.flashed if known.flashed is None else known.flashed
             release.deltas = known.deltas if keep_deltas else release.deltas
             releases.remove(known)
@@ -246,19 +259,30 @@ class Channel:
         releases.sort(key=lambda listed: cmp_to_key(version.compare)(listed.version))
         return release
 
-    def save(self, serial: int | None = None) -> bool:
-        """Returns whether the index has changed. Its serial is then at least `serial`."""
+    def save(self, serial: int | None = None, *, above: int = 0, anew: bool = False) -> bool:
+        """Returns whether the index has changed. Its serial is then at least `serial`, and over `above`."""
         index = self.index
         with suppress(FileNotFoundError):
-            is_same = index == self.saved and index.serial >= (serial or 0)
-            if is_same and self.path.read_bytes() == channel.encode(index, self._signers):
+            is_same = index == self.saved and index.serial >= (serial or 0) and not anew
+            if is_same and self.path.read_bytes() == self.signed(index):
                 return False
         bundle_date = self._incoming[0].stat().st_mtime if self._incoming else None
-        index.serial = serials.following(index.serial, serial, bundle_date=bundle_date)
-        durable.write(self.path, channel.encode(index, self._signers))
-        # nginx makes its ETag from the size and the second, so no two indexes may share a second.
-        os.utime(self.path, (index.serial % 2**32,) * 2)
+        index.serial = serials.following(max(index.serial, above), serial, bundle_date=bundle_date)
+        for recall in filter(None, (release.recall for release in index.releases)):
+            recall.serial = recall.serial or index.serial
+        self._folder.write_index(self.path.name, self.signed(index), index.serial)
         return True
+
+    def signed(self, index: Index) -> bytes:
+        return channel.encode(index, self._signers)
+
+
+def _widen_up_to(index: Index, release: Release, first: Sequence[str]) -> None:
+    earlier = index.releases[: index.releases.index(release)]
+    for step in [*(r for r in earlier if r.required and not r.withdrawn and not release.withdrawn), release]:
+        step.rollout = max(step.rollout, release.rollout)
+        named = sorted({*(step.first or ()), *map(step.ticket, first)})
+        step.first = named if named and step.rollout < 100 else None
 
 
 def _settle_flashed(index: Index) -> None:

@@ -4,9 +4,12 @@ import fcntl
 import hashlib
 import os
 import re
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+
+from abupdate import durable
 
 PUBLISHED = re.compile(r".+_[0-9a-f]{24}\.abu")
 
@@ -51,6 +54,23 @@ class Folder:
     def holds(self, name: str, size: int) -> bool:
         """Whether devices can get it."""
         return self.fetch(name)
+
+    def now(self) -> float:
+        """By the clock that dates its files."""
+        return time.time()
+
+    def write_index(self, name: str, data: bytes, serial: int) -> None:
+        """Into `path`; `finish` is still to come."""
+        durable.write(self.path / name, data)
+        # nginx makes its ETag from the size and the second, so no two indexes may share a second.
+        os.utime(self.path / name, (serial % 2**32,) * 2)
+
+    def get(self, name: str) -> bytes | None:
+        """A small file that no device reads."""
+        return path.read_bytes() if (path := self.path / name).exists() else None
+
+    def put(self, name: str, data: bytes) -> None:
+        durable.write(self.path / name, data)
 
     def finish(self, added: Sequence[str], index: str | None) -> None:
         """Makes known to devices what has been written into `path`."""

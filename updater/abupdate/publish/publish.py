@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,12 +12,13 @@ from abupdate.build import gate
 from abupdate.build.project import devkey, memory
 from abupdate.build.traits import Traits
 from abupdate.errors import Code, Error
+from abupdate.publish import planning
 from abupdate.publish.channel import Channel
 from abupdate.publish.deltas import Deltas
 from abupdate.publish.folder import PUBLISHED, Folder
-from abupdate.publish.location import is_remote
-from abupdate.publish.remote import RemoteFolder
-from abupdate.release.channel import SUFFIX, Index, Release, decode
+from abupdate.publish.plan import HOLD, TOLERANCE, Plan, Terms
+from abupdate.publish.remote import folder_at
+from abupdate.release.channel import SUFFIX, Index, Recall, Release, decode
 from abupdate.release.version import check_name, compare
 from abupdate.signing import keys, signers
 
@@ -31,9 +32,16 @@ class Request:
     trust: Sequence[Path] = ()
     origin: str | None = None
     withdraw: bool = False
+    recall: bool = False  # withdraws it too
+    with_data: bool | None = None  # which data a recall has devices take
     reinstate: bool = False
     abandon: Sequence[str] = ()
     rollout: float | None = None
+    steps: Sequence[float] = ()  # of a plan, in place of `rollout`
+    first: Sequence[str] = ()  # device IDs
+    hold: int | None = None
+    tolerance: float | None = None
+    job_key: Path | None = None
     required: bool | None = None
     urgent: bool | None = None
     flashed: bool | None = None
@@ -61,7 +69,7 @@ class Published(NamedTuple):
 
 def publish(request: Request, confirm: Callable[[list[str]], None]) -> Published:
     """`confirm` gets the files that are to be deleted, and raises unless they may."""
-    _validate(request)
+    _validate(request := replace(request, withdraw=request.withdraw or request.recall))
     # Without a release, the index is signed anew, unless all that is asked needs no key.
     has_change = request.release or request.abandon or request.serial is not None
     is_change = bool(has_change) or not (request.list_only or request.prune)
@@ -71,10 +79,12 @@ def publish(request: Request, confirm: Callable[[list[str]], None]) -> Published
         written, devices = [], []
         if is_change:
             channel = Channel(folder, request.channel, signing, trust)
-            listed = _change(channel, request)
+            old_plan = planning.current(folder, channel)
+            listed, planned = _change(channel, request, old_plan, signing)
             devices = [_offers(channel, release) for release in reversed(channel.index.releases)]
             if not request.dry_run:
-                written = _write(channel, Deltas(folder, channel.index, signing), folder, listed, request)
+                deltas = Deltas(folder, channel.index, signing)
+                written = _write(channel, deltas, folder, listed, request, old_plan, planned)
         index = channel.index if is_change else _read(folder, request.channel)
         unnamed = _unnamed(folder, index) if request.prune else []
         if unnamed and not request.dry_run:
@@ -85,8 +95,7 @@ def publish(request: Request, confirm: Callable[[list[str]], None]) -> Published
 
 @contextmanager
 def _opened(request: Request) -> Iterator[Folder]:
-    location = str(request.to)
-    folder = RemoteFolder(location) if is_remote(location) else Folder(Path(location))
+    folder = folder_at(request.to)
     with tempfile.TemporaryDirectory() as empty:
         if request.bundle and request.bundle.stat() and not folder.is_remote:
             if not request.dry_run:
@@ -97,23 +106,62 @@ def _opened(request: Request) -> Iterator[Folder]:
             yield folder
 
 
-def _change(channel: Channel, request: Request) -> list[Release]:
-    """Changes the index in memory. Returns the releases that have been added or promoted."""
+class _Planned(NamedTuple):
+    version: str
+    terms: Terms
+    job_key: bytes
+
+
+def _change(
+    channel: Channel, request: Request, old_plan: Plan | None, signing: list[keys.Signer]
+) -> tuple[list[Release], _Planned | None]:
+    """Changes the index in memory. Returns the releases that have been added or promoted, and any plan."""
     listed: list[Release] = []
     if request.bundle:
         listed = [channel.add(request.bundle)]
     elif request.release and request.origin:
         listed = channel.promote(request.release, request.origin, warn_of_urgent=request.urgent is None)
     named = listed or ([channel.named(request.release)] if request.release else [])
+    terms = (
+        planning.continued(_terms(request), named[-1].version, old_plan, channel) if request.steps else None
+    )
     if named:
-        _offer(channel, named[-1], request, is_new=bool(listed))
+        share = terms.steps[0] if terms else request.rollout
+        _offer(channel, named[-1], replace(request, rollout=share), is_new=bool(listed))
     channel.abandon(request.abandon)
     channel.check([] if request.withdraw else named, only_warn=request.withdraw)
-    return [release for release in listed if release in channel.index.releases]
+    if request.recall:
+        _recall(named[-1], with_data=bool(request.with_data))
+    if terms or request.first:
+        channel.check_share(named[-1].version, terms.steps[-1] if terms else 1)
+    planned = None
+    if terms:
+        job_key = planning.job_key(request.job_key, channel.index, list(map(keys.public_of, signing)))
+        planned = _Planned(named[-1].version, terms, job_key)
+    return [release for release in listed if release in channel.index.releases], planned
+
+
+def _terms(request: Request) -> Terms:
+    return Terms(
+        sorted({*request.steps, *([0.0] if request.first else [])}),
+        HOLD if request.hold is None else request.hold,
+        TOLERANCE if request.tolerance is None else request.tolerance,
+    )
+
+
+def _recall(release: Release, *, with_data: bool) -> None:
+    if release.traits is None or Traits.decode(release.traits).ignores_urgent == "old-updater":
+        raise Error(
+            f"release {release.version} has an abupdate older than 0.3.0, which knows no recall",
+            hint="Use --withdraw, and publish a newer release.",
+            code=Code.NOT_ALLOWED,
+        )
+    if not release.recall or release.recall.with_data != with_data:
+        release.recall = Recall(0, with_data)  # it gets its serial with the index
 
 
 def _offer(channel: Channel, release: Release, request: Request, *, is_new: bool) -> None:
-    is_offered = is_new or request.rollout or request.urgent
+    is_offered = is_new or request.rollout or request.first or request.urgent
     if release.withdrawn and is_offered and not (request.reinstate or request.withdraw):
         raise Error(
             f"release {release.version} is withdrawn from {request.channel}",
@@ -121,18 +169,26 @@ def _offer(channel: Channel, release: Release, request: Request, *, is_new: bool
             code=Code.REJECTED,
         )
     release.withdrawn = request.withdraw or (release.withdrawn and not request.reinstate)
+    release.recall = release.recall if release.withdrawn else None
+    release.first = None if request.rollout == 0 or request.first else release.first
     release.rollout = release.rollout if request.rollout is None else request.rollout
     release.required = release.required if request.required is None else request.required
     release.urgent = release.urgent if request.urgent is None else request.urgent
     release.flashed = release.flashed if request.flashed is None else request.flashed
-    if request.origin or request.rollout:
-        channel.widen_up_to(release)
+    if request.origin or request.rollout or request.first:
+        channel.widen_up_to(release, request.first)
     if is_new and release is not (newest := channel.index.releases[-1]):
         progress.warn(f"release {release.version} is older than the channel's {newest.version}")
 
 
 def _write(
-    channel: Channel, deltas: Deltas, folder: Folder, listed: list[Release], request: Request
+    channel: Channel,
+    deltas: Deltas,
+    folder: Folder,
+    listed: list[Release],
+    request: Request,
+    old_plan: Plan | None,
+    planned: _Planned | None,
 ) -> list[str]:
     bundles = channel.store()
     for release in listed:
@@ -140,8 +196,13 @@ def _write(
     # Otherwise each has had these signatures since its index got them, and need not be fetched.
     if not folder.is_remote or not request.release or channel.has_new_signer:
         deltas.sign(thorough=not request.release)
-    index = channel.path.name if channel.save(request.serial) else None
-    folder.finish(added := [*bundles, *deltas.added], index)
+    # Above all that the old plan has signed, so that none of its indexes can follow this one.
+    is_changed = channel.save(request.serial, above=old_plan.serial if old_plan else 0, anew=bool(planned))
+    folder.finish(added := [*bundles, *deltas.added], index := channel.path.name if is_changed else None)
+    if old_plan and is_changed and not (planned and planned.version == old_plan.version):
+        planning.end(folder, channel, old_plan, request.release)
+    if planned:
+        planning.begin(folder, channel, *planned)
     return [*added, index] if index else added
 
 
@@ -215,10 +276,23 @@ def _validate(request: Request) -> None:
         raise refuse("--list changes nothing", "Run it by itself.")
     needs_version = request.origin or request.withdraw
     marks = (request.rollout, request.required, request.urgent, request.flashed)
-    sets = request.reinstate or any(mark is not None for mark in marks)
+    if request.recall != (request.with_data is not None):
+        hint = "Write --recall --keep-data, or --recall --with-data for the data from before the release."
+        raise refuse("a recall has to say which data the devices take", hint)
+    if not request.steps and (request.job_key or request.hold is not None or request.tolerance is not None):
+        raise refuse(
+            "--hold, --tolerate and --job-key are for a rollout in steps", "Add --rollout 1,10,50,100."
+        )
+    if request.first and not request.steps and request.rollout is None:
+        raise refuse("--first needs --rollout", "To offer it to those devices alone, add --rollout 0.")
+    sets = request.reinstate or request.steps or any(mark is not None for mark in marks)
     if not request.release and (needs_version or sets):
         raise refuse("no release is named", "Name a bundle, or a version that is published.")
     if request.bundle and needs_version:
-        raise refuse(f"{request.release} is a bundle", "With --from and --withdraw, name the version.")
-    if request.release in request.abandon or (request.withdraw and (request.reinstate or request.urgent)):
+        raise refuse(
+            f"{request.release} is a bundle", "With --from, --withdraw and --recall, name the version."
+        )
+    if request.release in request.abandon or (
+        request.withdraw and (request.reinstate or request.urgent or request.steps or request.first)
+    ):
         raise refuse("these options contradict each other", "Leave one out.")

@@ -33,6 +33,7 @@ class Lease:
         self._server, self._name, self._file = server, f"{_LOCK}{uuid.uuid4().hex}", work / "lock"
         self._file.write_text("abupdate publish is running\n")
         self._renewed, self._lapsed = time.monotonic(), False
+        self.clock_offset = 0.0  # by how much the server's clock is ahead
 
     @property
     def is_valid(self) -> bool:
@@ -52,6 +53,7 @@ class Lease:
                 hint=hint,
                 code=Code.BAD_ANSWER,
             )
+        self.clock_offset = files[self._name].time - time.time()
         others = [name for name in files if name.startswith(_LOCK) and not name.startswith(self._name)]
         abandoned = [name for name in others if files[self._name].time - files[name].time > _ABANDONED]
         for name in abandoned:
@@ -149,6 +151,18 @@ class RemoteFolder(Folder):
             return super().fetch(name)
         return name in self._files and self._files[name].size == size
 
+    def now(self) -> float:
+        return time.time() + self._lease.clock_offset
+
+    def get(self, name: str) -> bytes | None:
+        if name in self._files:
+            self._server.download(name, self.path / name)
+        return super().get(name)
+
+    def put(self, name: str, data: bytes) -> None:
+        super().put(name, data)
+        self._server.replace(self.path / name, name, caching="no-store")
+
     def _check_undisturbed(self) -> None:
         """A tool that knows no lock may have been at work, or this job may have been stopped for long."""
         if self._read_folder()[1] != self._indexes or not self._lease.is_valid:
@@ -178,3 +192,7 @@ class RemoteFolder(Folder):
             self._check_undisturbed()
         for name in names:
             self._server.delete(name)
+
+
+def folder_at(place: Path | str) -> Folder:
+    return RemoteFolder(str(place)) if location.is_remote(str(place)) else Folder(Path(place))

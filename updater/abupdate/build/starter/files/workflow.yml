@@ -1,5 +1,5 @@
 # A branch is built and tested. A tag such as v1.1 or v1.1-rc1 is also signed, and published to the channel beta.
-# A manual run promotes a release to stable. A weekly run proposes newer packages.
+# A manual run promotes a release to stable, and a scheduled one steers its rollout. A weekly run proposes newer packages.
 #
 # In the repository's settings, make the environment "release", with required reviewers, and give it the secrets.
 # Never add them to the repository itself, where a workflow on any branch could read them.
@@ -9,6 +9,12 @@
 #             AWS_ENDPOINT_URL, AWS_REGION   as your storage needs them
 #             UPDATE_URL      where devices find that folder; set it once beta has a release
 #             SHIPPED_IMAGE   the URL of the oldest .img.zst that you have flashed
+#
+# For rollouts in steps, run 'abupdate keygen rollout.key', and commit rollout.key.pub and fleet-keys.txt or your ledgers.
+# Make the environment "rollout", with no reviewers, and limit it to the default branch. It never gets SIGNING_KEY.
+#
+# Secrets:    ROLLOUT_KEY; for S3, a login that can write PUBLISH_TO and read REPORTS
+# Variables:  REPORTS         such as s3://reports/@HOSTNAME@; set it on the repository
 name: release
 
 on:
@@ -17,13 +23,14 @@ on:
     tags: ["v[0-9]*"]
   schedule:
     - cron: "23 4 * * 1"
+    - cron: "41 */3 * * *"
   workflow_dispatch:
     inputs:
       version:
         description: The release to promote to stable, such as 1.1
         required: true
       rollout:
-        description: The percentage of devices that get it
+        description: The percentage of devices that get it, or steps such as 1,10,50,100
         default: "10"
         required: true
 
@@ -130,8 +137,33 @@ jobs:
           abupdate publish --from beta --rollout "$ROLLOUT" --to "$PUBLISH_TO" --channel stable \
             --key env:SIGNING_KEY -- "$VERSION"
 
+  # It fails when it halts a rollout, so that GitHub tells you.
+  rollout:
+    if: github.event.schedule == '41 */3 * * *' && vars.REPORTS
+    runs-on: ubuntu-24.04
+    environment: rollout
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          ref: ${{ github.event.repository.default_branch }}
+          persist-credentials: false
+      - uses: ./.github/actions/install
+        with:
+          only: abupdate
+
+      - name: Widen or halt
+        env:
+          REPORTS: ${{ vars.REPORTS }}
+          ROLLOUT_KEY: ${{ secrets.ROLLOUT_KEY }}
+          AWS_ACCESS_KEY_ID: ${{ secrets.AWS_ACCESS_KEY_ID }}
+          AWS_SECRET_ACCESS_KEY: ${{ secrets.AWS_SECRET_ACCESS_KEY }}
+        run: |
+          mapfile -d "" ledgers < <(git ls-files -z '*.provisioned')
+          abupdate rollout --to "$PUBLISH_TO" --channel stable --reports "$REPORTS" --job-key env:ROLLOUT_KEY \
+            "${ledgers[@]/#/--ledger=}"
+
   refresh:
-    if: github.event_name == 'schedule'
+    if: github.event.schedule == '23 4 * * 1'
     runs-on: ubuntu-24.04
     permissions:
       contents: write
