@@ -78,6 +78,8 @@ class _Request(BaseHTTPRequestHandler):
             return self._answer(200, mock.documents[self.path])
         if mock.next_answers:
             return self._answer(*mock.next_answers.pop(0))
+        if "Authorization" not in self.headers:
+            return self._answer(400 if mock.host == "r2" else 403, b"<Error><Code>NoLogin</Code></Error>")
         self.query = parse_qs(urlsplit(self.path).query, keep_blank_values=True)
         self.signed = re.search("SignedHeaders=([^,]*)", self.headers["Authorization"])[1].split(";")
         if refusal := HOSTS[mock.host](self):

@@ -45,7 +45,7 @@ def add_to(sub: argparse.ArgumentParser) -> None:
         ("--prometheus", "also write gauges, in Prometheus's text format"),
         ("--alert-rules", "also write Prometheus's rules for those gauges"),
     ):
-        sub.add_argument(option, type=Path, metavar="FILE", help=text)
+        sub.add_argument(option, type=Path, metavar="FILE", help=f"{text}; - is the standard output")
     for option, text in (
         ("--accept", "give this device a vote in rollouts"),
         ("--retire", "take this device's vote away, and stop missing it"),

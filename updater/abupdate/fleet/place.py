@@ -1,13 +1,14 @@
-"""Where the reports lie: a folder on this machine, or on a server."""
+"""Where the reports lie, or the channels: a folder on this machine, or on a server."""
 
 import os
 import posixpath
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Protocol
 
 from abupdate.errors import Code, Error
+from abupdate.fleet.states import Channels, Published
 from abupdate.publish import location
 from abupdate.publish.server import Stored
 from abupdate.release import channel
@@ -65,7 +66,7 @@ class _Folder:
 
 def identity(text: str) -> str:
     """The same for two ways to write one place. It ends with a slash, so what lies inside starts with it."""
-    if not location.is_remote(text, "--reports"):
+    if not location.is_remote(text):
         return f"{Path(text).resolve()}/".replace("//", "/")
     _, scheme, host, path = location.parse(text, "read reports from")
     if scheme == "ssh":
@@ -85,18 +86,27 @@ def _holds_a_channel(folder: Path) -> bool:
     return False
 
 
-def at(text: str, channel_place: str | None) -> Place:
-    """Refuses one that lies inside the channels' folder, which everyone may read."""
-    if not text:
-        raise Error("--reports names no place", hint="Name a folder or a URL.", code=Code.INVALID_ARGUMENT)
-    own, is_remote = identity(text), location.is_remote(text)
+def check_is_outside(text: str, channel_place: str | None) -> None:
+    """Refuses a place or a file inside the channels' folder, which everyone may read."""
+    own = identity(text)
     if not channel_place or not own.startswith(identity(channel_place)):
-        around = () if is_remote else (Path(own), *Path(own).parents)
+        around = () if location.is_remote(text) else (Path(own), *Path(own).parents)
         channel_place = next((str(folder) for folder in around if _holds_a_channel(folder)), None)
     if channel_place:
         problem = f"{text} lies inside {channel_place}, the folder from which devices take their updates"
         raise Error(problem, hint=_ELSEWHERE, code=Code.NOT_ALLOWED)
-    if not is_remote:
+
+
+def at(text: str, channel_place: str | None) -> Place:
+    if not text:
+        raise Error("--reports names no place", hint="Name a folder or a URL.", code=Code.INVALID_ARGUMENT)
+    location.is_remote(text, "--reports")  # for the option's name in its refusal
+    check_is_outside(text, channel_place)
+    return _opened(text)
+
+
+def _opened(text: str) -> Place:
+    if not location.is_remote(text):
         return _Folder(text)
     from abupdate.publish.remote import server_at
 
@@ -106,3 +116,18 @@ def at(text: str, channel_place: str | None) -> Place:
 def check_is_private(place: Place, sample: str | None) -> None:
     if place.is_public(sample):
         raise Error(f"anyone can read {place.name}, without a login", hint=_ELSEWHERE, code=Code.NOT_ALLOWED)
+
+
+def channels(text: str, only: str | None) -> Channels:
+    """The indexes are only shown, so any signer will do."""
+    with closing(_opened(text)) as place:
+        files = {name: stored for name, stored in place.list().items() if name.endswith(channel.SUFFIX)}
+        names = [name for name in files if only in (None, name.removesuffix(channel.SUFFIX))]
+        if not names:
+            problem = f"{place.name} has no channel {only or ''}".strip()
+            raise Error(problem, hint="Check --to and --channel.", code=Code.NOT_FOUND)
+        found = {}
+        for name, data in place.read(names, channel.MAX_SIZE):
+            index = channel.decode(f"{place.name}/{name}", data, None, name.removesuffix(channel.SUFFIX))
+            found[index.channel, index.compatible] = Published(index, files[name].time)
+        return found

@@ -12,7 +12,6 @@ from abupdate.errors import Code, Error
 from abupdate.signing import ssh
 
 DEFAULT_FILE = Path("fleet-keys.txt")
-DEVICE_ID = re.compile(r"[^\s#;\"'][^\s]*")  # all that a line can hold
 
 _HEADER = (
     "# Whose reports count in rollouts, beside the ledgers' devices. 'abupdate fleet' writes this file.\n"

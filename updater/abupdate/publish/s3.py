@@ -25,6 +25,8 @@ from abupdate.publish.server import Server, Stored
 
 PART = 32 * 1024**2
 _READERS = 16
+# Whoever writes an object can encrypt or archive it. That must not keep the others from being read.
+_UNREADABLE = ("InvalidRequest", "InvalidObjectState", "KMS.")
 _TRANSFER = TransferConfig(multipart_threshold=PART, multipart_chunksize=PART, use_threads=False)
 _CONFIG = Config(
     # R2, B2 and Google do not all take the checksums that the library would add.
@@ -112,12 +114,18 @@ class S3(Server):
 
     def read(self, names: Sequence[str], limit: int) -> Iterator[tuple[str, bytes]]:
         def start_of(name: str) -> bytes | None:
-            with self._explained(), log.ignoring(f"reading {name}", self._client.exceptions.NoSuchKey):
-                answer = self._client.get_object(Bucket=self._bucket, Key=self._prefix + name)
+            with self._explained():
+                try:
+                    answer = self._client.get_object(Bucket=self._bucket, Key=self._prefix + name)
+                except exceptions.ClientError as refusal:
+                    if (code := refusal.response["Error"].get("Code", "")) == "NoSuchKey":
+                        return None
+                    if code.startswith(_UNREADABLE):
+                        return b""
+                    raise
                 with closing(answer["Body"]) as body:
                     # Only a whole read is checked against the length, and frees the connection.
                     return bytes(body.read(None if answer.get("ContentLength", limit) < limit else limit))
-            return None
 
         with ThreadPoolExecutor(_READERS) as pool:
             for at in range(0, len(names), 1000):
