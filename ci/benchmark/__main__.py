@@ -15,7 +15,7 @@ from abupdate.errors import Error, explain
 from abupdate.host import cache, tools
 from abupdate.progress import format_size
 from abupdate.signing import keys
-from benchmark import appliance, apps, cases, hashes, peers, report, trees
+from benchmark import appliance, apps, cases, hashes, peers, report, reports, trees
 from benchmark.ours import Updater
 
 PARTS = {
@@ -30,6 +30,7 @@ PARTS = {
     "hashes": "the speed of the candidate hashes",
     "build": "the first build and a rebuild",
     "boot": "the time from a reset to a commit in QEMU",
+    "reports": "abupdate fleet, on a folder with 100,000 reports",
 }
 # These make tool trees, so they cannot run in one.
 _OUTSIDE = {"build": appliance.build, "boot": appliance.boot}
@@ -153,7 +154,14 @@ def main() -> None:
                     results[part] = {"The appliance": _OUTSIDE[part](Path(folder), key, args.runs)}
                 _show(part.title(), results[part])
                 _save(args, results, {})
-            pairs = json.dumps(list(_pairs(args, work, key)), default=str)
+            if "reports" in args.what:
+                with tempfile.TemporaryDirectory(dir=work) as folder:
+                    results["reports"] = reports.measure(Path(folder), args.runs)
+                _show("Reports", results["reports"])
+                _save(args, results, {})
+            if not (found := list(_pairs(args, work, key))) and "hashes" not in args.what:
+                return None
+            pairs = json.dumps(found, default=str)
             peers.install_hdiffpatch()
             command = tools.ensure(more=peers.PACKAGES).command(
                 "python3",

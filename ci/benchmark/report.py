@@ -19,6 +19,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "read": ("Read", _amount),
     "read_boot": ("Boot files read", _amount),
     "seconds": ("Time", "{:.2f} s".format),
+    "cpu": ("CPU time", "{:.2f} s".format),
     "memory": ("Memory", _amount),
     "extract_memory": ("Memory of extract", _amount),
     "making": ("Making the delta", "{:.0f} s".format),

@@ -3,21 +3,25 @@
 import hashlib
 import json
 import os
+import re
 import shutil
+import subprocess
 import sys
 import time
 from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from abupdate.process import run
+from abupdate.errors import Error
 from abupdate.release import report
 from abupdate.signing import keys, ssh
 from benchmark.meter import Figures, median
 
 DEVICES = 100_000
 _OLD, _NEW = report.Release("1.4", "a" * 16), report.Release("1.5", "b" * 16)
-_LOG = [f"[   3{line}.0] app[452]: cannot open /usr/share/app/part-{line}: No such file" for line in range(10)]
+_LOG = [
+    f"[   3{line}.0] app[452]: cannot open /usr/share/app/part-{line}: No such file" for line in range(10)
+]
 
 
 def _send(folder: Path, number: int, counter: int) -> dict[str, str]:
@@ -36,7 +40,9 @@ def _send(folder: Path, number: int, counter: int) -> dict[str, str]:
         running=_OLD,
         default=_OLD,
         staged=_NEW if counter % 2 else None,
-        fallback=report.Fallback(_NEW.version, _NEW.id, "the check app failed", _LOG) if number % 100 == 1 else None,
+        fallback=report.Fallback(_NEW.version, _NEW.id, "the check app failed", _LOG)
+        if number % 100 == 1
+        else None,
         health="passed",
         serial=1_700_000_000,
         free={"esp": 70, "system": 50, "data": 80, "state": 90},
@@ -48,17 +54,16 @@ def _send(folder: Path, number: int, counter: int) -> dict[str, str]:
 
 def _read(work: Path, *options: str) -> Figures:
     command = [sys.executable, "-m", "abupdate", "fleet", "--reports", "reports", "--ledger", "ledger"]
-    start = time.perf_counter()
-    shown = run(
-        *("env", f"--chdir={work}", f"XDG_CACHE_HOME={work}/cache"),
-        *("time", "--format=%U %S %M", "--output=used", *command, *options),
-        environment=os.environ,
-    ).stdout
-    seconds = time.perf_counter() - start
-    total = json.loads(shown)["total"] if "--json" in options else int(shown.split()[0])
-    assert total == DEVICES
-    user, system, memory = map(float, (work / "used").read_text().split())
-    return {"seconds": seconds, "cpu": user + system, "memory": memory * 1024}
+    environment, start = {**os.environ, "XDG_CACHE_HOME": str(work / "cache")}, time.perf_counter()
+    with (work / "shown").open("w+") as shown:
+        # A child's peak memory starts at its parent's, so this process keeps nothing large.
+        with subprocess.Popen([*command, *options], cwd=work, env=environment, stdout=shown) as child:
+            _, status, used = os.wait4(child.pid, 0)
+        seconds = time.perf_counter() - start
+        shown.seek(0)
+        if status or not re.search(rf'^{DEVICES} devices|"total": {DEVICES},', shown.read(200)):
+            raise Error("abupdate fleet has not shown all devices")
+    return {"seconds": seconds, "cpu": used.ru_utime + used.ru_stime, "memory": used.ru_maxrss * 1024}
 
 
 def measure(work: Path, runs: int) -> dict[str, Figures]:

@@ -14,7 +14,8 @@ HOW_TO_SAVE = 'Save the file as UTF-8; a spreadsheet calls that "CSV UTF-8".'
 def _decoded(data: bytes, errors: str) -> list[str]:
     """UTF-8, or UTF-16 with its mark. Nothing in a file tells one code page from another."""
     text, _ = webencodings.decode(data, "utf-8", errors=errors)
-    return re.split(r"\r*\n|\r", text.rstrip("\0\x1a"))
+    text = text.rstrip("\0\x1a")
+    return re.split(r"\r*\n|\r", text) if "\r" in text else text.split("\n")  # the second is much faster
 
 
 def _not_text(name: str | Path, number: int) -> Error:

@@ -1,23 +1,23 @@
 """What the maker's machine remembers of each object, where no device can write. It can be lost."""
 
 import hashlib
-import json
+import marshal
 import os
 import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import fields
+from dataclasses import astuple, fields
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from abupdate import progress
 from abupdate.fleet.sighting import Doubt, Sighting
 from abupdate.release.report import Fallback, Release, Report
 
+_FIELDS = [field.name for field in fields(Report)]
 # A later abupdate may read more of a report, so it starts a table of its own.
-_TABLE = "objects_" + hashlib.sha256(" ".join(f.name for f in fields(Report)).encode()).hexdigest()[:8]
-_COLUMNS = "name PRIMARY KEY, tag, digest, key, report, changed, doubt, why, boards, clashed, behind_since"
+_TABLE = f"sightings_{hashlib.sha256(' '.join(_FIELDS).encode()).hexdigest()[:8]}"
 _release = lru_cache(1024)(Release)
 
 
@@ -27,29 +27,37 @@ class Known(NamedTuple):
     sighting: Sighting
 
 
-def _values(item: Any) -> dict[str, Any]:
-    return {
-        name: getattr(item, name)
-        for name in item.__slots__ + getattr(item.__class__.__base__, "__slots__", ())
-    }
+def _row(known: Known) -> tuple[str, str, bytes, bytes]:
+    """Marshalled, since JSON would take a third of the time of a later read."""
+    s, values = known.sighting, None
+    if s.report:
+        values = [getattr(s.report, name) for name in _FIELDS]
+        values = [astuple(value) if isinstance(value, Release) else value for value in values]
+    history = s.key, values, s.changed, s.doubt and s.doubt.value, s.why, s.boards, s.clashed, s.behind_since
+    return s.name, known.tag, known.digest, marshal.dumps(history, 4)
 
 
-def _report(text: str) -> Report:
-    """It was checked when it was fetched, and a second check would double the time of a later read."""
-    values = json.loads(text)
-    for name in ("running", "default", "staged", "trial"):
-        if release := values[name]:
-            values[name] = _release(release["version"], release["id"])
-    if values["fallback"]:
-        values["fallback"] = Fallback(**values["fallback"])
-    return Report(**values)
-
-
-def _row(known: Known) -> tuple[object, ...]:
-    s = known.sighting
-    report = s.report and json.dumps(s.report, default=_values, separators=(",", ":"))
-    history = s.changed, s.doubt, s.why, json.dumps(s.boards), s.clashed, s.behind_since
-    return s.name, known.tag, known.digest, s.key, report, *history
+def _sighting(name: str, data: bytes) -> Sighting:
+    """Its report was checked when it was fetched."""
+    key, values, changed, doubt, why, boards, clashed, behind_since = marshal.loads(data)
+    report = None
+    if values:
+        named = dict(zip(_FIELDS, values, strict=True))
+        for field in ("running", "default", "staged", "trial"):
+            named[field] = named[field] and _release(*named[field])
+        named["fallback"] = named["fallback"] and Fallback(*named["fallback"])
+        report = Report(**named)
+    return Sighting(
+        name,
+        key,
+        report=report,
+        changed=changed,
+        doubt=doubt and Doubt(doubt),
+        why=why,
+        boards=boards,
+        clashed=clashed,
+        behind_since=behind_since,
+    )
 
 
 class Memory:
@@ -64,7 +72,7 @@ class Memory:
         self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
         os.close(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600))
         with closing(sqlite3.connect(self._path, timeout=60)) as database, database:
-            database.execute(f"CREATE TABLE IF NOT EXISTS {_TABLE} ({_COLUMNS})")
+            database.execute(f"CREATE TABLE IF NOT EXISTS {_TABLE} (name PRIMARY KEY, tag, digest, sighting)")
             yield database
 
     def _do_without(self, error: Exception) -> None:
@@ -75,34 +83,18 @@ class Memory:
             self._path.unlink(missing_ok=True)
 
     def load(self) -> dict[str, Known]:
-        found = {}
         try:
             with self._opened() as database:
-                for row in database.execute(f"SELECT * FROM {_TABLE}"):
-                    name, tag, digest, key, report, changed, doubt, why, boards, clashed, behind = row
-                    sighting = Sighting(
-                        name,
-                        key,
-                        report=_report(report) if report else None,
-                        changed=changed,
-                        doubt=Doubt(doubt) if doubt else None,
-                        why=why,
-                        boards=tuple(json.loads(boards)),
-                        clashed=clashed,
-                        behind_since=behind,
-                    )
-                    found[name] = Known(tag, digest, sighting)
-        except (OSError, sqlite3.Error, ValueError, KeyError, TypeError) as error:
+                rows = database.execute(f"SELECT * FROM {_TABLE}")
+                return {name: Known(tag, digest, _sighting(name, data)) for name, tag, digest, data in rows}
+        except (OSError, sqlite3.Error, ValueError, EOFError, TypeError) as error:
             self._do_without(error)
             return {}
-        return found
 
     def save(self, changed: Iterable[Known] = (), *, forget: Iterable[str] = ()) -> None:
         try:
             with self._opened() as database:
-                database.executemany(
-                    f"REPLACE INTO {_TABLE} VALUES ({', '.join('?' * 11)})", map(_row, changed)
-                )
+                database.executemany(f"REPLACE INTO {_TABLE} VALUES (?, ?, ?, ?)", map(_row, changed))
                 database.executemany(f"DELETE FROM {_TABLE} WHERE name = ?", ((name,) for name in forget))
         except (OSError, sqlite3.Error) as error:
             self._do_without(error)
