@@ -104,6 +104,8 @@ def test_ten_thousand_devices_on_a_desk_and_on_a_phone(page, cli, key, tmp_path,
     page.open(file.as_uri())
     assert fits(page, 360)
     page.save(tmp_path / "phone.png")
+    page.click("#find")
+    assert page.run("return document.activeElement.id") == "search"
     page.click(".failure .link")
     assert len(page.run(FIRST_CELLS)) == 12
     page.click("#rows tr:nth-child(2)")

@@ -5,7 +5,6 @@ import sys
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from abupdate import durable, progress
@@ -13,7 +12,7 @@ from abupdate.cli import report
 from abupdate.errors import Code, Error, printable
 from abupdate.factory import sheet
 from abupdate.fleet import enrol, exports, page, place, roll, states
-from abupdate.fleet.memory import Memory
+from abupdate.fleet.memory import Memory, uncollected
 from abupdate.fleet.overview import Overview, overview
 from abupdate.fleet.states import Circumstances, Device, State, span
 from abupdate.fleet.survey import Inputs, survey
@@ -41,6 +40,24 @@ def fleet(args: Namespace) -> None:
         for device_id, own in sheet.notes(path).items():
             notes.setdefault(device_id, {}).update(own)
 
+    devices, circumstances = _assessed(args, inputs, notes)
+    if changes_keys:
+        _change_keys(args, inputs, devices)
+        del devices  # a large fleet must not be in memory twice
+        devices, circumstances = _assessed(args, inputs, notes)
+    with uncollected():
+        whole, now = overview(_chosen(args, devices), circumstances.channels), circumstances.now
+    for option, path in outputs.items():
+        _write(option, path, whole, now)
+    if args.json:
+        sys.stdout.writelines(exports.as_json(whole, now))
+    elif Path("-") not in outputs.values():
+        report.result({}, _lines(args, whole, now), as_json=False)
+
+
+def _assessed(
+    args: Namespace, inputs: Inputs, notes: dict[str, dict[str, str]]
+) -> tuple[list[Device], Circumstances]:
     sightings = survey(inputs, channel_place=args.to)
     circumstances = Circumstances(
         now=time.time(),
@@ -50,20 +67,8 @@ def fleet(args: Namespace) -> None:
         channels=place.channels(args.to, args.channel) if args.to else {},
         notes=notes,
     )
-    devices = states.assess(sightings, circumstances)
-    if changes_keys:
-        _change_keys(args, inputs, devices)
-        sightings = survey(inputs, channel_place=args.to)
-        circumstances = replace(circumstances, now=time.time())
-        devices = states.assess(sightings, circumstances)
-
-    whole, now = overview(_chosen(args, devices), circumstances.channels), circumstances.now
-    for option, path in outputs.items():
-        _write(option, path, whole, now)
-    if args.json:
-        sys.stdout.writelines(exports.as_json(whole, now))
-    elif Path("-") not in outputs.values():
-        report.result({}, _lines(args, whole, now), as_json=False)
+    with uncollected():
+        return states.assess(sightings, circumstances), circumstances
 
 
 def _chosen(args: Namespace, devices: Sequence[Device]) -> list[Device]:

@@ -1,5 +1,6 @@
 """What the maker's machine remembers of each object, where no device can write. It can be lost."""
 
+import gc
 import hashlib
 import marshal
 import os
@@ -60,6 +61,17 @@ def _sighting(name: str, data: bytes) -> Sighting:
     )
 
 
+@contextmanager
+def uncollected() -> Iterator[None]:
+    """For making many objects that stay. Searching them for cycles would take a quarter of the time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 class Memory:
     def __init__(self, place: str) -> None:
         home = os.environ.get("XDG_CACHE_HOME", "")
@@ -84,7 +96,7 @@ class Memory:
 
     def load(self) -> dict[str, Known]:
         try:
-            with self._opened() as database:
+            with self._opened() as database, uncollected():
                 rows = database.execute(f"SELECT * FROM {_TABLE}")
                 return {name: Known(tag, digest, _sighting(name, data)) for name, tag, digest, data in rows}
         except (OSError, sqlite3.Error, ValueError, EOFError, TypeError) as error:

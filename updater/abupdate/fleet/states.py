@@ -1,6 +1,5 @@
 """What state each device is in, and why it needs attention. Nothing here does input or output."""
 
-import re
 import time
 import unicodedata
 from collections import defaultdict
@@ -52,6 +51,7 @@ class State(StrEnum):
 
 RANK = {state: rank for rank, state in enumerate(State)}
 ATTENTION = [state for state in State if RANK[state] < RANK[State.ON_TRIAL]]
+_GONE = (State.REPLACED, State.RETIRED)
 Finding = tuple[State, str]
 
 
@@ -96,7 +96,7 @@ class Device:
     @property
     def counts(self) -> bool:
         """Whether it stands for a device of today's fleet."""
-        if self.calm in (State.REPLACED, State.RETIRED):
+        if self.calm in _GONE:
             return False
         return bool(self.sighting.enrolled_as or (self.sighting.report and self.state is not State.FORGED))
 
@@ -275,9 +275,10 @@ def _tell_apart(group: list[Device], c: Circumstances) -> None:
             device.findings = [(State.FORGED, "an unknown key claims the ID of a device that still reports")]
 
 
-def _in_order(text: str) -> str:
+def _order(device: Device) -> tuple[int, str, int, str]:
     """pole-9 comes before pole-10."""
-    return re.sub(r"[0-9]+", lambda number: number[0].zfill(12), text.lower())
+    label = device.label
+    return RANK[device.state], label.rstrip("0123456789"), len(label), label
 
 
 def assess(sightings: Sequence[Sighting], c: Circumstances) -> list[Device]:
@@ -292,7 +293,7 @@ def assess(sightings: Sequence[Sighting], c: Circumstances) -> list[Device]:
                 further[device.device_id].append(device)
     for device_id, others in further.items():
         _tell_apart([first[device_id], *others], c)
-    return sorted(devices, key=lambda d: (RANK[d.state], _in_order(d.label)))
+    return sorted(devices, key=_order)
 
 
 def _plain(text: str) -> str:

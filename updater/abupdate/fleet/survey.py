@@ -10,7 +10,7 @@ from pathlib import Path
 from abupdate.factory import ledger
 from abupdate.fleet import place as places
 from abupdate.fleet import roll as rolls
-from abupdate.fleet.memory import Known, Memory
+from abupdate.fleet.memory import Known, Memory, uncollected
 from abupdate.fleet.sighting import Doubt, Sighting, junk, step
 from abupdate.publish.server import Stored
 from abupdate.release import report as reports
@@ -67,29 +67,7 @@ def _fetched(place: places.Place, listed: dict[str, Stored], known: dict[str, Kn
         yield Known(_tag(listed[name]), digest, sighting)
 
 
-def survey(inputs: Inputs, *, channel_place: str | None) -> list[Sighting]:
-    """One for each object in the place, and for each enrolled key. `channel_place` is what `--to` names.
-
-    Without the memory of an earlier read, as in a fresh CI job, junk hides a key's last good report,
-    `changed` is `seen`, and neither a replay nor two cards can show.
-    """
-    roll = inputs.roll()
-    with closing(places.at(inputs.reports, channel_place)) as place:
-        memory = Memory(places.identity(inputs.reports))
-        # In this order, so that what another command remembers meanwhile is never newer than the listing.
-        known = memory.load()
-        # A name with a dot at its start is an upload that is under way.
-        listed = {name: stored for name, stored in place.list().items() if not name.startswith(".")}
-        fresh: list[Known] = []
-        try:
-            fresh.extend(_fetched(place, listed, known))
-        finally:
-            memory.save(
-                fresh, forget=[n for n, k in known.items() if not k.sighting.report and n not in listed]
-            )
-    known.update((item.sighting.name, item) for item in fresh)
-    del fresh
-
+def _joined(roll: rolls.Roll, listed: dict[str, Stored], known: dict[str, Known]) -> list[Sighting]:
     enrolled = {reports.name_for(key): key for key in roll.enrolled}
     retired = {reports.name_for(key): key for key in roll.retired}
     sightings = []
@@ -120,3 +98,29 @@ def survey(inputs: Inputs, *, channel_place: str | None) -> list[Sighting]:
             )
         )
     return sightings
+
+
+def survey(inputs: Inputs, *, channel_place: str | None) -> list[Sighting]:
+    """One for each object in the place, and for each enrolled key. `channel_place` is what `--to` names.
+
+    Without the memory of an earlier read, as in a fresh CI job, junk hides a key's last good report,
+    `changed` is `seen`, and neither a replay nor two cards can show.
+    """
+    roll = inputs.roll()
+    with closing(places.at(inputs.reports, channel_place)) as place:
+        memory = Memory(places.identity(inputs.reports))
+        # In this order, so that what another command remembers meanwhile is never newer than the listing.
+        known = memory.load()
+        # A name with a dot at its start is an upload that is under way.
+        listed = {name: stored for name, stored in place.list().items() if not name.startswith(".")}
+        fresh: list[Known] = []
+        try:
+            fresh.extend(_fetched(place, listed, known))
+        finally:
+            memory.save(
+                fresh, forget=[n for n, k in known.items() if not k.sighting.report and n not in listed]
+            )
+    known.update((item.sighting.name, item) for item in fresh)
+    del fresh
+    with uncollected():
+        return _joined(roll, listed, known)

@@ -5,7 +5,7 @@ const { fleet, devices } = JSON.parse($("data").textContent);
 const ROWS = 100; // at a time: a phone takes seconds to lay out thousands
 
 const NAMES = { ok: "OK", "same-id": "Same ID" };
-const TONES = { ok: "good", "on-trial": "busy", waiting: "soon", replaced: "gone", retired: "gone", "never-seen": "gone" };
+const TONES = { ok: "good", "on-trial": "busy", waiting: "soon", replaced: "gone", retired: "gone" };
 const GRAVE = ["forged", "two-cards", "replayed", "silent-in-trial", "silent", "unhealthy", "fell-back"];
 const nameOf = (state) => NAMES[state] ?? state[0].toUpperCase() + state.slice(1).replaceAll("-", " ");
 const toneOf = (state) => TONES[state] ?? (GRAVE.includes(state) ? "bad" : "warn");
@@ -83,6 +83,7 @@ function row(device) {
   const host = device.hostname !== device.device_id && device.hostname;
   const about = [...Object.values(device.notes ?? {}), host, device.key && !device.vote && "no vote"].filter(Boolean);
   const why = whyOf(device);
+  const line = device.state === "fell-back" && device.fallback.line;
   const others = device.attention?.slice(1).map(({ state }) => nameOf(state).toLowerCase()).join(", ");
   const element = make(
     "tr", "",
@@ -90,7 +91,7 @@ function row(device) {
     make("td", "", make("span", `dot ${toneOf(device.state)}`, nameOf(device.state))),
     make("td", "", device.running && make("span", "brief", device.running)),
     make("td", "dim", device.last_seen ? `${span(fleet.time - device.last_seen)} ago` : "never"),
-    make("td", "dim", why && make("div", "brief", why), others && make("div", "", `also: ${others}`)),
+    make("td", "dim", why && make("div", "brief", why), line && make("code", "brief", line), others && make("div", "", `also: ${others}`)),
   );
   element.addEventListener("click", () => showDetails(device));
   return element;
@@ -246,6 +247,7 @@ $("rollouts").hidden = !fleet.rollouts.length;
 $("failures").hidden = !fleet.failures.length;
 $("titles").append(...COLUMNS.map(([title, order], at) => make("th", "", order ? button("", () => sortBy(at), title) : title)));
 $("search").addEventListener("input", refresh);
+$("find").addEventListener("click", () => ($("list").scrollIntoView(), $("search").focus()));
 $("more").addEventListener("click", showMore);
 $("filter").addEventListener("click", () => ((view.filter = null), refresh()));
 $("close").addEventListener("click", () => $("details").close());
