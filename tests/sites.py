@@ -55,6 +55,15 @@ class Site:
         options = ["--to", self.folder, "--channel", channel, "--key", self._key_file, "--json"]
         return json.loads(self._cli("publish", *arguments, *options).stdout)
 
+    def recall(self, version, *, with_data):
+        """With None, it is on offer again."""
+        options = (
+            ["--reinstate"]
+            if with_data is None
+            else ["--recall", "--with-data" if with_data else "--keep-data"]
+        )
+        return self.publish(version, *options, "--deltas", 0)
+
     def serve(self, directives="", listen=""):
         temporary = "".join(
             f"{kind}_temp_path {self.work};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")

@@ -8,7 +8,7 @@ from abupdate.api.routes import ROUTES
 from abupdate.device.record import state
 from abupdate.disk import table
 from abupdate.disk.initrd import RESET_REQUEST
-from abupdate.service import supervisor, timer
+from abupdate.service import report, supervisor, timer
 from cards import sh
 from life.systemd import End, LivingSystemd
 from pi_cards import PiCard
@@ -24,6 +24,7 @@ class Device(PiCard):
     def __init__(self, path, rng):
         super().__init__(path, None)
         self.systemd, self.supervisor = LivingSystemd(self, rng), None
+        self.reporter = None
         self.files = dict.fromkeys(FILES)  # what each should hold in this boot
         self.committed = {1}  # ever
         self.retired, self.rejected = set(), set()  # the keys and versions that it has been seen to know
@@ -96,7 +97,14 @@ class Device(PiCard):
         if shared.hooks_are_due:
             shared.hooks_are_due = False
             self.spawn(supervisor.tell_hooks, "supervisor").wait()
+        if shared.report_is_due and not (self.reporter and self.reporter.end is None):
+            self.send_report()
         return False
+
+    def send_report(self):
+        self.systemd.shared.report_is_due = False
+        self.reporter = self.spawn(report.run, "timer")
+        assert self.reporter.wait() is not End.REFUSED, "the report's unit fails"
 
     def _is_reset(self):
         if not self.supervisor or self.supervisor.end is None:
@@ -123,9 +131,13 @@ class Device(PiCard):
         on_trial = self._entry["abupdate.trial"] == "1"
         assert {path.name for path in self.run.glob("conditions/no-*")} == missing, self.this_boot.warnings()
         assert not on_trial or self.running not in self.rejected, "a rejected release is on trial again"
+        self._before_trial = {name: self.files[name] for name in FALLS_BACK} if on_trial else None
+        recall = state.load(self.this_boot).recall
+        if on_trial and recall and recall.target == self.this_boot.number:
+            assert self.running in self.committed, "a recall leads to a release that it has never committed"
+            self.wants_old_data = recall.with_data
         if self.this_boot.data_is_persistent:
             self._expect_files()
-        self._before_trial = {name: self.files[name] for name in FALLS_BACK} if on_trial else None
         return self._entry
 
     def _expect_files(self):
@@ -198,6 +210,10 @@ class Device(PiCard):
         """Whoever asks for a rejected release again takes it out of `rejected` first."""
         known = state.load(self.this_boot)
         retired, rejected = set(known.retired_keys), {int(failure.version) for failure in known.rejected}
+        if known.recall:  # until it ends, the rejections of its two releases are provisional
+            pair = (str(known.recall.source), str(known.recall.target))
+            titles = (entry["title"] for entry in self.entries() if entry["abupdate.install"] in pair)
+            rejected -= {int(title.split()[1]) for title in titles} - self.rejected
         assert retired >= self.retired, "it has forgotten a retired key"
         assert retired.isdisjoint(known.keys), "it trusts a retired key"
         assert rejected >= self.rejected, f"it has forgotten that it rejected {self.rejected - rejected}"

@@ -25,8 +25,8 @@ def public(key_file):
 
 
 class Maker:
-    def __init__(self, work, site):
-        self._work, self._site = work, site
+    def __init__(self, work, site, report_host):
+        self._work, self._site, self._report_host = work, site, report_host
         self.keys = [self._new_key(0)]  # the files of those that the next release trusts and is signed by
         self.settings, self.boot_set, self._retired = {}, 1, []
         # By the release's number.
@@ -44,6 +44,7 @@ class Maker:
     def _tree(self, number, programs, settings):
         settings = {
             "Channel": f"{self._site.url}/stable",
+            "ReportTo": self._report_host.url,
             "DeviceID": "pole-7",
             "RebootWindow": "always",
             **self.settings,
@@ -96,7 +97,7 @@ class Maker:
         shutil.rmtree(tree)
         self.publish(self.bundles[number], **options)
 
-    def publish(self, release, *, withdraw=False, rollout=None, deltas=0, urgent=None):
+    def publish(self, release, *, withdraw=False, rollout=None, deltas=0, urgent=None, with_data=None):
         """No device runs a release any more whose keys the maker has all dropped."""
         request = publish.Request(self._site.folder, "stable", list_only=True)
         listed = publish.publish(request, print).listed.releases if self.newest > 1 else []
@@ -111,6 +112,8 @@ class Maker:
             rollout=rollout,
             deltas=deltas,
             urgent=urgent,
+            recall=with_data is not None,
+            with_data=with_data,
         )
         self.has_urged |= bool(urgent)
         publish.publish(request, print)

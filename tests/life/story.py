@@ -10,10 +10,11 @@ from pathlib import Path
 
 import mischief
 from abupdate.errors import Error
+from abupdate.release import report
 from abupdate.service import locks, scrub
 from cards import in_memory, sh
 from kills import die_at
-from life.device import FILES, Device
+from life.device import DECLARED, FILES, Device
 from life.maker import FAILING_CHECK, Maker, public
 from life.systemd import DAY, End, fail_access, wait_for_server
 from pi_cards import BROKEN
@@ -26,6 +27,7 @@ MOST_TICKS = 40  # from the good release to its commit
 STEPS = {
     "publish": 4,
     "withdraw": 2,
+    "recall": 4,
     "roll_out": 1,
     "mark_urgent": 1,
     "rotate_keys": 4,
@@ -57,6 +59,8 @@ STEPS = {
     "rot": 2,
     "set_clock": 1,
     "outage": 1,
+    "lose_report_host": 1,
+    "slow_report_host": 1,
 }
 
 NIGHT = "20:00-04:00"
@@ -84,9 +88,9 @@ def plan(seed):
 
 
 class Life:
-    def __init__(self, rng, maker, device, site):
+    def __init__(self, rng, maker, device, site, report_host):
         self.rng, self.maker, self.device, self.site = rng, maker, device, site
-        self.systemd = device.systemd
+        self.systemd, self.report_host, self.reports = device.systemd, report_host, {}
         self.weak = rng.choice(["state", "data"])  # the partition that fails; nothing outlives both
         self.held_until, self.was_filled = 0, False
         self.unfit = {*FAILING_CHECK.values(), *BAD_HOOKS, *BAD_SETTINGS}  # no release with one is committed
@@ -135,6 +139,10 @@ class Life:
         for number in self.device.committed:
             slips = self.maker.contents[number] & self.unfit
             assert not slips, f"release {number} was committed, with {slips}"
+        for path in self.report_host.folder.glob(f"*{report.SUFFIX}"):
+            sent = report.decode(path.name, path.read_bytes())[1]
+            before, self.reports[path.name] = self.reports.get(path.name, sent), sent
+            assert sent == before or sent.counter > before.counter, f"its counter is wrong: {before}, {sent}"
 
     def _obstacles(self):
         found = {*self.maker.contents[self.device.running]}
@@ -156,6 +164,7 @@ class Life:
             self.tick()
             self.expect_promises()
             if device.running == goal and not device.on_trial:
+                self._expect_report_of(goal)
                 assert device.boot() == goal
                 self.expect_promises()
                 return
@@ -163,6 +172,16 @@ class Life:
                 print("  urgent, because of", obstacles)
                 maker.publish(goal, urgent=(is_urgent := True))
         raise AssertionError(f"it is stranded, short of release {goal}: {device.status()}")
+
+    def _expect_report_of(self, goal):
+        """If the host was down, it has stayed so until now."""
+        if not self.device.this_boot.state_is_persistent and not self.reports:
+            return  # it has no key to sign with
+        (self.report_host.folder / "down").unlink(missing_ok=True)
+        self.systemd.skip(DAY)
+        self.device.send_report()
+        self.expect_promises()
+        assert str(goal) in {sent.default.version for sent in self.reports.values()}
 
     def _have_work(self):
         """So that a fault meets an update, or a trial."""
@@ -182,6 +201,17 @@ class Life:
 
     def withdraw(self):
         self._change_offer(withdraw=True)
+
+    def recall(self):
+        """Mostly of a release that the device has committed, so that it has one to go back to."""
+        if len(self.device.committed) == 1:
+            self.maker.release()
+            for _ in range(3):
+                self.tick()
+            self.device.write_note(DECLARED, str(self.rng.random()))
+        version = self.rng.choice([self.device.running] * 5 + [self.maker.newest])
+        with suppress(Error):  # it may be listed no more
+            self.maker.publish(version, with_data=self.rng.random() < 0.6)
 
     def roll_out(self):
         self._change_offer(rollout=self.rng.choice([100, 0]))
@@ -424,6 +454,20 @@ class Life:
         down = self.site.folder / "down"
         down.unlink() if down.exists() else down.touch()
 
+    def lose_report_host(self):
+        (self.report_host.folder / "down").touch()
+
+    def slow_report_host(self):
+        """A report waits for its answer, while an update goes on."""
+        self._have_work()
+        self.systemd.skip(DAY)
+        with self.systemd.faulty(partial(wait_for_server, 0)):
+            self.device.send_report()
+        slow = self.device.reporter
+        self.tick()
+        slow.resume()
+        slow.wait()
+
 
 def live(strategy, seed):
     with ExitStack() as stack:
@@ -431,10 +475,12 @@ def live(strategy, seed):
         memory = stack.enter_context(in_memory(work / "memory"))
         site, rng = Site(memory / "site", None, None), random.Random(f"{strategy} {seed}")
         stack.enter_context(site.serve(f"if (-f {site.folder}/down) {{ return 503; }}"))
-        (maker := Maker(work, site)).flash(work / "card.img", strategy)
+        host = Site(memory / "reports", None, None)
+        stack.enter_context(host.serve(f"dav_methods PUT; if (-f {host.folder}/down) {{ return 503; }}"))
+        (maker := Maker(work, site, host)).flash(work / "card.img", strategy)
         sh("mv", work / "card.img", memory)
         stack.callback((device := Device(memory / "card.img", rng)).power_off)
-        (life := Life(rng, maker, device, site)).reboot()
+        (life := Life(rng, maker, device, site, host)).reboot()
         for step in plan(seed):
             print(step)
             try:

@@ -24,6 +24,7 @@ import abupdate.sources
 from abupdate.device.lifecycle import journal
 from abupdate.errors import Error
 from abupdate.net.client import Client
+from abupdate.service import report
 from played import PlayedSystemd, Reset
 
 DAY = 86400
@@ -147,6 +148,7 @@ class _Shared(ctypes.Structure):
         ("due", ctypes.c_double),  # of abupdate-auto.timer
         ("rebooting", ctypes.c_bool),
         ("hooks_are_due", ctypes.c_bool),
+        ("report_is_due", ctypes.c_bool),
     )
 
 
@@ -172,8 +174,9 @@ class LivingSystemd(PlayedSystemd):
         self.skip(seconds)
 
     def start(self, unit):
-        assert unit == "abupdate-hooks.service"
-        self.shared.hooks_are_due = True
+        assert unit in (f"abupdate-{name}.service" for name in ("hooks", "report", "report-reboot"))
+        self.shared.hooks_are_due |= unit == "abupdate-hooks.service"
+        self.shared.report_is_due |= unit == "abupdate-report.service"
 
     def schedule(self, seconds, *, first):
         self.shared.due = self.monotonic() + seconds
@@ -202,6 +205,7 @@ class LivingSystemd(PlayedSystemd):
             # The short pauses wait for another process.
             time.sleep = lambda seconds: _sleep(seconds) if seconds < 1 else self.skip(seconds)
             journal.save, journal.of_this_boot = lambda: None, lambda units: []  # those are the host's
+            report.PATIENCE = 2  # real seconds
             self._suffer()
             work()
 
@@ -220,7 +224,7 @@ class LivingSystemd(PlayedSystemd):
         while self._units:
             self._units.pop().kill()
         self.shared.due, self.shared.rebooting, self.shared.hooks_are_due = float("inf"), False, False
-        self.locks = []
+        self.locks, self.shared.report_is_due = [], False
 
     @contextmanager
     def faulty(self, fault):

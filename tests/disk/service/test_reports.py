@@ -2,8 +2,12 @@
 
 import base64
 import json
+import select
 import socket
+import socketserver
+import threading
 import time
+from contextlib import contextmanager, suppress
 
 import pytest
 
@@ -13,7 +17,7 @@ from abupdate.errors import Error, Outage
 from abupdate.net import client
 from abupdate.release import report as formats
 from abupdate.service import operations, report, report_facts, supervisor
-from sites import Site, free_port
+from sites import Site, certificate, free_port
 from trees import put
 
 pytestmark = pytest.mark.strategy("snapshot")
@@ -253,3 +257,45 @@ def test_free_space_does_not_flap():
     for share in (51, 49, 51, 54, 49, 56, 9, 11, 1):
         steps.append(step := report_facts.free_step(share, step))
     assert steps == [50, 25, 25, 25, 25, 50, 5, 5, 0]
+
+
+@contextmanager
+def counting_relay(port):
+    """Gives its own port, and a list of the sizes of all that passes, in either direction."""
+    sizes = []
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.create_connection(("127.0.0.1", port)) as host, suppress(ConnectionError):
+                other = {self.request: host, host: self.request}
+                while data := (ready := select.select(other, [], [])[0][0]).recv(65536):
+                    sizes.append(len(data))
+                    other[ready].sendall(data)
+
+    with socketserver.TCPServer(("127.0.0.1", 0), Relay) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server.server_address[1], sizes
+        server.shutdown()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_what_a_quiet_month_costs(card, tmp_path, clock, record_property, scheme):
+    host = Site(tmp_path / "host", None, None)
+    certificate(host.work, "host", certificate(host.work, "ca"))
+    tls = "ssl_protocols TLSv1.3; ssl_certificate host.pem; ssl_certificate_key host.key;"
+    put(card.root, "etc/ca.pem", (host.work / "ca.pem").read_bytes())
+    put(card.run, "state/report-login", f"s3:{'K' * 20}:{'s' * 40}")
+    # On a device, each report is a process of its own, with a connection of its own.
+    served = host.serve(f"dav_methods PUT; keepalive_timeout 0; {tls}", "ssl" * (scheme == "https"))
+    with served, counting_relay(host.port) as (port, sizes):
+        card.configure(ReportTo=f"{scheme}://127.0.0.1:{port}", CAFile="/etc/ca.pem")
+        for _ in range(31 * 4):
+            report.run(card.access("timer"))
+            clock(6 * 3600)
+    [stored] = host.folder.iterdir()
+    puts = len((host.work / "hits").read_text().splitlines())
+    size = stored.stat().st_size
+    record_property("summary", f"{scheme}: {puts} reports of {size} bytes, {sum(sizes)} bytes in all")
+    assert (puts, read(host.folder).counter) == (31, 1)
+    assert sum(sizes) <= 100_000

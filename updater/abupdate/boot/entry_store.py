@@ -55,10 +55,15 @@ class EntryStore:
         self._write(self._entry(deployment).committed(self._next_rank()))
 
     def uncommit(self, deployment: Deployment) -> Deployment:
-        """Makes a demoted deployment fit for a trial."""
+        """Makes a deployment that is not the default fit for a trial."""
         uncommitted = deployment._replace(state=DeploymentState.UNCOMMITTED)
         self._write(self._entry(deployment)._replace(deployment=uncommitted))
         return uncommitted
+
+    def recommit(self, deployment: Deployment) -> None:
+        """Undoes that. It keeps its rank, so the default stays."""
+        entry = self._entry(deployment)
+        self._write(entry.committed(entry.rank))
 
     def edited(self) -> list[Deployment]:
         """Those whose entries are understood, but are not as abupdate writes them."""

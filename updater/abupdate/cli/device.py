@@ -135,6 +135,9 @@ def _status_rows(data: dict[str, Any]) -> Iterator[tuple[str, object]]:
     if trial := data["trial"]:
         armed = ", armed" if trial["armed"] else ""
         yield "Trial", f"{trial['version']}, try {trial['try']} of {trial['tries']}{armed}"
+    if (recall := data.get("recall")) and recall["to"]:
+        kept = "as that release left it" if recall["with_data"] else "of today"
+        yield "Recall", f"from {data['default']} to {recall['to']}, with the data {kept}"
     if boot_set := data["boot_set"]:
         text = f"{boot_set['id']}, in slot {boot_set['slot']}" if boot_set["id"] else "as it was flashed"
         yield "Boot set", text + (f"; {boot_set['trial']['id']} is being tried" if boot_set["trial"] else "")

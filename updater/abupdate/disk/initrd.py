@@ -40,6 +40,8 @@ RESERVE = "reserve"
 KEPT = "kept"
 LEFT = "left"  # in a record there: its release has been left, and what it wrote by then is set aside
 RESTORE_REQUEST = "restore"
+RECALL = "recall"  # in a record that gives an earlier release's trial its own data
+RETURNING = "returning"  # that record, while the recalled release takes its data back
 
 # In a release.
 FACTORY = "usr/share/factory"  # has what it ships in /var, /home and /root

@@ -30,7 +30,7 @@ from abupdate.sources.source import Goal
 
 
 def facts(device: Device) -> policy.Facts:
-    staged, state = device.staged, device.state
+    staged, state = None if trial.is_recall(device) else device.staged, device.state
     return policy.Facts(
         device.config,
         device.running,
@@ -128,6 +128,8 @@ class Installer:
         )
         with device.changing():
             policy.require_default(facts(device))  # there may have been a rollback meanwhile
+            if trial.is_recall(device):
+                trial.disarm(device, "another release takes its place")
             yield staged
             if not staged:
                 return

@@ -201,9 +201,12 @@ def reject(access: Access) -> Outcome:
 def rollback(
     access: Access, version: str | None = None, *, with_data: bool = False, keep_data: bool = False
 ) -> Outcome:
+    from abupdate.device.lifecycle import trial
     from abupdate.device.lifecycle.rollback import rollback
 
     with access.changing("rollback") as device:
+        if trial.is_recall(device):  # whoever asks wants to go back, and not to reject the way there
+            trial.disarm(device, "a rollback takes its place")
         return rollback(device, version, with_data=with_data, keep_data=keep_data)
 
 

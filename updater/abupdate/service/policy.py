@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from abupdate.boot.deployment import Deployment
 from abupdate.device.record.config import Config
@@ -10,6 +10,9 @@ from abupdate.errors import Code, Error
 from abupdate.parsing import WEEK, WeeklyTimes
 from abupdate.release.version import compare
 from abupdate.sources.source import Answer, Goal, Offer
+
+if TYPE_CHECKING:
+    from abupdate.release.channel import Recall
 
 NEVER = float("inf")
 WHILE_HELD = 300  # seconds
@@ -39,6 +42,7 @@ class Decision(NamedTuple):
     keeps_staged: bool = False  # the staged release is that offer, or goes before it
     unstage: str = ""  # why the staged release is called off first
     reason: str = ""  # why the update goes no further, or no newer release is taken
+    recall: "Recall | None" = None  # of the default, if no newer release leads away from that
 
 
 def require_default(facts: Facts) -> None:
@@ -81,11 +85,15 @@ def decide(facts: Facts, answer: Answer, request: Request) -> Decision:
     if offer and not request.goal and goal < offer.most:
         reason = f"Release {offer.version} waits to be installed, since Automatic={facts.config.automatic}."
     goal = min(goal, offer.most) if offer else goal
-    if not (staged := facts.staged):
-        return Decision(offer, goal, urgent, reason=reason)
-    unstage = _called_off(facts, staged, answer, offer)
-    is_replaced = offer and offer.id != staged.id and (offer.assigned or _is_newer(offer, staged))
-    return Decision(offer, goal, urgent, not unstage and not is_replaced, unstage, reason)
+    keeps_staged, unstage = False, ""
+    if staged := facts.staged:
+        unstage = _called_off(facts, staged, answer, offer)
+        is_replaced = offer and offer.id != staged.id and (offer.assigned or _is_newer(offer, staged))
+        keeps_staged = not unstage and not is_replaced
+    recall = None if offer or keeps_staged else (answer.recalls or {}).get(facts.default.id)
+    if recall and not request.goal and goal < Goal.INSTALL:
+        reason = f"The recall of release {facts.default.version} waits, since Automatic={goal.name.lower()}."
+    return Decision(offer, goal, urgent, keeps_staged, unstage, reason, recall)
 
 
 def _is_newer(one: Offer, other: Offer | Deployment) -> bool:
@@ -116,6 +124,8 @@ def _called_off(facts: Facts, staged: Deployment, answer: Answer, choice: Offer 
     """Why the staged release must not start. One that is only outdated stays until its successor is ready."""
     if staged.id in answer.withdrawn:
         return answer.withdrawn[staged.id]
+    if staged.id == facts.default.id and staged.id in (answer.recalls or ()):  # a repaired copy
+        return "it is recalled"
     is_offered = any(offer.id == staged.id and _is_newer(offer, facts.running) for offer in answer.offers)
     if (
         is_offered

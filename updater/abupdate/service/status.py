@@ -74,8 +74,17 @@ def _report(device: Device) -> dict[str, Any] | None:
     return {"time": note.time, "error": note.error or None}
 
 
+def _recall(device: Device) -> dict[str, Any] | None:
+    """None also once the device has gone back."""
+    under_way, pending, problem = device.state.recall, device.pending, device.recall_obstacle
+    if under_way and pending and pending.number == under_way.target and not pending.committed:
+        return {"to": pending.version, "with_data": under_way.with_data, "problem": None}
+    return {"to": None, "with_data": None, "problem": problem} if problem else None
+
+
 def warnings(device: Device) -> list[str]:
-    return [*_warnings_of_boot(device), *device.ignored_settings]
+    stays = f"release {device.default.version} is recalled, and stays: {device.recall_obstacle}"
+    return [*[stays] * bool(device.recall_obstacle), *_warnings_of_boot(device), *device.ignored_settings]
 
 
 def status(device: Device) -> dict[str, Any]:
@@ -104,6 +113,7 @@ def status(device: Device) -> dict[str, Any]:
         "rollback_to": target and target.version,
         "health": device.boot and device.boot.health,
         "trial": trial,
+        "recall": _recall(device),
         "boot_set": _boot_set(device),
         "releases": [
             {

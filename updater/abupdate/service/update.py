@@ -11,7 +11,7 @@ from abupdate.device.lifecycle import rollback, trial
 from abupdate.device.record.outcome import Outcome, Result
 from abupdate.errors import Code, Error, explain, printable
 from abupdate.progress import format_size
-from abupdate.service import install, policy
+from abupdate.service import install, policy, recall
 from abupdate.service.access import Attached
 from abupdate.service.install import Installer
 from abupdate.service.policy import Request
@@ -68,8 +68,8 @@ def update(device: Attached, source: Source, request: Request, *, manual: bool =
 
 
 def _act(device: Attached, source: Source, answer: Answer, request: Request, *, manual: bool) -> Step:
-    decision, staged, dropped = policy.decide(install.facts(device), answer, request), device.staged, ""
-    offer, goal = decision.offer, decision.goal
+    decision = policy.decide(facts := install.facts(device), answer, request)
+    offer, goal, staged, dropped = decision.offer, decision.goal, facts.staged, ""
     if device.boot:
         device.boot.note_waiting(decision.reason)
     if staged and decision.unstage:
@@ -79,6 +79,11 @@ def _act(device: Attached, source: Source, answer: Answer, request: Request, *, 
     if offer and goal > Goal.CHECK:
         source.hear_start(offer, goal)
     _remember(device, source, renewing=offer if offer and offer.renewed and goal is Goal.INSTALL else None)
+    recall.reconsider(device, answer, decision.recall)
+    if decision.recall:
+        outcome = recall.follow(device, answer, decision.recall, goal)
+        armed = device.armed if outcome.result is Result.REBOOT_NEEDED else None
+        return Step(outcome, Offer(armed.id, armed.version, ()) if armed else None)
 
     request = request._replace(goal=goal, retry=request.retry or bool(offer and offer.renewed))
     installer = Installer(device, request, manual, decision.urgent)

@@ -14,7 +14,7 @@ from abupdate.net import web
 from abupdate.net.client import Client
 from abupdate.net.settings import HttpSettings
 from abupdate.release import channel
-from abupdate.release.channel import Index, Release
+from abupdate.release.channel import Index, Recall, Release
 from abupdate.release.version import compare
 from abupdate.sources.source import Answer, File, Offer, Source
 
@@ -51,7 +51,18 @@ class Channel(Source):
                 for release in withdrawn
                 if compare(release.version, running.version) > 0
             },
+            recalls=self._recalls(withdrawn),
         )
+
+    def _recalls(self, withdrawn: list[Release]) -> dict[str, Recall]:
+        """What `abupdate run` has made of a release goes with it."""
+        changed = [deployment for deployment in self._device.deployments if deployment.local]
+        return {
+            release_id: release.recall
+            for release in withdrawn
+            if release.recall
+            for release_id in (release.id, *(d.id for d in changed if d.version == release.version))
+        }
 
     def _offer(self, release: Release, device_id: str) -> Offer:
         # A delta is published only if it is smaller than the blocks that it stands for.

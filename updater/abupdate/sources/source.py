@@ -3,11 +3,14 @@
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from abupdate.device.record.outcome import Outcome
 from abupdate.device.record.state import State
 from abupdate.errors import Error
+
+if TYPE_CHECKING:  # the API starts without cryptography
+    from abupdate.release.channel import Recall
 
 
 class Goal(IntEnum):
@@ -42,6 +45,7 @@ class Answer(NamedTuple):
     withdrawn: Mapping[str, str] = MappingProxyType({})  # by ID, why a staged release must not start
     keep: bool = False  # a withdrawn release may yet be wanted, so it stays on the disk
     window_open: bool = False  # the server has a window of its own for the reboot, which is open
+    recalls: "Mapping[str, Recall] | None" = None  # by ID. None if the source knows of no such thing
 
 
 class Source:

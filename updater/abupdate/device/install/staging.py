@@ -18,7 +18,8 @@ from abupdate.tree.writer import write_tree
 def present(device: Device, release_id: str) -> Deployment | None:
     """This release, if it is staged already or was rejected, and is still whole."""
     for deployment in device.deployments:
-        if deployment.id == release_id and deployment.uncommitted:
+        is_recall = (recall := device.state.recall) and recall.target == deployment.number
+        if deployment.id == release_id and deployment.uncommitted and not is_recall:
             with log.ignoring("reading the staged release"):
                 device.manifest(deployment)
                 if device.tree(deployment).is_dir():

@@ -11,6 +11,12 @@ from abupdate.device.record.this_boot import housekeeping
 from abupdate.device.userdata import saved
 
 
+def _recall_target(device: Device) -> list[Deployment]:
+    """It is still the fallback, though its entry is uncommitted."""
+    recall = device.state.recall
+    return [deployment for deployment in device.deployments if recall and deployment.number == recall.target]
+
+
 def collect_garbage(
     device: Device, *, keep_uncommitted: bool = True, give_up: Callable[[Deployment], bool] | None = None
 ) -> None:
@@ -19,6 +25,7 @@ def collect_garbage(
     first = {deployment.id: deployment for deployment in reversed(device.committed)}
     committed = sorted(device.committed, key=lambda deployment: first[deployment.id] != deployment)
     kept = [device.running, device.default, *committed[: device.config.keep]]
+    kept += _recall_target(device)
     if keep_uncommitted:
         # A staged release waits for its trial, and a rejected one may be retried without a download.
         kept += [deployment for deployment in device.deployments if deployment.uncommitted]
@@ -39,7 +46,7 @@ def clean_or_warn(device: Device) -> None:
     with housekeeping("deleting old data", device.boot):
         device.data.drop_scratch()
         saved.limit_set_aside(device.data.records, device.config.keep_set_aside)
-        device.data.records.retain([deployment.number for deployment in device.committed])
+        device.data.records.retain([kept.number for kept in (*device.committed, *_recall_target(device))])
     keep_reserves(device)
 
 

@@ -19,7 +19,7 @@ def rollback(
     target = _previous(device, with_data=with_data) if version is None else _named(device, version)
     leaving = device.default if target != device.default else None
     if leaving:
-        _check_bootable(device, target)
+        check_bootable(device, target)
     request = device.data.records.request
     _choose_data(device, target, is_named=version is not None, with_data=with_data, keep_data=keep_data)
     try:
@@ -118,7 +118,7 @@ def _named(device: Device, version: str) -> Deployment:
     )
 
 
-def _check_bootable(device: Device, deployment: Deployment) -> None:
+def check_bootable(device: Device, deployment: Deployment) -> None:
     """A rollback has no trial, so what can be checked is checked now."""
     if not device.tree(deployment).is_dir():
         raise Error(

@@ -21,6 +21,8 @@ def start_up(device: Device) -> Start:
         if not device.remembers:
             trial.reject_uncounted(device)
         device.save_state()
+        with housekeeping("ending the recall", device.boot):
+            trial.close_recall(device)
     with housekeeping("keeping the reserves"):
         # A new partition has none, the initrd may have needed one, and the applications have yet to start.
         cleanup.keep_reserves(device)

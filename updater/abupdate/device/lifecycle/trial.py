@@ -16,6 +16,9 @@ The phase is not stored. It follows from the state partition and the boot loader
 between a write to one and a write to the other can make it wrong. Each transition orders its writes so
 that such a cut leaves another of these phases.
 
+A recall is the trial of a release that was committed before: open_recall arms it, and once it is at NONE
+again, close_recall puts back whatever that has changed.
+
 A boot set goes through the phases with its release. If the release is committed without it, as an older
 updater does, the set has a trial alone: arm_set, begin_set, and then commit_set or fail_set.
 """
@@ -30,9 +33,9 @@ from abupdate.device.lifecycle import boot_sets, hooks, journal, reset
 from abupdate.device.record import history
 from abupdate.device.record.device import Device
 from abupdate.device.record.history import Event
-from abupdate.device.record.state import Failure, SetTrial, State, Trial
+from abupdate.device.record.state import Failure, Recall, Recalled, SetTrial, State, Trial
 from abupdate.device.record.this_boot import Condition, housekeeping
-from abupdate.errors import Error
+from abupdate.errors import Error, explain
 from abupdate.release.version import compare
 
 MOST_REJECTIONS = 100
@@ -131,7 +134,8 @@ def is_unfinished(device: Device) -> bool:
     """Whether `recover` has a trial to end."""
     trial = device.state.trial
     has_failed = bool(trial and trial.failure and trial.failure.final and device.pending != device.running)
-    return has_failed or phase(device) is Phase.COMMITTED
+    is_recall_over = bool(device.state.recall and not is_recall(device))
+    return has_failed or is_recall_over or phase(device) is Phase.COMMITTED
 
 
 def arm(device: Device, deployment: Deployment, *, needs_server: bool) -> None:
@@ -214,6 +218,66 @@ def disarm(device: Device, reason: str) -> None:
         device.state.trial = device.state.boot_sets.trial = None
         history.record(device.state, Event.UNSTAGED, deployment, reason)
         device.save_state()
+        close_recall(device)
+
+
+def is_recall(device: Device) -> bool:
+    """Whether the trial is that of an earlier release, to which a recall leads."""
+    recall, trial = device.state.recall, device.state.trial
+    return bool(recall and trial and trial.install == recall.target)
+
+
+def open_recall(device: Device, recall: Recall, target: Deployment) -> None:
+    """The recalled release is rejected in advance, since the updater that commits may know of no recall."""
+    state, default, fallback = device.state, device.default, device.state.fallback
+    _reject(state, Failure(default.version, default.id, "it is recalled"))
+    state.recall, state.fallback = recall, fallback
+    data = "that release's" if recall.with_data else "today's"
+    history.record(state, Event.RECALLED, default, f"to release {target.version}, with {data} data")
+    device.save_state()
+    target = device.loader.entries.uncommit(target)
+    _prepare_recall(device)
+    arm(device, target, needs_server=True)
+
+
+def _prepare_recall(device: Device) -> None:
+    if (recall := device.state.recall) and recall.with_data:
+        from abupdate.device.userdata.recall import prepare
+
+        device.data.require()
+        prepare(
+            device.data.records, source=recall.source, target=recall.target, version=device.default.version
+        )
+
+
+def close_recall(device: Device) -> None:
+    """Unless it was only called off, the same recall has no further trial."""
+    state = device.state
+    if not (recall := state.recall) or is_recall(device) or device.running != device.default:
+        return
+    from abupdate.device.userdata import recall as data
+
+    target, store = device.deployment(recall.target), device.data.records
+    entry = state.recalled_of(recall.id) or Recalled(recall.id)
+    if device.data.persistent:
+        data.withdraw(store, recall.target)
+    if device.default.number != recall.source:
+        entry.serial = recall.serial
+    else:
+        # The initrd tells a failed trial from a committed one by the entry, so that has to wait for it.
+        open_trials = (*store.open_trials(), *device.data.etc_trials())
+        if not device.data.persistent or recall.target in open_trials or data.is_unfinished(store):
+            return
+        if target and target.uncommitted:
+            device.loader.entries.recommit(target)
+        _drop_rejection(state, recall.id)
+        if target and (failure := state.rejection(target.id)):
+            entry.serial = recall.serial
+            entry.problem = f"the return to release {target.version} has failed: {failure.reason}"
+            _drop_rejection(state, target.id)  # a recall with other data may fare better
+    state.note_recalled(entry)
+    state.recall = None
+    device.save_state()
 
 
 def spend_one_shot(device: Device) -> None:
@@ -298,7 +362,13 @@ def retry_or_reject(device: Device) -> None:
     if not failure.log and trial.boot:
         failure.log = journal.of_boot(device.data.mount, trial.boot)
     failure.reason += f" (try {trial.tries} of {device.config.tries})"
-    if trial.tries >= device.config.tries:
+    is_last = trial.tries >= device.config.tries
+    if not is_last and is_recall(device):
+        try:
+            _prepare_recall(device)
+        except (Error, OSError) as error:
+            failure.reason, is_last = f"{failure.reason}, and then {explain(error)}", True
+    if is_last:
         _fall_back(device, deployment, failure)
     else:
         hooks.queue(device, "after-fallback", deployment.version)
@@ -308,6 +378,13 @@ def retry_or_reject(device: Device) -> None:
 
 def commit(device: Device) -> None:
     _, deployment = _pending(device)
+    if is_recall(device) and not device.boot:
+        from abupdate.device.userdata import recall as data
+
+        # It is committed without a trial, so it gets its data as after a rollback.
+        if data.is_waiting((store := device.data.records).trials / str(deployment.number)):
+            store.set_request(deployment.number)
+            data.withdraw(store, deployment.number)
     set_trial = boot_sets.running_trial(device)
     if set_trial and not boot_sets.aim_tryboot(device, deployment, set_trial, set_trial.slot):
         _arm_without_set(device, deployment)
@@ -338,6 +415,8 @@ def finish_commit(device: Device) -> None:
         history.record(state, Event.COMMITTED, pending)
         hooks.queue(device, "after-commit", pending.version)
     device.save_state()
+    with housekeeping("ending the recall", device.boot):
+        close_recall(device)
 
 
 def roll_back(device: Device, target: Deployment) -> None:
@@ -352,6 +431,8 @@ def roll_back(device: Device, target: Deployment) -> None:
             if leaving == device.default:
                 _restore(device, before, armed)
         raise
+    with housekeeping("ending the recall", device.boot):
+        close_recall(device)
 
 
 def _restore(device: Device, before: State, armed: Deployment | None) -> None:

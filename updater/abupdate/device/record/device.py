@@ -170,6 +170,12 @@ class Device:
         return self.data.records.request == self.default.number
 
     @property
+    def recall_obstacle(self) -> str:
+        """Why the default stays, though it is recalled."""
+        entry = self.state.recalled_of(self.default.id)
+        return entry.problem if entry else ""
+
+    @property
     def rollback_target(self) -> Deployment | None:
         """Where a rollback from the default leads."""
         others = (other for other in self.committed[1:] if other.id != self.default.id)

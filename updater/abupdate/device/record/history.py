@@ -20,6 +20,7 @@ class Event(StrEnum):
     COMMITTED = "committed"
     REJECTED = "rejected"
     ROLLED_BACK = "rolled-back"
+    RECALLED = "recalled"
     BOOT_SET = "boot-set"
 
 

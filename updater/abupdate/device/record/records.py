@@ -15,6 +15,8 @@ from abupdate.errors import Code, Error
 FORMAT = 1
 ABOUT = "about.json"
 BEFORE, AFTER = "before", "after"  # in a record: the folders at the start of the trial, and at its end
+TAKEN = "taken"  # what becomes AFTER
+DRAFT = "draft"  # of a record
 # Empty files in a record.
 WANTED = "wanted"  # a rollback has asked for its folders, though its trial was committed
 FAILED = "failed-trial"  # it holds nothing that a committed release wrote

@@ -27,6 +27,7 @@ FILE = "state.json"
 _RESERVE = 8 * 1024**2
 _PAUSES = (0, 0.1, 0.4)  # seconds before each attempt to read
 _MOST_SET_ASIDE = 9
+_MOST_RECALLED = 20
 
 
 @dataclass
@@ -89,6 +90,25 @@ class BootSets:
 
 
 @dataclass
+class Recall:
+    """The way back from a recalled release. The target's entry is uncommitted meanwhile, for its trial."""
+
+    id: str  # of the recalled release
+    serial: int
+    with_data: bool
+    source: int  # deployments
+    target: int
+
+
+@dataclass
+class Recalled:
+    id: str
+    serial: int = 0  # of the last recall that has had its trial
+    problem: str = ""  # why the device stays on the release
+    is_copied: bool = False  # its data is set aside
+
+
+@dataclass
 class Transition:
     time: str
     version: str
@@ -114,10 +134,18 @@ class State:
     last_deployment: int = 0  # no number up to this one is given out again
     history: list[Transition] = field(default_factory=list)
     boot_sets: BootSets = field(default_factory=BootSets)
+    recall: Recall | None = None
+    recalled: list[Recalled] = field(default_factory=list)
     unknown: dict[str, Any] = field(default_factory=dict)  # a newer updater's fields, kept for it
 
     def rejection(self, release_id: str) -> Failure | None:
         return next((failure for failure in self.rejected if failure.id == release_id), None)
+
+    def recalled_of(self, release_id: str) -> Recalled | None:
+        return next((entry for entry in reversed(self.recalled) if entry.id == release_id), None)
+
+    def note_recalled(self, entry: Recalled) -> None:
+        self.recalled = [*(other for other in self.recalled if other.id != entry.id), entry][-_MOST_RECALLED:]
 
 
 def _typed(kind: Any, value: Any) -> Any:

@@ -14,16 +14,15 @@ from abupdate.boot.deployment import Deployment
 from abupdate.boot.loader import BootLoader
 from abupdate.device.record import records
 from abupdate.device.record.data import Data
-from abupdate.device.record.records import AFTER, BEFORE, EARLY, FAILED, WANTED, About, Records
+from abupdate.device.record.records import AFTER, BEFORE, DRAFT, EARLY, FAILED, TAKEN, WANTED, About, Records
 from abupdate.device.record.this_boot import ThisBoot
-from abupdate.device.userdata import conversion, copying, declared
+from abupdate.device.userdata import conversion, copying, declared, recall
 from abupdate.disk import btrfs, walking
-from abupdate.disk.initrd import LEFT, READ_ONLY_FOLDERS, TREE
+from abupdate.disk.initrd import LEFT, READ_ONLY_FOLDERS, RECALL, RETURNING, TREE
 from abupdate.disk.reserve import Reserve
 from abupdate.errors import Code, Error, explain
 from abupdate.process import run
 
-_DRAFT, _TAKEN = "draft", "taken"
 _ROOM_FOR_A_TRIAL = 0.1  # of the partition; nothing tells what the new release is going to write
 
 
@@ -34,18 +33,19 @@ def restore_and_save(boot: ThisBoot) -> None:
         _forbid_writes(boot, declared.places(store.mount, declared.read(boot.release / TREE)))
         return
     store.trials.mkdir(0o700, exist_ok=True)
-    walking.remove(store.trials / _DRAFT)
+    walking.remove(store.trials / DRAFT)
     conversion.finish(store)
+    _take_back(store)
     _conclude_trials(store, boot)
+    _conclude_recalls(store, boot)
     if store.request == boot.number and not boot.resets_on_failure:
         for kept in reversed(store.kept(boot.number)):
             (kept.path / WANTED).touch()
             _restore(store, kept.path.rename(store.trials / str(kept.new)))
     store.set_request(None)
+    _copy_what_was_left(store, boot)
     if boot.resets_on_failure:
         _save(store, boot)
-    else:
-        _copy_what_was_left(store, boot)
     durable.sync_filesystem(store.mount)
 
 
@@ -58,8 +58,10 @@ def _conclude_trials(store: Records, boot: ThisBoot) -> None:
     deployments = _deployments(boot) if numbers else []
     for number in sorted(numbers, reverse=True):
         record = store.trials / str(number)
+        if recall.is_waiting(record) and number != boot.number:
+            continue
         own = next((deployment for deployment in deployments if deployment.number == number), None)
-        is_wanted = any((record / name).exists() for name in (WANTED, _TAKEN, AFTER))
+        is_wanted = any((record / name).exists() for name in (WANTED, TAKEN, AFTER))
         if own and not own.uncommitted and not is_wanted:
             data.adopt_etc(number)
             if record.exists():
@@ -67,6 +69,35 @@ def _conclude_trials(store: Records, boot: ThisBoot) -> None:
                 store.commit(next(earlier, 0), number)
         elif record.exists():
             _restore(store, record, failed=bool(own and own.uncommitted) and not (record / WANTED).exists())
+
+
+def _conclude_recalls(store: Records, boot: ThisBoot) -> None:
+    """Unless the earlier release was committed, the recalled one has its own data back."""
+    for record in recall.displaced(store):
+        source, target = recall.deployments_of(record)
+        if target == boot.number and boot.resets_on_failure:
+            for kept in store.kept(target):
+                (kept.path / LEFT).touch()
+            continue
+        deployments = _deployments(boot)
+        default = deployments[0].number if deployments else boot.number
+        if default == source and not any(d.number == target and not d.uncommitted for d in deployments):
+            record.rename(store.mount / RETURNING)
+            _take_back(store)
+        else:
+            (record / RECALL).unlink()
+
+
+def _take_back(store: Records) -> None:
+    if not (record := store.mount / RETURNING).exists():
+        return
+    recall.turn_round(record)
+    for folder in _declared_by([record]).folders if not (record / AFTER).exists() else ():
+        # Without room, `_take` has left a link into a snapshot. The folder itself has to come back.
+        link = record / BEFORE / folder
+        if link.is_symlink() and link.resolve().is_relative_to(record.resolve()):
+            _replace(link, link.resolve())
+    _restore(store, record, failed=True)
 
 
 def _deployments(boot: ThisBoot) -> list[Deployment]:
@@ -82,9 +113,11 @@ def _deployments(boot: ThisBoot) -> list[Deployment]:
 def _save(store: Records, boot: ThisBoot) -> None:
     while _is_nearly_full(store) and store.give_up_failed_trial():
         pass
-    if not (folders := declared.places(store.mount, declared.read(boot.release / TREE))):
+    # The trial of an earlier release must leave no trace in the folders that only a later one declares.
+    _, more = _declared_by([kept.path for kept in store.kept() if kept.new > boot.number])
+    if not (folders := declared.places(store.mount, [*declared.read(boot.release / TREE), *more])):
         return
-    (draft := store.trials / _DRAFT).mkdir(0o700)
+    (draft := store.trials / DRAFT).mkdir(0o700)
     saved = _copy_folders(store, boot, folders, draft / BEFORE)
     records.write_about(draft, About(boot.version, saved))
     durable.sync_filesystem(store.mount)
@@ -106,18 +139,24 @@ def _is_plain_folder(path: Path) -> bool:
     return walking.is_folder(path) and not btrfs.is_subvolume(path)
 
 
-def _copy_what_was_left(store: Records, boot: ThisBoot) -> None:
-    """After a rollback or a demotion, this release is about to run on the data of a later one."""
-    later = [kept.path for kept in store.kept() if kept.new > boot.number and not (kept.path / LEFT).exists()]
-    if not later:
-        return
-    version, folders = "", declared.read(boot.release / TREE)
-    for record in later:
+def _declared_by(kept: list[Path]) -> About:
+    """The folders of all these records, with the version of the last."""
+    version, folders = "", []
+    for record in kept:
         with log.ignoring("reading the list of saved folders"):
             version, more = records.read_about(record)
             folders += more
-    (draft := store.trials / _DRAFT).mkdir(0o700)
-    folders = declared.places(store.mount, folders)
+    return About(version, folders)
+
+
+def _copy_what_was_left(store: Records, boot: ThisBoot) -> None:
+    """After a rollback, a recall or a demotion, this release is about to run on the data of a later one."""
+    later = [kept.path for kept in store.kept() if kept.new > boot.number and not (kept.path / LEFT).exists()]
+    if not later:
+        return
+    version, more = _declared_by(later)
+    (draft := store.trials / DRAFT).mkdir(0o700)
+    folders = declared.places(store.mount, [*declared.read(boot.release / TREE), *more])
     saved = _copy_folders(store, boot, folders, draft / AFTER)
     if saved == folders:
         _set_copy_aside(store, draft, About(version, saved))
@@ -133,7 +172,7 @@ def copy_early(store: Records, tree: Path, version: str) -> None:
     folders = declared.places(store.mount, declared.read(tree))
 
     def copy() -> None:
-        walking.remove(draft := store.trials / _DRAFT)
+        walking.remove(draft := store.trials / DRAFT)
         store.trials.mkdir(0o700, exist_ok=True)
         draft.mkdir(0o700)
         with copying.removed_on_failure(draft):
@@ -226,7 +265,7 @@ def _restore(store: Records, record: Path, *, failed: bool = False) -> None:
         log.ignored("reading the list of saved folders", error)
         folders = records.rebuild_about(record).folders
     if not (record / AFTER).exists():
-        (taken := record / _TAKEN).mkdir(exist_ok=True)
+        (taken := record / TAKEN).mkdir(exist_ok=True)
         for folder in folders:
             # The trial may have put a link on the way, which must not be followed.
             place = declared.reach(store.mount, folder)
@@ -243,7 +282,7 @@ def _restore(store: Records, record: Path, *, failed: bool = False) -> None:
 
 def _take(live: Path, target: Path, record: Path) -> None:
     try:
-        _move(live, target, record / _DRAFT)
+        _move(live, target, record / DRAFT)
     except OSError as error:
         if error.errno != errno.ENOSPC or os.path.lexists(target):
             raise
