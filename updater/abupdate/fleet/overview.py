@@ -113,7 +113,7 @@ def stages_of(device: Device, versions: Mapping[str, str]) -> dict[str, str]:
     """How far each release has come on it, by version, as a field of `Progress`."""
     if not (report := device.sighting.report):
         return {}
-    stages = {versions[id]: "failed" for id in report.rejected if id in versions}
+    stages = {versions[id]: "failed" for id in report.rejected if id in versions} if report.rejected else {}
     if report.fallback:
         stages[report.fallback.version] = "failed"
     if report.staged:
@@ -160,7 +160,7 @@ def overview(devices: Sequence[Device], channels: Channels) -> Overview:
         attention=sum(bool(device.findings) for device in devices),
         states={state: states[state] for state in State if state in states},
         releases={name: running[name] for name in sorted(running, key=_newest_first)},
-        failures=_failures(counted),
+        failures=_failures(device for device in counted if device.findings),
         rollouts=[
             Rollout(
                 *name, len(own), _progress(own, channels[name].index if name in channels else None, versions)

@@ -20,7 +20,7 @@ class Doubt(StrEnum):
     TWO_CARDS = "two-cards"  # two boards report under this key
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # not frozen, which would take a second for 100,000
 class Sighting:
     name: str  # of its object, which follows from the key
     key: bytes = b""  # raw and public; empty for junk that no known key would have written

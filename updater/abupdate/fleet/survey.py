@@ -79,24 +79,13 @@ def _joined(roll: rolls.Roll, listed: dict[str, Stored], known: dict[str, Known]
             s = junk(Sighting(name), "no report has such a name", stored.time)
         else:
             s, stored = Sighting(name), None  # if it was listed, it has been deleted since
-        key = enrolled.get(name) or retired.get(name) or s.key
-        sightings.append(
-            # Not by `replace`, which takes five times as long.
-            Sighting(
-                name,
-                key,
-                roll.enrolled.get(key, ""),
-                s.report,
-                stored.time if stored else None,
-                s.changed,
-                s.doubt if stored else None,
-                s.why if stored else "",
-                roll.retired.get(key, ""),
-                s.boards,
-                s.clashed,
-                s.behind_since,
-            )
-        )
+        s.key = enrolled.get(name) or retired.get(name) or s.key
+        s.enrolled_as, s.retired_as = roll.enrolled.get(s.key, ""), roll.retired.get(s.key, "")
+        if stored:
+            s.seen = stored.time
+        else:
+            s.doubt, s.why = None, ""
+        sightings.append(s)
     return sightings
 
 
