@@ -247,7 +247,7 @@ def make_parser() -> argparse.ArgumentParser:
     sub.add_argument("--abandon", action="append", default=[], metavar="VERSION", help=abandon)
     sub.add_argument("--reinstate", action="store_true", help="offer it again, though it was withdrawn")
     shares = "offer it to this share of devices, or sign a plan with steps such as 1,10,50,100"
-    sub.add_argument("--rollout", type=_shares, default=[], metavar="PERCENT", help=shares)
+    sub.add_argument("--rollout", type=_shares, metavar="PERCENT", help=shares)
     first = "offer it to these devices before any share; may be repeated"
     sub.add_argument("--first", type=_device_ids, action="extend", default=[], metavar="ID,...", help=first)
     sub.add_argument(

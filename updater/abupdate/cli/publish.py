@@ -18,7 +18,8 @@ def publish(args: Namespace) -> None:
             progress.say("\n".join(["No index names these files:", *(f"  {name}" for name in names)]))
             report.confirm("deleting them", "Delete them?")
 
-    share, steps = (args.rollout[0], ()) if len(args.rollout) == 1 else (None, args.rollout)
+    shares = args.rollout or []
+    share, steps = (shares[0], []) if len(shares) == 1 else (None, shares)
     values = {**vars(args), "list_only": args.list, "rollout": share, "steps": steps}
     request = Request(**{field.name: values[field.name] for field in fields(Request)})
     place, index, files, deleted, devices = publish(request, confirm)
