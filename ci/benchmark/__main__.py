@@ -15,7 +15,7 @@ from abupdate.errors import Error, explain
 from abupdate.host import cache, tools
 from abupdate.progress import format_size
 from abupdate.signing import keys
-from benchmark import appliance, apps, cases, hashes, peers, report, reports, trees
+from benchmark import appliance, apps, cases, hashes, peers, report, reports, rollouts, trees
 from benchmark.ours import Updater
 
 PARTS = {
@@ -31,6 +31,7 @@ PARTS = {
     "build": "the first build and a rebuild",
     "boot": "the time from a reset to a commit in QEMU",
     "reports": "abupdate fleet, on a folder with 100,000 reports",
+    "rollouts": "simulated fleets under the default plan, and under a fixed schedule",
 }
 # These make tool trees, so they cannot run in one.
 _OUTSIDE = {"build": appliance.build, "boot": appliance.boot}
@@ -158,6 +159,10 @@ def main() -> None:
                 with tempfile.TemporaryDirectory(dir=work) as folder:
                     results["reports"] = reports.measure(Path(folder), args.runs)
                 _show("Reports", results["reports"])
+                _save(args, results, {})
+            if "rollouts" in args.what:
+                results["rollouts"] = {"table": (table := list(rollouts.measure()))}
+                print("## Rollouts", "", *table, "", sep="\n", flush=True)
                 _save(args, results, {})
             if not (found := list(_pairs(args, work, key))) and "hashes" not in args.what:
                 return None
