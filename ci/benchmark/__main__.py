@@ -161,9 +161,7 @@ def main() -> None:
                 _show("Reports", results["reports"])
                 _save(args, results, {})
             if "rollouts" in args.what:
-                results["rollouts"] = {"table": (table := list(rollouts.measure()))}
-                print("## Rollouts", "", *table, "", sep="\n", flush=True)
-                _save(args, results, {})
+                print("## Rollouts", "", *rollouts.measure(), "", sep="\n", flush=True)
             if not (found := list(_pairs(args, work, key))) and "hashes" not in args.what:
                 return None
             pairs = json.dumps(found, default=str)
