@@ -132,6 +132,7 @@ def test_a_halt_withdraws_outranks_every_step_and_fails_until_the_next_publish(d
     assert halted.releases[-1].withdrawn
     assert halted.serial > max(channel.decode("it", data, None, "stable").serial for data in content.indexes)
     assert refusal(desk.steer, Order.FINISH).code is Code.HALTED
+    assert refusal(rollout.set_paused, desk.site, "stable", paused=False).code is Code.HALTED
     assert refusal(desk.publish, "2", steps=STEPS).code is Code.REJECTED
 
     assert desk.publish("3.abu").serial > halted.serial

@@ -94,8 +94,14 @@ def _by_reason(failures: list[dict[str, Any]]) -> list[str]:
     lines = []
     for reason, count in Counter(failure["reason"] for failure in failures).most_common(10):
         names = sorted(failure["device_id"] for failure in failures if failure["reason"] == reason)
-        lines.append(f"  {count} failed, such as {', '.join(names[:3])}: {reason}")
+        more = f" and {count - 3} more" if count > 3 else ""
+        lines.append(f"On {', '.join(names[:3])}{more}: {reason}")
     return lines
+
+
+def _already_halted(version: str) -> Error:
+    hint = f"To offer it again, run 'abupdate publish {version} --reinstate', with the release key."
+    return Error(f"the rollout of {version} has been halted", hint=hint, code=Code.HALTED)
 
 
 def set_paused(to: Path | str, channel: str, *, paused: bool) -> Result:
@@ -103,6 +109,11 @@ def set_paused(to: Path | str, channel: str, *, paused: bool) -> Result:
     with (folder := folder_at(to)).opened(write=True):
         if not (plan := plans.load(folder, check_name("channel", channel))):
             raise Error(_no_plan(channel).message, hint="Check --to and --channel.", code=Code.NOT_FOUND)
+        if (
+            channels.decode(folder.name, folder.get(channel + channels.SUFFIX) or b"", None, channel).serial
+            == plan.serial
+        ):
+            raise _already_halted(plan.version)
         if plan.paused and not paused:
             plan.since = folder.now()
         plan.paused = paused
@@ -159,8 +170,7 @@ def _obey(rollout: _Rollout, order: Order) -> Result:
         rollout.halt()
         return Result(order, f"Release {version} is withdrawn.", {"version": version, "rollout": 0})
     if rollout.in_place == rollout.content.halt:
-        hint = f"To offer it again, run 'abupdate publish {version} --reinstate', with the release key."
-        raise Error(f"the rollout of {version} has been halted", hint=hint, code=Code.HALTED)
+        raise _already_halted(version)
     rollout.finish()
     return Result(order, f"Release {version} is offered to {last:g}%.", {"version": version, "rollout": last})
 
@@ -190,7 +200,7 @@ def _follow_evidence(
         rollout.halt()
         tense = "was" if release.withdrawn else "would be" if dry_run else "is"
         why = f": {reason}" if action is Action.HALT else ""
-        worst = f". Of them,{_by_reason(failures)[0][1:]}" if failures else ""
+        worst = f". {_by_reason(failures)[0]}" if failures else ""
         raise _halted(plan.version, f"the rollout of {plan.version} {tense} halted {at}{why}{worst}", details)
     if action is Action.WIDEN:
         rollout.move_to(share)
