@@ -323,6 +323,9 @@ class Card:
     def rollback(self, version=None, **options):
         return operations.rollback(self.access(), version, **options).result.value
 
+    def activate(self):
+        return operations.activate(self.access())
+
     def unstage(self):
         with self.access().changing("test") as device:
             unstage(device, "it was withdrawn")

@@ -1,10 +1,11 @@
 """Stands for systemd and the clock beside a card, which runs no init. UserManager is the real one."""
 
 import time
+from contextlib import contextmanager, suppress
 
 from abupdate.device.lifecycle.health import Unhealthy
 from abupdate.errors import Error
-from abupdate.service import supervisor
+from abupdate.service import live, supervisor
 from abupdate.service.systemd import Systemd
 
 
@@ -18,6 +19,7 @@ class PlayedSystemd(Systemd):
         self.clock_error, self.locks = 0, []  # seconds; and who holds a shutdown lock
         self.next_run, self.started, self.rebooting, self.slept = None, [], False, []
         self.next_report = None
+        self.units, self.calls = [], []  # the application's that run; and what was done to them, in order
 
     def local_time(self):
         return time.localtime(time.time() + self.clock_error)
@@ -47,8 +49,40 @@ class PlayedSystemd(Systemd):
     def is_heading_for(self, *targets):
         return False
 
-    def await_checks(self, deadline, note, tick):
+    def notify(self, message):
+        pass
+
+    def run_unit(self, unit):
+        """To its end, with abupdate-fallback.service."""
+        assert unit == "abupdate-live.service"
+        if not self._card.this_boot.resets_on_failure:
+            with suppress(Error):
+                live.run(self._card.access("supervisor"))
+            self.rebooting = self._card.this_boot.resets_on_failure
+
+    def survey(self, units):
+        return [unit for unit in units if unit in self.units], list(units)
+
+    def applications(self):
+        return self.units
+
+    def rewind_checks(self):
+        pass
+
+    def stop(self, units):
+        self.calls.append(("stop", *units))
+
+    def reload(self):
+        self.calls.append(("reload",))
+
+    @contextmanager
+    def frozen(self, units, note):
+        self.calls.append(("freeze", *units))
+        yield
+
+    def await_checks(self, deadline, note, tick, first=()):
         """Runs the one unit that a card has."""
+        self.calls += [("start", *first)] * bool(first)
 
         def sleep(seconds):
             raise TimeoutError

@@ -81,3 +81,24 @@ def finish_reset(card, running):
     assert (card.run / "state/calibration").read_text() == "0.97"
     card.boot()
     assert (card.root / "var/lib/app").exists()
+
+
+def go_live_twice(card):
+    """So that the recorded trial finds /etc as an earlier one has left it."""
+    card.apply(2)
+    card.activate()
+    card.apply(3)
+
+
+def migrate_live(card):
+    checks = card.systemd.await_checks
+    card.systemd.await_checks = lambda *given: app.start(card.root, 3, "new") and checks(*given)
+    assert card.activate().result.value == "done"
+
+
+def finish_live(card, running):
+    committed = card.states()["3"] == "committed"
+    assert (card.root / "opt/app/version").read_text() == str(running)
+    assert app.start(card.root, running) == ["old", "new"][: 1 + committed]
+    finish_update(3)(card, running)
+    assert app.start(card.root, 3)[0] == "old"

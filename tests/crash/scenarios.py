@@ -13,6 +13,7 @@ from cards import Card, Releases, sh
 from crash import boot_sets, data, recorder
 from crash.replay import Replay, finish_update, powered
 from crash.states import Log
+from live_cards import LiveReleases
 from pi_cards import PiReleases
 from trees import put
 
@@ -83,6 +84,7 @@ DATA_SCENARIOS = {
     "restore": Scenario(data.stage, _fall_back, data.finish_restore, 1, data.migrate),
     "with-data": Scenario(data.update, data.roll_back, data.finish_rollback, 1),
     "reset": Scenario(data.prepare, data.reset, data.finish_reset, 1, formats_data=True),
+    "live": Scenario(data.prepare, data.migrate_live, data.finish_live, 3, data.go_live_twice),
 }
 
 
@@ -129,6 +131,8 @@ def record(releases, work, strategy, name):
     scenario, before = {**SCENARIOS, **DATA_SCENARIOS, **SET_SCENARIOS}[name], work / "before.img"
     if name in DATA_SCENARIOS:
         releases = Releases(work / "app", releases.key, data.shipped)
+    if name == "live":
+        releases = LiveReleases(work / "app", releases.key)
     if name in SET_SCENARIOS:
         releases = PiReleases(work / "pi", releases.key, slots=name.startswith("set-"))
     live = releases.image(work / "live.img", strategy)

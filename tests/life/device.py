@@ -8,7 +8,7 @@ from abupdate.api.routes import ROUTES
 from abupdate.device.record import state
 from abupdate.disk import table
 from abupdate.disk.initrd import RESET_REQUEST
-from abupdate.service import report, supervisor, timer
+from abupdate.service import live, report, supervisor, timer
 from cards import sh
 from life.systemd import End, LivingSystemd
 from pi_cards import PiCard
@@ -91,7 +91,12 @@ class Device(PiCard):
     def react(self):
         """To the units that have ended, and to what they have asked for. Returns whether it has rebooted."""
         shared = self.systemd.shared
-        if self._is_reset() or shared.rebooting:
+        if not (is_reset := self._is_reset()) and shared.live_is_due and not shared.rebooting:
+            shared.live_is_due = False
+            if not self.supervisor and not self.on_trial:
+                self._go_live()
+                is_reset = self._is_reset()
+        if is_reset or shared.rebooting:
             self.boot()
             return True
         if shared.hooks_are_due:
@@ -100,6 +105,17 @@ class Device(PiCard):
         if shared.report_is_due and not (self.reporter and self.reporter.end is None):
             self.send_report()
         return False
+
+    def _go_live(self):
+        before = self.this_boot.number
+        self._end_boot()
+        self.supervisor = self.spawn(live.run, "supervisor")
+        self.supervisor.wait()
+        if (number := str(self.this_boot.number)) != str(before):
+            print(f"  live {self.running}")
+            assert self.running not in self.rejected, "a rejected release is on trial again"
+            [self._entry] = (entry for entry in self.entries() if entry["abupdate.install"] == number)
+            self._before_trial = {name: self.files[name] for name in FALLS_BACK}
 
     def send_report(self):
         self.systemd.shared.report_is_due = False

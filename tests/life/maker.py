@@ -6,7 +6,7 @@ from unittest import mock
 
 import zstandard
 
-import app
+import live_cards
 from abupdate.build import gate
 from abupdate.build.image import disk_image
 from abupdate.encode import pack
@@ -32,6 +32,7 @@ class Maker:
         # By the release's number.
         self.bundles, self.trusted, self.contents = {}, {}, {}
         self.has_urged = False
+        self._system = 1  # the release whose files outside the application the next may keep
 
     def _new_key(self, number):
         keys.generate(path := self._work / f"{number}.key")
@@ -41,7 +42,7 @@ class Maker:
     def newest(self):
         return max(self.bundles, default=0)
 
-    def _tree(self, number, programs, settings):
+    def _tree(self, number, programs, settings, application=None):
         settings = {
             "Channel": f"{self._site.url}/stable",
             "ReportTo": self._report_host.url,
@@ -50,9 +51,12 @@ class Maker:
             **self.settings,
             **settings,
         }
-        self.contents[number] = {*programs.values(), *(f"{n}={v}" for n, v in settings.items())}
+        if application is None:
+            self._system = number
+        contents = (*programs.values(), *(application or {}).values())
+        self.contents[number] = {*contents, *(f"{n}={v}" for n, v in settings.items())}
         files = {
-            **app.DECLARED,
+            **live_cards.files_of(number),
             **{f"{SET}/{name}": content for name, content in set_of(self.boot_set).items()},
             **{
                 f"{keys.TRUSTED_FOLDER}/{path.stem}.pub": keys.public_pem(keys.load_private(path))
@@ -61,16 +65,18 @@ class Maker:
             "usr/lib/abupdate/abupdate.conf": "".join(f"{n}={v}\n" for n, v in settings.items()),
             record.FILE: record.Record(gives_up=tuple(self._retired)).encode(),
             "sys/.keep": "",
+            **(application or {}),
         }
-        tree = make_tree(self._work / "tree", number, keys.load_private(self.keys[-1]), files)
-        for name, text in {"bin/sh": "the host's runs in its place", **programs}.items():
+        tree = make_tree(self._work / "tree", self._system, keys.load_private(self.keys[-1]), files)
+        for name, text in {"bin/sh": "the host's runs in its place", **live_cards.CHECK, **programs}.items():
             put(tree, name, text, 0o755)
+        if self._system == 1:
+            disk_image.fit_for_mkfs(tree, pack.describe(tree, version="1", compatible="box"))
         return tree
 
     def flash(self, path, strategy):
         """Release 1, which is also published."""
         tree = self._tree(1, {}, {})
-        disk_image.fit_for_mkfs(tree, pack.describe(tree, version="1", compatible="box"))
         release = pack.describe(tree, version="1", compatible="box")
         loader = put(self._work, "firmware/config.txt", "")
         disk_image.make_image(
@@ -83,9 +89,10 @@ class Maker:
         with mock.patch.object(gate, "check_release", lambda release: release.traits()):
             self.release(programs, settings)
 
-    def release(self, programs=None, settings=None, **options):
+    def release(self, programs=None, settings=None, *, application=None, **options):
+        """With `application`, only that changes, by these further files."""
         number = self.newest + 1
-        self._publish_tree(number, self._tree(number, programs or {}, settings or {}), **options)
+        self._publish_tree(number, self._tree(number, programs or {}, settings or {}, application), **options)
         return number
 
     def _publish_tree(self, number, tree, **options):

@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
+import live_cards
 import mischief
 from abupdate.errors import Error
 from abupdate.release import report
@@ -26,6 +27,8 @@ MOST_TICKS = 40  # from the good release to its commit
 # Each is a method of Life, with how often it is drawn.
 STEPS = {
     "publish": 4,
+    "publish_live": 6,
+    "interrupt_live": 4,
     "withdraw": 2,
     "recall": 4,
     "roll_out": 1,
@@ -94,6 +97,7 @@ class Life:
         self.weak = rng.choice(["state", "data"])  # the partition that fails; nothing outlives both
         self.held_until, self.was_filled = 0, False
         self.unfit = {*FAILING_CHECK.values(), *BAD_HOOKS, *BAD_SETTINGS}  # no release with one is committed
+        self.unfit |= {*live_cards.BROKEN.values()}
 
     def tick(self):
         """The supervisor takes its next step if it is at work, and otherwise the timer."""
@@ -105,7 +109,7 @@ class Life:
         else:
             self.systemd.await_timer()
             device.spawn_timer().wait()
-            if self.systemd.shared.rebooting:
+            if self.systemd.shared.rebooting or self.systemd.shared.live_is_due:
                 self._expect_leave_to_reboot()
         self._react()
 
@@ -136,6 +140,8 @@ class Life:
 
     def expect_promises(self):
         self.device.expect_memory()
+        assert (self.device.root / "opt/app/version").read_text() == str(self.device.running)
+        assert (self.device.root / "usr/bin/ping").exists(), "the release that it has booted is deleted"
         for number in self.device.committed:
             slips = self.maker.contents[number] & self.unfit
             assert not slips, f"release {number} was committed, with {slips}"
@@ -186,7 +192,7 @@ class Life:
     def _have_work(self):
         """So that a fault meets an update, or a trial."""
         if self.device.running == self.maker.newest and not self.device.on_trial:
-            self.maker.release()
+            self.maker.release(application=self.rng.choice([None, {}]))
             if self.rng.random() < 0.4:
                 self.tick()
 
@@ -194,6 +200,23 @@ class Life:
 
     def publish(self):
         self.maker.release(deltas=self.rng.choice([0, 0, 1]), rollout=self.rng.choice([100, 100, 100, 50, 0]))
+
+    def publish_live(self):
+        """One after another, and some are broken."""
+        for _ in range(self.rng.choice([1, 2, 4])):
+            self.maker.release(application=self.rng.choice([{}, {}, {}, live_cards.BROKEN]))
+            self.tick()
+            self.device.write_note(self.rng.choice(FILES), str(self.rng.random()))
+            self.tick()
+
+    def interrupt_live(self):
+        self.maker.release(application={})
+        if not self.device.supervisor:
+            self.device.spawn_timer().wait()
+            with self.systemd.faulty(partial(die_at, self.rng.randrange(30))):
+                self._react()
+        if self.rng.random() < 0.5:
+            self.cut_power()
 
     def _change_offer(self, **options):
         with suppress(Error):  # it may be withdrawn already

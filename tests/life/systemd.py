@@ -149,6 +149,7 @@ class _Shared(ctypes.Structure):
         ("rebooting", ctypes.c_bool),
         ("hooks_are_due", ctypes.c_bool),
         ("report_is_due", ctypes.c_bool),
+        ("live_is_due", ctypes.c_bool),
     )
 
 
@@ -174,7 +175,7 @@ class LivingSystemd(PlayedSystemd):
         self.skip(seconds)
 
     def start(self, unit):
-        assert unit in (f"abupdate-{name}.service" for name in ("hooks", "report", "report-reboot"))
+        assert unit.startswith("abupdate-")
         self.shared.hooks_are_due |= unit == "abupdate-hooks.service"
         self.shared.report_is_due |= unit == "abupdate-report.service"
 
@@ -184,10 +185,10 @@ class LivingSystemd(PlayedSystemd):
     def reboot(self):
         self.shared.rebooting = True
 
-    def notify(self, message):
-        pass
+    def run_unit(self, unit):
+        self.shared.live_is_due = True
 
-    def await_checks(self, deadline, note, tick):
+    def await_checks(self, deadline, note, tick, first=()):
         pause()
         self._suffer()
         verdict = super().await_checks(deadline, note, tick)
@@ -224,7 +225,7 @@ class LivingSystemd(PlayedSystemd):
         while self._units:
             self._units.pop().kill()
         self.shared.due, self.shared.rebooting, self.shared.hooks_are_due = float("inf"), False, False
-        self.locks, self.shared.report_is_due = [], False
+        self.locks, self.shared.report_is_due, self.shared.live_is_due = [], False, False
 
     @contextmanager
     def faulty(self, fault):

@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 
 import shards
+from abupdate import parsing
 from abupdate.encode import pack
 from abupdate.host import cache
+from abupdate.release import live
 from abupdate.release.manifest import Manifest
 from abupdate.signing import keys
 from abupdate.tree import scan
@@ -122,7 +124,9 @@ def release(built, image_key, scratch):
             else:
                 put(tree, name, content, 0o755 if content[:2] == "#!" else 0o644)
         entries = scan.scan(tree, base=built / "tree", known=listing_of(built / "tree"))
-        manifest = Manifest(version, "appliance", scan.packages(tree), entries, scan.subvolumes(tree))
+        declared = live.parse(parsing.lines(scan.read_inside(tree, live.FILE) or b"", live.FILE))
+        contents = scan.packages(tree), entries, scan.subvolumes(tree)
+        manifest = Manifest(version, "appliance", *contents, live=declared)
         pack.write_bundle(
             tree, manifest, bundle, [keys.load_private(image_key)], cache=cache.folder("blocks")
         )

@@ -19,6 +19,7 @@ _IN_INITRD = {
 # Each with who is said to have started it.
 _IN_UNITS = {
     "supervise": ("service.supervisor:run", "supervisor"),
+    "live": ("service.live:run", "supervisor"),
     "run-checks": ("service.supervisor:run_checks", "supervisor"),
     "explain-reset": ("service.supervisor:explain_reset", "supervisor"),
     "run-hooks": ("service.supervisor:tell_hooks", "supervisor"),

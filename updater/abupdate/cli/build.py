@@ -65,6 +65,7 @@ def delta(args: Namespace) -> None:
 
 def build(args: Namespace) -> None:
     from abupdate.build.mkosi import builder
+    from abupdate.build.project import builds
 
     request = builder.Request(
         project=builder.project_in(Path.cwd()),
@@ -94,7 +95,10 @@ def build(args: Namespace) -> None:
         for name, path in files.items()
     ]
     with open_bundle(files["bundle"], None) as made:
-        data = {"result": "done", "version": made.header.version, "id": made.header.id}
+        data: dict[str, object] = {"result": "done", "version": made.header.version, "id": made.header.id}
+    base, switch = builds.switch_to(Path(files["bundle"]), request.project) or ("", None)
+    data["live"] = switch and {"from": base, **switch.as_json()}
+    rows += [("Update", f"from {base} {switch}")] if switch else []
     report.result({**data, **files}, report.table(rows), as_json=args.json)
 
 

@@ -37,12 +37,21 @@ def apply(args: Namespace) -> None:
     goal = Goal.CHECK if args.dry_run else Goal.DOWNLOAD if args.download_only else Goal.INSTALL
     request = Request(goal, args.retry, args.allow_downgrade)
     if args.source is not None:
-        finish(args, operations.apply(asker, args.source, request))
+        outcome = operations.apply(asker, args.source, request)
     elif args.allow_downgrade:
         hint = "Name the bundle as SOURCE."
         raise Error("a channel never leads to an older release", hint=hint, code=Code.INVALID_ARGUMENT)
     else:
-        finish(args, operations.follow(asker, request))
+        outcome = operations.follow(asker, request)
+    if args.activate and goal is Goal.INSTALL and outcome.result is Result.REBOOT_NEEDED:
+        activate(args)
+    else:
+        finish(args, outcome)
+
+
+def activate(args: Namespace) -> None:
+    args.reboot = True
+    finish(args, operations.activate(access(args)))
 
 
 def check(args: Namespace) -> None:
@@ -129,12 +138,18 @@ def _status_rows(data: dict[str, Any]) -> Iterator[tuple[str, object]]:
     yield "Device", f"{data['compatible']}, {data['strategy']} strategy"
     yield "Device ID", data.get("device_id")
     yield "Running", data["running"] and f"{data['running']}, health checks {data['health']}"
+    if data.get("booted", data["running"]) != data["running"]:
+        yield "Booted", f"{data['booted']}, and updated live since"
     yield "Warning", "this is a development build; do not ship it" if data.get("development") else None
     yield "Releases", ", ".join(map(_release_text, data["releases"]))
     yield "Next boot", data["next_boot"] + (", reboot needed" if data["result"] == "reboot-needed" else "")
     if trial := data["trial"]:
         armed = ", armed" if trial["armed"] else ""
         yield "Trial", f"{trial['version']}, try {trial['try']} of {trial['tries']}{armed}"
+    if (live := data.get("live")) and live["possible"]:
+        yield "Live", f"yes: 'abupdate activate' restarts {', '.join(live['units']) or 'nothing'}"
+    elif live:
+        yield "Live", f"no, since {live['obstacle']}"
     if (recall := data.get("recall")) and recall["to"]:
         kept = "as that release left it" if recall["with_data"] else "of today"
         yield "Recall", f"from {data['default']} to {recall['to']}, with the data {kept}"

@@ -114,6 +114,10 @@ def make_parser() -> argparse.ArgumentParser:
         where.add_argument("--disk", type=Path, metavar="PATH", help="work on this disk image or card")
         if reboot:
             where.add_argument("--reboot", action="store_true", help="reboot afterwards, if that is needed")
+        if name == "apply":
+            where.add_argument(
+                "--activate", action="store_true", help="start it afterwards, as 'activate' does"
+            )
         return sub
 
     sub = device_verb("apply", "stage a release and arm its trial", reboot=True)
@@ -127,6 +131,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     sub.add_argument("--allow-downgrade", action="store_true", help="take an older release")
 
+    verb("device", "activate", "start the staged release now: live if it can, and otherwise by a reboot")
     device_verb("check", "say what the channel offers, and what it costs")
     device_verb("status", "show what is installed, and why the last trial failed")
     sub = device_verb("report", "send the device's report now")
@@ -438,7 +443,7 @@ def make_parser() -> argparse.ArgumentParser:
     sub = verbs.add_parser("boot")
     sub.set_defaults(handler="boot:boot")
     steps = "supervise run-checks explain-reset set-up check-release settle-data settle-etc populate scrub"
-    steps += " forget-owner timer usb run-hooks api receive-push report report-reboot"
+    steps += " forget-owner timer usb run-hooks api receive-push report report-reboot live"
     sub.add_argument("step", choices=steps.split())
     sub.add_argument("--json", action="store_true")
     sub.add_argument("--partition", type=Path)

@@ -8,7 +8,7 @@ from abupdate.boot import boot_set
 from abupdate.cli import report
 from abupdate.errors import Code, Error
 from abupdate.progress import format_size
-from abupdate.release import changes, envelope, opening
+from abupdate.release import changes, envelope, live, opening
 from abupdate.release.bundle import open_bundle
 from abupdate.release.header import Header
 from abupdate.release.manifest import Manifest
@@ -105,14 +105,17 @@ def _manifest(source: str) -> Manifest:
 def diff(args: Namespace) -> None:
     old, new = _manifest(args.old), _manifest(args.new)
     packages, files = list(changes.packages(old, new)), list(changes.files(old, new))
+    switch = live.compare(old.lines(), new.lines())
     data = {
         "old": old.version,
         "new": new.version,
         "packages": [package._asdict() for package in packages],
         "files": [file._asdict() for file in files],
         "boot_set_changed": any(file.path.startswith(f"/{boot_set.FOLDER}/") for file in files),
+        "live": switch.as_json(),
     }
-    lines = [f"From release {old.version} to {new.version}", f"Packages that differ: {len(packages)}"]
+    lines = [f"From release {old.version} to {new.version}", *[f"The update {switch}"] * switch.is_declared]
+    lines.append(f"Packages that differ: {len(packages)}")
     for name, was, now in packages:
         change = "changed" if was and now else "added" if now else "removed"
         lines.append(f"  {change:8}{name} {' -> '.join(filter(None, (was, now)))}")

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import zstandard
 
-from abupdate import durable, progress
+from abupdate import durable, parsing, progress
 from abupdate.errors import Code, Error
-from abupdate.release import full, manifest, record
+from abupdate.release import full, live, manifest, record
 from abupdate.release.envelope import Envelope
 from abupdate.release.full import INDEX_RECORD, stored_chunks
 from abupdate.release.header import MAX_SECTION, Header, Piece
@@ -35,8 +35,10 @@ Block = list[tuple[Entry, Chunk]]
 def describe(tree: Path, *, version: str, compatible: str) -> Manifest:
     check_name("version", version)
     check_name("compatible name", compatible)
-    contents = scan.packages(tree), scan.scan(tree), scan.subvolumes(tree)
-    return Manifest(version, compatible, *contents, development=record.is_development(tree))
+    declared = live.parse(parsing.lines(scan.read_inside(tree, live.FILE) or b"", f"/{live.FILE}"))
+    live.check(declared, entries := scan.scan(tree))
+    contents = scan.packages(tree), entries, scan.subvolumes(tree)
+    return Manifest(version, compatible, *contents, development=record.is_development(tree), live=declared)
 
 
 def _blocks(entries: Sequence[Entry]) -> Iterator[Block]:

@@ -48,6 +48,8 @@ def record(device: Device) -> dict[str, Any]:
         "trial": report.trial and report.trial.version,
         "health": report.health or None,
         "waiting": report.waiting or None,
+        "booted": report.booted and report.booted.version,
+        "live": report.live or None,
         "error": report.error or None,
         "fallback": fell
         and {"version": fell.version, "reason": fell.reason, "line": telling_line(fell.log), "log": fell.log},

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, cmp_to_key
 from pathlib import Path
 from typing import BinaryIO
@@ -30,6 +30,7 @@ class Manifest:
     subvolumes: tuple[bytes, ...] = ()  # folders that are to be subvolumes of their own
     local: bool = False  # made on a device, and not signed
     development: bool = False  # as its record says
+    live: Mapping[str, Sequence[str]] = field(default_factory=dict)  # paths, each with the units that use it
 
     def __post_init__(self) -> None:
         _check_subvolumes(self.subvolumes, self.entries)
@@ -43,6 +44,7 @@ class Manifest:
             "subvolumes": [listing.text(path) for path in self.subvolumes],
             "local": self.local,
             **({"development": True} if self.development else {}),
+            **({"live": self.live} if self.live else {}),
         }
         yield json.dumps(head, separators=(",", ":")).encode() + b"\n"
         yield from map(listing.encode, self.entries)
@@ -167,6 +169,7 @@ def read(
             tuple(path.encode(errors="surrogateescape") for path in head.get("subvolumes", [])),
             head.get("local") is True,
             head.get("development") is True,
+            {path: list(map(str, units)) for path, units in head.get("live", {}).items()},
         )
     if hasher.hexdigest() != release_id:
         raise Error("the manifest does not match its hash", hint=listing.REMAKE, code=Code.BAD_BUNDLE)

@@ -46,6 +46,8 @@ class Report:
     default: Release
     staged: Release | None = None
     trial: Release | None = None  # from just before the reboot into it, until it is committed or rejected
+    booted: Release | None = None  # only if a live update has replaced it since
+    live: str = ""  # whether the staged release is live, and if not, why; empty if none declares live paths
     rejected: list[str] = field(default_factory=list)  # the IDs of the latest
     fallback: Fallback | None = None
     health: str = ""  # as `status` has it; empty with --disk
@@ -134,6 +136,8 @@ def from_values(values: dict[str, Any]) -> Report:
         default=_release(values["default"]),
         staged=_release(values["staged"]) if get("staged") else None,
         trial=_release(values["trial"]) if get("trial") else None,
+        booted=_release(values["booted"]) if get("booted") else None,
+        live=_text(get("live", "")),
         rejected=_texts(get("rejected", [])),
         fallback=_fallback(values["fallback"]) if get("fallback") else None,
         health=_text(get("health", "")),

@@ -26,7 +26,12 @@ _FOR_A_BUILD = (
     *("usr/lib/modules", "usr/lib/kernel", "usr/lib/sysusers.d", "etc/sysusers.d"),
     *("usr/lib/tmpfiles.d", "etc/tmpfiles.d", "usr/lib/systemd/system-preset"),
     *("usr/lib/abupdate/keys", "usr/lib/abupdate/subvolumes", "usr/lib/abupdate/trial-data"),
-    *("usr/lib/abupdate/keep-modules", "usr/lib/abupdate/modules", discarded.DEVICE_TREE),
+    *(
+        "usr/lib/abupdate/keep-modules",
+        "usr/lib/abupdate/live",
+        "usr/lib/abupdate/modules",
+        discarded.DEVICE_TREE,
+    ),
 )
 
 

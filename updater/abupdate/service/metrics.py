@@ -26,6 +26,13 @@ def _families(data: dict[str, Any]) -> Iterator[tuple[str, str, _Samples]]:
         "The number of the open trial's try, or 0.",
         plain(data["trial"]["try"] if data["trial"] else 0),
     )
+    is_live = bool(data["live"] and data["live"]["possible"])
+    yield "staged_is_live", "Whether the staged release can start without a reboot.", plain(is_live)
+    yield (
+        "booted_info",
+        "The release that was booted, before any live update.",
+        [({"version": data["booted"]}, 1)],
+    )
     yield "fallen_back", "Whether a release was left since the last commit.", plain(bool(data["fallback"]))
     yield "rejected_releases", "Releases that need --retry.", plain(len(data["rejected"]))
     yield "set_aside", "Items that fallbacks have set aside.", plain(len(data["set_aside"]))

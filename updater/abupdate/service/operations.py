@@ -113,10 +113,14 @@ def run(access: Access, command: Sequence[str], *, stdout: int | None = None) ->
 
 def verify(access: Access, version: str | None) -> Outcome:
     from abupdate.device.install import verify
+    from abupdate.device.lifecycle import live
 
     process.lower_priority()
     with access.reading() as device:
-        return verify.require_intact(device, verify.named(device, version))
+        outcome = verify.require_intact(device, deployment := verify.named(device, version))
+        if deployment == device.running:
+            live.require_intact(device)
+        return outcome
 
 
 def cancel(access: Access) -> Outcome:
@@ -154,6 +158,13 @@ def reboot(access: Access) -> None:
     from abupdate.service import reboot
 
     reboot.now(access)
+
+
+def activate(access: Access) -> Outcome:
+    """Starts the staged release live, if it can. If the result is REBOOT_NEEDED, `reboot` has to follow."""
+    from abupdate.service import reboot
+
+    return reboot.activate(access)
 
 
 def send_report(access: Access) -> Outcome:

@@ -10,13 +10,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TextIO
 
+from abupdate.device.record import in_use
 from abupdate.device.record.device import Device
 from abupdate.device.record.this_boot import ThisBoot
+from abupdate.disk import initrd
 from abupdate.errors import Code, Error
 from abupdate.process import run
 
 _UNIT_FOLDERS = ("/systemd/system/", "/systemd/system.conf")
-_FOLDER, _LIST = "pushed", "paths.json"
+_FOLDER, _LIST = initrd.PUSHED, "paths.json"
 # These are not the release's, or not only. The initrd copies what a release has there to the data partition.
 UNPUSHABLE = ("boot", "dev", "home", "proc", "root", "run", "sys", "tmp", "var")
 
@@ -27,7 +29,7 @@ def paths(boot: ThisBoot) -> list[str]:
     return []
 
 
-def _place(boot: ThisBoot, name: str) -> Path:
+def _place(boot: ThisBoot, tree: Path, name: str) -> Path:
     """Where the path lies, with the links in its folders followed, and an overlay above it."""
     path = (boot.root / name.lstrip("/")).parent.resolve() / Path(name).name
     parts = path.relative_to(boot.root).parts if path.is_relative_to(boot.root) else ()
@@ -38,8 +40,14 @@ def _place(boot: ThisBoot, name: str) -> Path:
         for folder in ("upper", "work"):
             (layer / folder).mkdir(parents=True, exist_ok=True)
         shutil.copymode(top, layer / "upper")
-        options = f"lowerdir={top},upperdir={layer}/upper,workdir={layer}/work"
+        # An overlay does not show what live updates have mounted inside its lower folder.
+        lower = top if top.name == "etc" else tree / top.name
+        options = f"lowerdir={lower},upperdir={layer}/upper,workdir={layer}/work"
         run("mount", "--no-mtab", "-t", "overlay", "-o", options, "pushed", top)
+        for live in in_use.load(boot).mounts if lower == top else ():
+            if Path(live).is_relative_to(top.name):
+                run("rm", "-r", "--", boot.root / live)
+                run("cp", "-aT", "--", tree / live, boot.root / live)
         (layer / "mounted").touch()
     return path
 
@@ -91,7 +99,7 @@ def lay_over(boot: ThisBoot, tree: Path, files: Mapping[str, Mapping[str, Any] |
 
     note(touched)  # should this be cut short, the next push still knows of all
     for name in touched:
-        path = _place(boot, name)
+        path = _place(boot, tree, name)
         file = files[name] if name in files else _original(tree, path.relative_to(boot.root))
         _write(path, file) if file else path.unlink(missing_ok=True)
     note(sorted(files))

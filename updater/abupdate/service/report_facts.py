@@ -144,7 +144,7 @@ def gather(device: Device, last: Report | None) -> Report:
     reason, lines = (redactor.text(fell.reason), redactor.lines(fell.log)) if fell else ("", [])
     if len(lines) > MAX_ITEMS:  # the last words of a service that crashed come first
         lines = lines[: MAX_ITEMS // 2] + lines[-MAX_ITEMS // 2 :]
-    is_on_trial = _has_begun(device)
+    is_on_trial, switch = _has_begun(device), status.switch(device)
     plain = Report(
         counter=old.counter,
         device_id=_clipped(device.id, MAX_TEXT),
@@ -158,6 +158,7 @@ def gather(device: Device, last: Report | None) -> Report:
         default=_release(device.default),
         staged=_release(device.staged) if device.staged else None,
         trial=_release(pending) if pending and is_on_trial else None,
+        booted=booted if (booted := _release(status.booted(device))) != running else None,
         rejected=[failure.id[:ID_DIGITS] for failure in state.rejected[-_LATEST_REJECTIONS:]],
         health=boot.health if boot else "",
         serial=state.channels.get(name, 0),
@@ -178,6 +179,7 @@ def gather(device: Device, last: Report | None) -> Report:
             waiting=""
             if is_on_trial and boot and boot.heads_for_trial
             else clip(_steady(clip(waiting), old.waiting)),
+            live=clip(str(switch)) if switch and switch.is_declared else "",
             error=clip(_steady(clip(error), old.error)),
             fields={name: clip(value) for name, value in fields.items()},
         )

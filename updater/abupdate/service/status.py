@@ -1,10 +1,11 @@
 """What is installed, and what happens at the next boot."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from abupdate import log
 from abupdate.boot.deployment import Deployment, DeploymentState
 from abupdate.device.lifecycle import reset
+from abupdate.device.record import in_use
 from abupdate.device.record.device import Device
 from abupdate.device.record.outcome import Result
 from abupdate.device.record.state import Failure
@@ -12,6 +13,9 @@ from abupdate.device.storage import scrub
 from abupdate.device.userdata import saved
 from abupdate.release import record
 from abupdate.service import locks, push
+
+if TYPE_CHECKING:
+    from abupdate.release.live import Switch
 
 
 def _state_of(device: Device, deployment: Deployment) -> str:
@@ -82,6 +86,19 @@ def _recall(device: Device) -> dict[str, Any] | None:
     return {"to": None, "with_data": None, "problem": problem} if problem else None
 
 
+def switch(device: Device) -> "Switch | None":
+    """Whether the staged release could start without a reboot."""
+    if not device.staged:
+        return None
+    from abupdate.device.lifecycle import live
+
+    return live.examine(device)
+
+
+def booted(device: Device) -> Deployment:
+    return next(iter(in_use.deployments(device.boot)), device.running)
+
+
 def warnings(device: Device) -> list[str]:
     stays = f"release {device.default.version} is recalled, and stays: {device.recall_obstacle}"
     return [*[stays] * bool(device.recall_obstacle), *_warnings_of_boot(device), *device.ignored_settings]
@@ -106,6 +123,7 @@ def status(device: Device) -> dict[str, Any]:
         "compatible": running.compatible,
         "strategy": device.strategy.name,
         "running": running.version if device.boot else None,
+        "booted": booted(device).version if device.boot else None,
         "locally_changed": running.local,
         "development": record.is_development(device.tree(running)),
         "default": device.default.version,
@@ -113,6 +131,7 @@ def status(device: Device) -> dict[str, Any]:
         "rollback_to": target and target.version,
         "health": device.boot and device.boot.health,
         "trial": trial,
+        "live": (found := switch(device)) and found.as_json(),
         "recall": _recall(device),
         "boot_set": _boot_set(device),
         "releases": [

@@ -1,6 +1,7 @@
 """What the updater does in every boot. A failure in here makes systemd reset a trial."""
 
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from abupdate import progress
@@ -39,7 +40,7 @@ def run(access: Access) -> None:
             reason = _supervise(access)
         finally:
             if not access.boot.resets_on_failure:
-                _after_verdict(access)
+                after_verdict(access)
     if reason:
         progress.say(f"Rebooting {reason}")
         access.boot.note_reboot()
@@ -55,18 +56,24 @@ def _supervise(access: Access) -> str | None:
         progress.say(verdict.reason)
         systemd.reset()  # nothing has started yet, and abupdate-fallback.service would blame the release
     if boot.resets_on_failure and verdict:
-        _fail(access, verdict)
+        fail(access, verdict)
     systemd.notify("READY=1")
-    verdict = _await_checks(access, settings.health_deadline) or rehearse(access)
-    if conclude(access, verdict):
-        with housekeeping("reading the device"), access.reading() as device:
-            device.start_report()  # the wait may be long
-        _await_commit(access, settings.commit_deadline)
-    elif verdict and systemd.is_heading_for(_EMERGENCY):  # not rescue mode, which someone has asked for
+    # Not rescue mode, which someone has asked for.
+    if judge(access, settings) and systemd.is_heading_for(_EMERGENCY):
         with access.reading() as device:
             if boot_count.reboot_leads_on(device):
                 return "out of emergency mode; if that keeps coming, the previous release takes over"
     return _reason_from_trial(access)
+
+
+def judge(access: Access, settings: Config, first: Sequence[str] = ()) -> Unhealthy | None:
+    """From the health checks to the commit, for a boot and a live trial alike. A failed trial raises."""
+    verdict = _await_checks(access, settings.health_deadline, first) or rehearse(access)
+    if conclude(access, verdict):
+        with housekeeping("reading the device"), access.reading() as device:
+            device.start_report()  # the wait may be long
+        _await_commit(access, settings.commit_deadline)
+    return verdict
 
 
 def _reason_from_trial(access: Access) -> str | None:
@@ -87,7 +94,7 @@ def _reason_from_trial(access: Access) -> str | None:
     return None
 
 
-def _after_verdict(access: Access) -> None:
+def after_verdict(access: Access) -> None:
     """Starts what had to wait until this boot was sure to stay up. No part depends on another."""
     with housekeeping("starting the timer"):
         from abupdate.service import timer
@@ -123,7 +130,7 @@ def start(access: Access) -> tuple[Config, Unhealthy | None]:
         return Config(), Unhealthy(reason, [])
 
 
-def _await_checks(access: Access, deadline: int) -> Unhealthy | None:
+def _await_checks(access: Access, deadline: int, first: Sequence[str]) -> Unhealthy | None:
     steady = time.monotonic() + STEADY
 
     def tick() -> None:
@@ -133,7 +140,7 @@ def _await_checks(access: Access, deadline: int) -> Unhealthy | None:
             steady = float("inf")
             _finish_boot(access, healthy=False)
 
-    return access.systemd.await_checks(deadline, access.boot.check_note, tick)
+    return access.systemd.await_checks(deadline, access.boot.check_note, tick, first)
 
 
 def run_checks(access: Access) -> None:
@@ -215,7 +222,7 @@ def conclude(access: Access, verdict: Unhealthy | None) -> bool:
     boot = access.boot
     _finish_boot(access, healthy=not verdict)
     if verdict:
-        _fail(access, verdict)
+        fail(access, verdict)
     else:
         boot.mark_healthy()
     access.systemd.notify("WATCHDOG=1")
@@ -264,13 +271,13 @@ def _await_commit(access: Access, deadline: int) -> None:
     end = time.monotonic() + deadline
     while access.boot.resets_on_failure:
         if time.monotonic() > end:
-            _fail(access, Unhealthy(f"nothing committed it within {deadline} s", []))
+            fail(access, Unhealthy(f"nothing committed it within {deadline} s", []))
             return
         _tick(access)
         access.systemd.sleep(health.TICK)
 
 
-def _fail(access: Access, verdict: Unhealthy) -> None:
+def fail(access: Access, verdict: Unhealthy) -> None:
     """Raises if the device is to be reset. A committed release stays up, however ill."""
     boot = access.boot
     progress.warn(verdict.reason)

@@ -4,11 +4,12 @@ import json
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from abupdate.device.lifecycle import health
-from abupdate.process import run
+from abupdate.process import output, run
 
 # It has to run in emergency mode too, where sysinit.target is not reached.
 _TIMER = (
@@ -19,6 +20,10 @@ _TIMER = (
     "IgnoreOnIsolate=yes",
 )
 _AFTER_KILLED_RUN = 900  # seconds
+_SYSTEM = (
+    *("abupdate-", "systemd-", "dbus.", "init.scope", "multipathd."),
+    *("getty@", "serial-getty@", "session-", "ssh.", "sshd@", "wpa_supplicant"),
+)
 
 
 class Systemd:
@@ -82,8 +87,54 @@ class Systemd:
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
                 sender.sendto(message.encode(), "\0" + address[1:] if address[0] == "@" else address)
 
-    def await_checks(self, deadline: int, note: Path, tick: Callable[[], None]) -> health.Unhealthy | None:
-        return health.wait(deadline, note, tick=tick)
+    def await_checks(
+        self, deadline: int, note: Path, tick: Callable[[], None], first: Sequence[str] = ()
+    ) -> health.Unhealthy | None:
+        return health.wait(deadline, note, tick=tick, first=first)
+
+    def rewind_checks(self) -> None:
+        health.rewind()
+
+    def run_unit(self, unit: str) -> None:
+        """Until it says that it is ready, or has ended."""
+        run("systemctl", "start", unit, check=False)
+
+    def survey(self, units: Sequence[str]) -> tuple[list[str], list[str]]:
+        """Those of them that there is reason to stop, and those that a boot would start or that were up."""
+        found = health.show(
+            "LoadState,ActiveState,WantedBy,RequiredBy", *(u.replace("@.", "@*.") for u in units)
+        )
+        up = [unit["Id"] for unit in found if unit["ActiveState"] != "inactive"]
+        wanted = (u["Id"] for u in found if u["WantedBy"] or u["RequiredBy"] or u["LoadState"] == "not-found")
+        return up, sorted({*up, *wanted})
+
+    def stop(self, units: Sequence[str]) -> None:
+        """What only requires them stays up."""
+        if units:
+            run("systemctl", "stop", "--job-mode=ignore-requirements", "--", *units)
+
+    def reload(self) -> None:
+        run("systemctl", "daemon-reload")
+
+    def applications(self) -> list[str]:
+        """The running units that are not the system's own."""
+        listed = output("systemctl", "--plain", "--no-legend", "--type=service,scope", "--state=running")
+        return [name for line in listed.splitlines() if not (name := line.split()[0]).startswith(_SYSTEM)]
+
+    @contextmanager
+    def frozen(self, units: Sequence[str], note: Path) -> Iterator[None]:
+        """Should this process be killed meanwhile, its unit thaws those that `note` lists."""
+        if not units:
+            yield
+            return
+        note.touch(0o600)
+        note.write_text("\n".join(units))
+        try:
+            run("systemctl", "freeze", "--", *units, check=False)  # one may have ended since
+            yield
+        finally:
+            run("systemctl", "thaw", "--", *units, check=False)
+            note.unlink()
 
     def is_heading_for(self, *targets: str) -> bool:
         """Also true of a target that was left again, as emergency mode is when the checks start after it."""

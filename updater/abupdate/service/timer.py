@@ -5,6 +5,7 @@ from pathlib import Path
 
 from abupdate import process, progress
 from abupdate.device.lifecycle import boot_sets
+from abupdate.device.record import in_use
 from abupdate.device.record.config import Config
 from abupdate.device.record.this_boot import housekeeping
 from abupdate.errors import Code, Error, Outage, explain
@@ -48,12 +49,12 @@ def run(access: Access) -> None:
         with access.reading() as device:
             device.start_report()  # ReportTo= may have been set since the boot
         return
-    source, soon, later = None, policy.NEVER, 0
+    source, soon, later, is_live = None, policy.NEVER, 0, False
     try:
         from abupdate.service import server
 
         with access.updating("update") as device:
-            soon = _update(device, source := server.connect(device))
+            soon, is_live = _update(device, source := server.connect(device))
     except Outage as outage:
         soon, later = _jittered(_AFTER_OUTAGE), min(outage.retry_after, 86400)
         raise
@@ -66,11 +67,11 @@ def run(access: Access) -> None:
         interval = (source and source.interval) or (config or Config()).check_interval
         access.systemd.schedule(max(later, min(soon or policy.WHILE_HELD, _jittered(interval))), first=False)
     if not soon:
-        reboot.now(access, unasked=True)
+        reboot.now(access, unasked=True, is_live=is_live)
 
 
-def _update(device: Attached, server: Source) -> float:
-    """Returns in how many seconds the device may reboot. A newer release comes before a repair."""
+def _update(device: Attached, server: Source) -> tuple[float, bool]:
+    """Returns in how many seconds to start a release, and whether live. A newer one comes before a repair."""
     from abupdate.service import scrub
 
     repairs, access = device.config.automatic == "install", device.access
@@ -81,11 +82,14 @@ def _update(device: Attached, server: Source) -> float:
     except (Error, OSError) as error:
         if explain(error).code is Code.REBOOT_FIRST:  # as after a rollback that no reboot has followed
             progress.say(str(error))
-            return reboot.delay(access, device)
+            return reboot.delay(access, device), False
+        if explain(error).code is Code.NO_SPACE and _holds_room(device):
+            progress.warn(str(error))
+            return reboot.delay(access, device, what="The room that live updates have taken"), False
         with housekeeping("repairing the release"):  # the damage may be what stands in the update's way
             if repairs and scrub.repair_from_channel(device, server):
                 progress.warn(str(explain(error)))
-                return reboot.delay(access, device)
+                return reboot.delay(access, device), False
         raise
     progress.say(operations.announce(device, step.outcome).message)
     if (
@@ -93,8 +97,16 @@ def _update(device: Attached, server: Source) -> float:
         or boot_sets.waits_for_reboot(device)
         or (repairs and scrub.repair_from_channel(device, server))
     ):
-        return reboot.delay(access, device, in_window=step.window_open, urgent=step.urgent)
-    return policy.NEVER
+        is_live = reboot.goes_live(device)
+        return reboot.delay(
+            access, device, in_window=step.window_open, urgent=step.urgent, is_live=is_live
+        ), is_live
+    return policy.NEVER, False
+
+
+def _holds_room(device: Attached) -> bool:
+    """Whether a release stays on the card only because its files are in use."""
+    return any(not device.deployment(used.number) for used in in_use.deployments(device.boot))
 
 
 def _jittered(seconds: int) -> float:
@@ -120,9 +132,10 @@ def take_stick(access: Access, partition: Path) -> None:
         with access.reading() as device:
             if not device.armed or device.armed.id != step.ready.id:
                 return
-            if (delay := reboot.delay(access, device, in_window=True)) == policy.NEVER:
+            is_live = reboot.goes_live(device)
+            if (delay := reboot.delay(access, device, in_window=True, is_live=is_live)) == policy.NEVER:
                 return
-        if not delay and reboot.now(access, unasked=True):
+        if not delay and reboot.now(access, unasked=True, is_live=is_live):
             return
-        access.systemd.sleep(pause := min(delay, 30))
+        access.systemd.sleep(pause := min(delay, 30) or 1)
         waited += pause

@@ -113,21 +113,21 @@ def scan(tree: Path, *, base: Path = Path(), known: Iterable[Entry] = ()) -> lis
     return entries
 
 
-def _read_inside(tree: Path, name: str) -> bytes | None:
+def read_inside(tree: Path, name: str) -> bytes | None:
     path = tree / name
     return path.read_bytes() if path.resolve().is_relative_to(tree.resolve()) and path.is_file() else None
 
 
 def subvolumes(tree: Path) -> tuple[bytes, ...]:
     """The further subvolumes that a tree declares."""
-    lines = parsing.lines(_read_inside(tree, SUBVOLUMES_FILE) or b"", f"/{SUBVOLUMES_FILE}")
+    lines = parsing.lines(read_inside(tree, SUBVOLUMES_FILE) or b"", f"/{SUBVOLUMES_FILE}")
     return tuple(sorted({line.strip("/").encode() for _, line in lines}))
 
 
 def installed(tree: Path) -> list[dict[str, str]]:
     """dpkg's record of each package that is installed in a tree: the first line of each field."""
     for name in ("usr/lib/sysimage/dpkg/status", "var/lib/dpkg/status"):
-        if status := _read_inside(tree, name):
+        if status := read_inside(tree, name):
             stanzas = status.decode(errors="replace").split("\n\n")
             records = (dict(re.findall(r"^([\w-]+): (.*)$", stanza, re.M)) for stanza in stanzas)
             return [

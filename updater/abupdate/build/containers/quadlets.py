@@ -39,6 +39,12 @@ class Quadlet:
     def section(self) -> str:
         return self.path.suffix[1:].title()
 
+    @property
+    def service(self) -> str:
+        named = self.last(f"{self.section}.ServiceName")
+        kind = "" if self.section == "Container" else f"-{self.section.lower()}"
+        return f"{named.text if named else self.path.stem + kind}.service"
+
 
 def _folders(tree: Path) -> list[Path]:
     found = [path for top in FOLDERS for path in (tree / top, *sorted((tree / top).rglob("*")))]

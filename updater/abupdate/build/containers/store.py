@@ -144,8 +144,8 @@ def _check_settings(tree: Path) -> None:
             )
 
 
-def install(tree: Path, project: Path, fetched: Path) -> None:
-    """Stores the image of each quadlet in the tree, and points the quadlet at it."""
+def install(tree: Path, project: Path, fetched: Path) -> dict[Path, list[Path]]:
+    """Stores the image of each quadlet in the tree, and points the quadlet at it. Returns its folders."""
     _check_settings(tree)
     found = quadlets.read(tree)
     uses = {quadlet.path: image for quadlet, image in quadlets.images(tree, found)}
@@ -167,3 +167,8 @@ def install(tree: Path, project: Path, fetched: Path) -> None:
     for column, kind in enumerate(("layers", "images")):
         (store / f"overlay-{kind}/{kind}.json").write_bytes(_json([pair[column] for pair in records]))
         (store / f"overlay-{kind}/{kind}.lock").touch()
+    folders = {
+        text: [store / "overlay" / layer["id"], store / "overlay-images" / record["id"]]
+        for text, (layer, record) in zip(names, records, strict=True)
+    }
+    return {path: folders[image.text] for path, image in uses.items()}

@@ -6,11 +6,16 @@ import stat
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from functools import cmp_to_key
 from pathlib import Path
 
+from abupdate import log
 from abupdate.build.project import ignored, reads
 from abupdate.build.project.reads import Access
 from abupdate.build.project.settings import Settings
+from abupdate.release import live, opening
+from abupdate.release.bundle import open_bundle
+from abupdate.release.version import compare
 
 FOLDER = Path(".abupdate/builds")
 _KEPT = 50
@@ -118,3 +123,23 @@ def load(project: Path, release_id: str) -> Build | None:
     with suppress(OSError, ValueError, TypeError):
         return Build(**json.loads((project / FOLDER / f"{Path(release_id).name}.json").read_bytes()))
     return None
+
+
+def switch_to(bundle: Path, project: Path | None) -> tuple[str, live.Switch] | None:
+    """From the release before it that was built here, with that one's version. None if neither is live."""
+    with open_bundle(str(bundle.absolute()), None) as opened:
+        new, earlier = opened.header, []
+        for path in (*bundle.parent.glob("*.abu"), *(project.glob(f"{FOLDER}/*.abu") if project else ())):
+            with log.ignoring(f"reading {path}"), open_bundle(str(path.absolute()), None) as other:
+                old = other.header
+                if (
+                    not old.base
+                    and old.compatible == new.compatible
+                    and compare(old.version, new.version) < 0
+                ):
+                    earlier.append((cmp_to_key(compare)(old.version), path.stat().st_mtime_ns, path))
+        if not earlier:
+            return None
+        with open_bundle(str(max(earlier)[2].absolute()), None) as last:
+            switch = live.compare(*(opening.reader_of(one).manifest.lines() for one in (last, opened)))
+            return (last.header.version, switch) if switch.is_declared else None

@@ -15,11 +15,12 @@ from typing import Any
 from abupdate import parsing, progress
 from abupdate.build.boot import arguments, boot_set, kernel
 from abupdate.build.compliance import inventory, sbom
+from abupdate.build.containers import live as live_containers
 from abupdate.build.containers import quadlets, store
 from abupdate.build.image import disk_image, shipped
 from abupdate.build.project import dates, devkey, findings, inputs, lock
 from abupdate.build.project.findings import Finding
-from abupdate.build.steps import accounts, bytecode, modules, private_keys, strays, systemd
+from abupdate.build.steps import accounts, bytecode, live, modules, private_keys, strays, systemd
 from abupdate.build.steps.packaged import Packaged
 from abupdate.device.record import config
 from abupdate.encode import pack
@@ -75,8 +76,10 @@ def finalize() -> None:
     with _locked() as pins:
         accounts.pin(tree, pins)
     if "containers" in _setting("Profiles"):  # only now, since the owners inside an image must not be moved
-        store.install(tree, Path(os.environ["SRCDIR"]), _KIT / "containers")
+        images = store.install(tree, Path(os.environ["SRCDIR"]), _KIT / "containers")
         _check_quadlets()
+        live.add_containers(tree, live_containers.paths(tree, images))
+    findings.report(list(live.without_effect(tree, Packaged(tree, own_packages))))
     bytecode.untie_from_dates(tree)
     if "ABUPDATE_KIT" not in os.environ and not keys.trusted_by(tree):
         (tree / keys.TRUSTED_FOLDER).mkdir(parents=True, exist_ok=True)

@@ -39,6 +39,10 @@ class Packaged:
                 return base64.urlsafe_b64encode(_digest(path, algorithm)).decode().rstrip("=") == known
         return False
 
+    def of_system(self) -> Iterator[str]:
+        """The files that Debian's packages have put into the tree itself."""
+        return (name for name, _ in self._of_dpkg(self._tree))
+
     def _of_dpkg(self, root: Path) -> Iterator[tuple[str, str]]:
         for sums in (path for info in _DPKG for path in (root / info).glob("*.md5sums")):
             if sums.stem.partition(":")[0] not in self._own:

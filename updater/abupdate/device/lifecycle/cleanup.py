@@ -5,7 +5,7 @@ from collections.abc import Callable
 from abupdate import log
 from abupdate.boot.deployment import Deployment
 from abupdate.device.lifecycle import trial
-from abupdate.device.record import state
+from abupdate.device.record import in_use, state
 from abupdate.device.record.device import Device
 from abupdate.device.record.this_boot import housekeeping
 from abupdate.device.userdata import saved
@@ -35,7 +35,9 @@ def collect_garbage(
         device.save_state()
     device.loader.retain(numbers)
     with housekeeping("deleting old releases", device.boot):
-        device.strategy.retain(numbers | device.loader.entries.not_understood())
+        # These keep only their trees. As targets of a rollback, they would hold all the data since.
+        used = {deployment.number for deployment in in_use.deployments(device.boot)}
+        device.strategy.retain(numbers | used | device.loader.entries.not_understood())
     trial.finish_commit(device)
 
 

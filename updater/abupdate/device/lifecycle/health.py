@@ -3,7 +3,7 @@
 import os
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,12 +49,22 @@ def _first_column(*command: str) -> list[str]:
     return [line.split()[0] for line in output("systemctl", "--plain", "--no-legend", *command).splitlines()]
 
 
+def show(properties: str, *units: str) -> list[dict[str, str]]:
+    shown = output("systemctl", "show", f"--property=Id,{properties}", "--", *units) if units else ""
+    return [dict(line.split("=", 1) for line in block.splitlines()) for block in shown.split("\n\n") if block]
+
+
+def rewind() -> None:
+    """Has the checks run again when the target is next started. A service that is one stays up."""
+    [target] = show("After,Requires,Wants", TARGET)
+    checks = set(target["After"].split()) & {*target["Requires"].split(), *target["Wants"].split()}
+    done = [unit["Id"] for unit in show("SubState", *sorted(checks)) if unit["SubState"] == "exited"]
+    output("systemctl", "stop", "--job-mode=ignore-requirements", "--", TARGET, *done)
+
+
 def _restarted() -> list[str]:
     """Services that systemd starts again when they crash. They never show as failed while it does."""
-    shown = output("systemctl", "show", "--property=Id,NRestarts,SubState", "*.service")
-    units = (
-        dict(line.split("=", 1) for line in block.splitlines()) for block in shown.split("\n\n") if block
-    )
+    units = show("NRestarts,SubState", "*.service")
     return sorted(u["Id"] for u in units if u["NRestarts"] != "0" or "auto-restart" in u["SubState"])
 
 
@@ -63,24 +73,35 @@ def _describe(units: list[str], note: Path) -> str:
     return ", ".join(check if unit == _CHECKS_UNIT else unit for unit in units)
 
 
-def wait(deadline: int, note: Path, *, tick: Callable[[], None]) -> Unhealthy | None:
-    """Waits for the verdict, at most `deadline` seconds. Calls `tick` every TICK seconds meanwhile."""
-    end = time.monotonic() + deadline
-    with background("systemctl", "start", "--job-mode=fail", TARGET) as job:
+def _start(units: Sequence[str], end: float, tick: Callable[[], None]) -> int | None:
+    """Returns systemctl's exit status, or None if the time has run out."""
+    with background("systemctl", "start", "--job-mode=fail", "--", *units) as job:
         while job.returncode is None and time.monotonic() < end:
             tick()
             try:
                 job.communicate(timeout=max(0, min(TICK, end - time.monotonic())))
             except subprocess.TimeoutExpired:
                 continue
-        timed_out = job.returncode is None
+        return job.returncode
+
+
+def wait(
+    deadline: int, note: Path, *, tick: Callable[[], None], first: Sequence[str] = ()
+) -> Unhealthy | None:
+    """Waits for the verdict, at most `deadline` seconds. Calls `tick` every TICK seconds meanwhile.
+
+    A live trial has units to start `first`. As in a boot, only the checks say whether they work.
+    """
+    end = time.monotonic() + deadline
+    status = None if first and _start(first, end, tick) is None else _start([TARGET], end, tick)
+    timed_out = status is None
 
     failed = _first_column("list-units", "--failed")
     # A unit counts by being ordered before the target, whether or not the target requires it.
     checks = set(output("systemctl", "show", "--value", "--property=After", TARGET).split())
     failed_checks = [unit for unit in failed if unit in checks]
     unsure = [unit for unit in failed_checks if _exit_status(unit) == str(TRY_AGAIN)]
-    if not timed_out and not job.returncode and not failed_checks:
+    if status == 0 and not failed_checks:
         return None
     restarted = [unit for unit in _restarted() if unit not in failed]
     crashed = [*restarted, *sorted(failed, key=checks.__contains__)]

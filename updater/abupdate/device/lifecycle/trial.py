@@ -1,7 +1,8 @@
 """The trial, as a state machine. No other module changes a trial, a rejection, the default or the one-shot.
 
     NONE         arm              ARMED
-    ARMED        begin            RUNNING
+    ARMED        begin            RUNNING, after a boot
+    ARMED        begin_live       RUNNING, without one; and by call_off_live ARMED again
     RUNNING      mark_healthy     HEALTHY
     HEALTHY      commit           COMMITTED, and by finish_commit NONE
     HEALTHY      commit           ARMED without its boot set, if that cannot become the active one
@@ -287,15 +288,39 @@ def spend_one_shot(device: Device) -> None:
         device.loader.set_one_shot(None)
 
 
-def begin(device: Device) -> None:
+def begin(device: Device, manner: str | None = None) -> None:
     """An uncommitted deployment has booted. It is on trial even if the state partition has forgotten it."""
     running = device.running
     if not device.state.rejection(running.id) and not trial_of(device, running):
         device.state.trial = Trial(running.number, running.id, 1)
     if trial := undecided(device):
         trial.boot = journal.boot_id()
-        history.record(device.state, Event.TRIAL, running)
+        history.record(device.state, Event.TRIAL, running, manner)
         device.save_state()
+
+
+def begin_live(device: Device) -> None:
+    """Does what the boot loader and the initrd would. From its first step on, any failure is a reset."""
+    assert device.boot
+    _, deployment = _pending(device)
+    device.boot.reset_on_failure()
+    device.loader.set_one_shot(None)
+    device.boot.switch_to(deployment.number)
+    begin(device, "live")
+
+
+def call_off_live(device: Device, reason: str) -> None:
+    """Before anything of the new release has run. Its try then begins with the next boot."""
+    assert device.boot
+    trial, deployment = _pending(device)
+    device.data.adopt_etc(deployment.number)
+    device.boot.switch_to(device.default.number)
+    device.boot.enter(Condition.NOT_LIVE, f"release {deployment.version} needs a reboot: {reason}")
+    trial.boot = ""
+    history.record(device.state, Event.ARMED, deployment, f"for a reboot: {reason}")
+    device.save_state()
+    device.loader.set_one_shot(deployment)
+    device.boot.stay_up()
 
 
 def mark_healthy(device: Device) -> None:

@@ -30,6 +30,7 @@ class Config(NamedTuple):
     automatic: str = "install"
     check_interval: int = 6 * 3600
     reboot_window: parsing.WeeklyTimes = ()
+    live_window: parsing.WeeklyTimes | None = None  # None leaves it to the reboot window
     network_check: bool = True
     usb: bool = False
     metrics_file: str = "/run/abupdate/metrics/abupdate.prom"
@@ -120,6 +121,7 @@ _SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "Automatic": ("automatic", _automatic),
     "CheckInterval": ("check_interval", _at_least(10, parsing.seconds)),
     "RebootWindow": ("reboot_window", parsing.weekly_times),
+    "LiveWindow": ("live_window", lambda text: parsing.weekly_times(text) if text else None),
     "NetworkCheck": ("network_check", parsing.boolean),
     "USB": ("usb", parsing.boolean),
     "MetricsFile": ("metrics_file", _path),

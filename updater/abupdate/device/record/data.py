@@ -99,6 +99,16 @@ class Data(NamedTuple):
         if (trial := self._trial_etc(number)).exists():
             (trial / initrd.ETC_VERSION).write_text(f"{version}\n")
 
+    def fork_etc(self, number: int) -> None:
+        """Makes the changes that are mounted those of a live trial. A snapshot stays, for the fallback."""
+        trial = self._trial_etc(number)
+        current, adopted = trial.with_name(initrd.ETC_CURRENT), trial.with_name(initrd.ETC_NEXT)
+        if adopted.exists():
+            walking.remove(current)
+            adopted.rename(current)
+        walking.snapshot(current, trial)
+        run("mv", "-T", "--exchange", "--", trial, current)
+
     def adopt_etc(self, number: int) -> None:
         """Makes the /etc changes of a committed trial the device's own."""
         if (trial := self._trial_etc(number)).exists():

@@ -25,6 +25,7 @@ class Condition(StrEnum):
     NO_STATE = initrd.NO_STATE  # and for the state partition
     # The trial's declared folders are in memory, or read-only. After its commit, the device has to reboot.
     PROVISIONAL_DATA = initrd.PROVISIONAL_DATA
+    NOT_LIVE = "not-live"  # a live trial could not save the data, so the next one would fare no better
     READ_ONLY = "read-only"  # Btrfs refuses writes; abupdate-watch-disk.service looks for this
     RETRY_DUE = "retry-due"  # this release stands in for a demoted one, whose new trial is armed
     STUCK_ONE_SHOT = "stuck-one-shot"  # a reboot would neither start nor end the trial
@@ -59,8 +60,18 @@ class ThisBoot(NamedTuple):
 
     @property
     def number(self) -> int:
-        """Of the running deployment."""
+        """Of the running deployment: the one that was booted, or that a live update has put in its place."""
         return int((self.folder / initrd.DEPLOYMENT_FILE).read_text())
+
+    def switch_to(self, number: int) -> None:
+        self.replace(initrd.DEPLOYMENT_FILE, f"{number}\n", 0o644)
+
+    def replace(self, name: str, text: str, mode: int = 0o600) -> None:
+        """Readers take no lock, so they must not see half of it."""
+        (draft := self.folder / f"{name}.part").touch(0o600)
+        draft.write_text(text)
+        draft.chmod(mode)
+        draft.rename(self.folder / name)
 
     @property
     def partition(self) -> str:
@@ -129,6 +140,11 @@ class ThisBoot(NamedTuple):
         """Names the health check that is running, or has failed."""
         return self.folder / "check"
 
+    @property
+    def frozen_note(self) -> Path:
+        """Names the units that are frozen for a snapshot."""
+        return self.folder / "frozen"
+
     def note_check(self, result: str, message: str, version: str | None = None) -> None:
         """What came of asking the server."""
         values = {"time": int(time.time()), "result": result, "message": message, "version": version}
@@ -156,9 +172,7 @@ class ThisBoot(NamedTuple):
 
     def _note(self, name: str, record: Attempts | Delivery) -> None:
         with log.ignoring(f"noting the {name}", OSError):
-            (draft := self.folder / f"{name}.part").touch(0o600)
-            draft.write_text(json.dumps(asdict(record)))
-            draft.rename(self.folder / name)
+            self.replace(name, json.dumps(asdict(record)))
 
     def note_attempts(self, attempts: Attempts) -> None:
         self._note("attempts", attempts)
@@ -212,7 +226,10 @@ class ThisBoot(NamedTuple):
             (self.folder / "rebooting").touch()
 
     def mark_healthy(self) -> None:
-        (self.folder / "healthy").touch()
+        self._flag("healthy", True)
+
+    def forget_health(self) -> None:
+        self._flag("healthy", False)
 
     @property
     def resets_on_failure(self) -> bool:

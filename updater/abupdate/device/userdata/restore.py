@@ -111,7 +111,7 @@ def _deployments(boot: ThisBoot) -> list[Deployment]:
 
 
 def _save(store: Records, boot: ThisBoot) -> None:
-    while _is_nearly_full(store) and store.give_up_failed_trial():
+    while is_nearly_full(store) and store.give_up_failed_trial():
         pass
     # The trial of an earlier release must leave no trace in the folders that only a later one declares.
     _, more = _declared_by([kept.path for kept in store.kept() if kept.new > boot.number])
@@ -125,17 +125,17 @@ def _save(store: Records, boot: ThisBoot) -> None:
 
     # As a subvolume, a folder is saved by one snapshot next time, and set aside by one rename.
     for folder in saved:
-        if _is_plain_folder(live := store.mount / folder):
+        if is_plain_folder(live := store.mount / folder):
             with log.ignoring(f"making a subvolume of /{folder}"):
                 _replace(live, record / BEFORE / folder)
 
 
-def _is_nearly_full(store: Records) -> bool:
+def is_nearly_full(store: Records) -> bool:
     usage = shutil.disk_usage(store.mount)
     return usage.free < usage.total * _ROOM_FOR_A_TRIAL
 
 
-def _is_plain_folder(path: Path) -> bool:
+def is_plain_folder(path: Path) -> bool:
     return walking.is_folder(path) and not btrfs.is_subvolume(path)
 
 
@@ -222,11 +222,11 @@ def _copy_making_room(store: Records, folder: Path, target: Path) -> bool:
         # What loses nothing comes first: the reserve, then moving the folder, and then the failed trials.
         if Reserve(store.mount).give_up():
             continue
-        has_more = (not convert and _is_plain_folder(live)) or store.give_up_failed_trial()
+        has_more = (not convert and is_plain_folder(live)) or store.give_up_failed_trial()
         conversion.finish(store)
         if not has_more:
             return False
-        convert = _is_plain_folder(live)
+        convert = is_plain_folder(live)
     return True
 
 

@@ -153,7 +153,8 @@ function showDetails(device) {
     ...facts("Notes", Object.entries(device.notes ?? {})),
     ...facts("Releases", [
       ["Running", device.running], ["Default", device.default !== device.running && device.default],
-      ["Staged", device.staged], ["On trial", device.trial], ["Waiting", device.waiting], ["Health checks", device.health],
+      ["Booted", device.booted], ["Staged", device.staged && [device.staged, device.live].filter(Boolean).join(", which ")],
+      ["On trial", device.trial], ["Waiting", device.waiting], ["Health checks", device.health],
       ["Channel", device.channel], ["Index's serial", device.serial], ["abupdate", device.abupdate],
     ]),
     ...facts("Device", [
