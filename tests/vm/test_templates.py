@@ -1,11 +1,14 @@
 """Each template builds, changes, builds again and passes its own test, with abupdate from a wheel."""
 
 import time
+from pathlib import Path
 
 import pytest
 
+from abupdate.vm import Machine, prepare_disk
+from abupdate.vm.machine import SERVER
 from trees import put
-from vm.maker import Project, edit
+from vm.maker import Project, edit, run
 
 
 @pytest.mark.full
@@ -122,3 +125,53 @@ def test_kiosk(scratch):
     assert bytes(6) not in first + updated, "a part of the screen is black"
     assert "later" in status["fallback"]["reason"]
 """)
+
+
+# For each template: the file with the greeting.
+PAGES = {"python": "app/main.py", "container": "app/www/index.html", "kiosk": "app/index.html"}
+MIGRATION = """
+query("ALTER TABLE visits RENAME TO gone")
+raise SystemExit("it has migrated, and cannot go on")
+"""
+
+
+@pytest.mark.full
+@pytest.mark.minutes(10)
+@pytest.mark.parametrize("template", PAGES)
+def test_a_published_line_goes_live_unattended(scratch, template):
+    project, site = Project(scratch, template), scratch / "site"
+    settings = f"Channel=http://{SERVER}/site/stable\nLiveWindow=always\nCheckInterval=20s\n"
+    put(project.folder, "mkosi.extra/etc/abupdate/abupdate.conf", settings)
+
+    def publish(version, *options):
+        built = project.build(version, *options)
+        command = ["abupdate", "publish", built["bundle"], "--to", site, "--channel", "stable"]
+        return built, run(*command, cwd=project.folder, env=project.environment)
+
+    def get(path):
+        return device.run("busybox", "wget", "-qO-", f"http://127.0.0.1:8080{path}").output
+
+    card = prepare_disk(Path(publish("1.0")[0]["raw_image"]), scratch / "card.img")
+    edit(project.folder / PAGES[template], "Hello", "Howdy")
+    assert project.build("1.1", "--no-image")["live"]["possible"]
+    with Machine(card, scratch / "machine", memory="1G", display=template == "kiosk") as device:
+        assert device.offer(site) == f"http://{SERVER}/site"
+        device.boot()
+        assert "Hello" in get("/")
+        command = ["abupdate", "publish", project.bundle("1.1"), "--to", site, "--channel", "stable"]
+        run(*command, cwd=project.folder, env=project.environment)
+        device.wait_until("grep -q 1.1 /etc/os-release")
+        device.settle()
+        assert (device.expect_release("1.1")["booted"], len(device.boots), "Howdy" in get("/")) == (
+            "1.0",
+            1,
+            True,
+        )
+        if template == "python":
+            visits, main = get("/api/visits"), project.folder / "app/main.py"
+            main.write_text(main.read_text() + MIGRATION)
+            publish("1.2", "--no-image")
+            device.wait_for_event("RESET")
+            device.settle()
+            assert device.expect_release("1.1")["fallback"]["version"] == "1.2"
+            assert get("/api/visits") == visits == "2"

@@ -8,7 +8,6 @@ PARTITION_FILE = "partition"
 TRIAL_FILE = "trial"
 COUNTED_FILE = "counted"  # this boot counts towards demoting the release
 READ_ONLY_FOLDERS = "read-only-folders"  # those of the declared ones that this boot must not write to
-PUSHED = "pushed"  # a folder, once `abupdate push` has laid files over the release
 WARNINGS = "warnings"
 CONDITIONS = "conditions"  # a folder, which may have these files
 NO_DATA, NO_STATE, PROVISIONAL_DATA = "no-data", "no-state", "provisional-data"

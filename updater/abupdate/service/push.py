@@ -13,19 +13,18 @@ from typing import Any, TextIO
 from abupdate.device.record import in_use
 from abupdate.device.record.device import Device
 from abupdate.device.record.this_boot import ThisBoot
-from abupdate.disk import initrd
 from abupdate.errors import Code, Error
 from abupdate.process import run
 
 _UNIT_FOLDERS = ("/systemd/system/", "/systemd/system.conf")
-_FOLDER, _LIST = initrd.PUSHED, "paths.json"
+_LIST = "paths.json"
 # These are not the release's, or not only. The initrd copies what a release has there to the data partition.
 UNPUSHABLE = ("boot", "dev", "home", "proc", "root", "run", "sys", "tmp", "var")
 
 
 def paths(boot: ThisBoot) -> list[str]:
     with suppress(OSError, ValueError):
-        return [str(path) for path in json.loads((boot.folder / _FOLDER / _LIST).read_bytes())]
+        return [str(path) for path in json.loads((boot.pushed / _LIST).read_bytes())]
     return []
 
 
@@ -35,7 +34,7 @@ def _place(boot: ThisBoot, tree: Path, name: str) -> Path:
     parts = path.relative_to(boot.root).parts if path.is_relative_to(boot.root) else ()
     if not parts[1:] or parts[0] in UNPUSHABLE or not (top := boot.root / parts[0]).is_dir():
         raise Error(f"{name} cannot be pushed", hint="It needs a real build.", code=Code.INVALID_ARGUMENT)
-    layer = boot.folder / _FOLDER / top.name
+    layer = boot.pushed / top.name
     if not (layer / "mounted").exists():
         for folder in ("upper", "work"):
             (layer / folder).mkdir(parents=True, exist_ok=True)
@@ -91,11 +90,11 @@ def lay_over(boot: ThisBoot, tree: Path, files: Mapping[str, Mapping[str, Any] |
 
     Returns the paths that it has touched.
     """
-    (boot.folder / _FOLDER).mkdir(0o700, exist_ok=True)
+    boot.pushed.mkdir(0o700, exist_ok=True)
     touched = sorted({*paths(boot), *files})
 
     def note(names: list[str]) -> None:
-        (boot.folder / _FOLDER / _LIST).write_text(json.dumps(names))
+        (boot.pushed / _LIST).write_text(json.dumps(names))
 
     note(touched)  # should this be cut short, the next push still knows of all
     for name in touched:
@@ -103,7 +102,7 @@ def lay_over(boot: ThisBoot, tree: Path, files: Mapping[str, Mapping[str, Any] |
         file = files[name] if name in files else _original(tree, path.relative_to(boot.root))
         _write(path, file) if file else path.unlink(missing_ok=True)
     note(sorted(files))
-    if (boot.folder / _FOLDER / "etc").exists():
+    if (boot.pushed / "etc").exists():
         boot.warn("push", "since a push, all changes to /etc last only until the next boot")
     return touched
 

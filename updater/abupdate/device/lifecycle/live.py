@@ -57,7 +57,7 @@ def _doubts(device: Device, boot: ThisBoot, staged: Deployment, switch: Switch) 
         yield "the running release may be damaged"
     if boot.health != "passed":
         yield "this boot has not passed its health checks"
-    if (boot.folder / initrd.PUSHED).exists():
+    if boot.pushed.exists():
         yield "files have been pushed"
     if device.data.etc_trials() or (boot.folder / initrd.READ_ONLY_FOLDERS).exists():
         yield "the data of an earlier trial is not settled"

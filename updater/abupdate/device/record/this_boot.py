@@ -141,6 +141,11 @@ class ThisBoot(NamedTuple):
         return self.folder / "check"
 
     @property
+    def pushed(self) -> Path:
+        """It exists once `abupdate push` has laid files over the release."""
+        return self.folder / "pushed"
+
+    @property
     def frozen_note(self) -> Path:
         """Names the units that are frozen for a snapshot."""
         return self.folder / "frozen"
