@@ -7,6 +7,7 @@ import random
 import subprocess
 import zipfile
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -103,6 +104,44 @@ def test_a_jar_in_a_jar_behind_a_script(share):
         )
 
     assert share(jar(bytes), jar(edited)) < 0.03
+
+
+LAUNCHERS = {
+    "shebang": b"#!/usr/bin/env python3\n",
+    "no-last-newline": b'#!/bin/sh\nexec java -jar "$0" "$@"',
+    "batch": b'@echo off\r\njava -jar "%~f0" %*\r\nexit /b\r\n',
+    "long-script": b"#!/bin/sh\n" + text(9, 50_000) + b"\n",
+    "program": Path("/bin/sh").read_bytes() + noise(9, 300_001),
+}
+
+
+@pytest.mark.parametrize("offsets", ["from-the-zip", "from-the-file"])
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_a_launcher_before_a_zip_costs_nothing(tmp_path, key, launcher, offsets):
+    def app(change, before):
+        file = io.BytesIO(before if offsets == "from-the-file" else b"")
+        with zipfile.ZipFile(file, "a", zipfile.ZIP_DEFLATED) as archive:
+            archive.comment = b"PK\5\6, and more than a record's length of other text"
+            for n in range(3):
+                archive.writestr(zipfile.ZipInfo(f"{n}.py"), change(text(n, 15_000)), zipfile.ZIP_DEFLATED)
+        return file.getvalue() if offsets == "from-the-file" else before + file.getvalue()
+
+    def cost(work, before):
+        put(work, "old/app", app(bytes, before)), put(work, "new/app", new := app(edited, before))
+        with open_bundle(str(delta_of(work / "old", work / "new", work / "delta.abu", key)), None) as delta:
+            (work / "new.abu").unlink()
+            extract(delta, work / "copy", base=work / "old")
+        assert (work / "copy/app").read_bytes() == new
+        assert delta.header.needs == ["patches-2"]
+        return delta.size
+
+    # The manifest has the hashes of the launcher's further chunks.
+    assert cost(tmp_path / "with", LAUNCHERS[launcher]) < cost(tmp_path / "without", b"") + 300
+
+
+def test_a_program_that_only_knows_of_zip_files_is_no_archive():
+    program = b"\x7fELF" + b"PK\3\4PK\5\6" + bytes(100)
+    assert not unpacking.is_archive(program, program)
 
 
 @pytest.mark.parametrize(

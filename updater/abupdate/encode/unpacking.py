@@ -28,6 +28,7 @@ MAX_STREAMS = 200_000  # each takes some hundred bytes of memory here
 
 _ZIP, _GZIP = b"PK\3\4", b"\x1f\x8b\x08"
 _MARKS = re.compile(re.escape(_ZIP) + b"|" + re.escape(_GZIP))
+_ZIP_END = re.compile(rb"PK\x05\x06(?=.{16}(..))", re.DOTALL)  # with the size of the comment that follows
 _LEVELS = (6, 9, 1, 5, 7, 8, 4, 3, 2)
 _SMALLEST = 48
 _PART, _LONGEST_NAME, _STRETCH = 1024**2, 4096, 8 * 1024**2
@@ -45,9 +46,13 @@ class _Stream(NamedTuple):
         return archives.window(self.archive, self.start, self.stored)
 
 
-def is_archive(start: bytes) -> bool:
-    """By its first chunk. A zip file may follow a script that runs it."""
-    return start.startswith((_ZIP, _GZIP)) or (start.startswith(b"#!") and b"\n" + _ZIP in start)
+def is_archive(start: bytes, end: bytes = b"") -> bool:
+    """By its first chunk and its last 65 KiB. A zip file may follow a script or a program that runs it."""
+    if start.startswith((_ZIP, _GZIP)) or (start.startswith(b"#!") and _ZIP in start):
+        return True
+    # The offsets in a zip's last record may count the launcher or not, so only the record's size is checked.
+    records = _ZIP_END.finditer(end)
+    return any(found.end(1) + int.from_bytes(found[1], "little") == len(end) for found in records)
 
 
 def _reader(file: BinaryIO) -> Read:

@@ -79,9 +79,9 @@ def _unpacked(row: Row) -> list[Path]:
 def unpack(whole: Row) -> tuple[Row, Archive] | None:
     """If a file is an archive that is better patched unpacked, its row for that."""
     files = _files(whole)
-    if max(files.length, files.old_length) > length(unpacking.MAX_FILE) or not unpacking.is_archive(
-        files.new(0, 1)
-    ):
+    if max(files.length, files.old_length) > length(unpacking.MAX_FILE):
+        return None
+    if not unpacking.is_archive(files.new(0, 1), files.new(max(0, files.length - 2), 2)):
         return None
     with _copy(files.old, files.old_length) as old, _copy(files.new, files.length) as new:
         openings = unpacking.unpack(old, new, *_unpacked(whole))
