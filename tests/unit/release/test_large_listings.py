@@ -35,7 +35,7 @@ def test_packed_entries_are_like_a_list(packed_early, count):
     packed = entries.Entries(plain)
     assert list(packed) == [packed[n] for n in range(-count, 0)] == list(reversed(packed))[::-1] == plain
     assert (packed == plain, packed == [*plain, None], packed[2:50]) == (True, False, plain[2:50])
-    assert len(packed.plain) == min(count, 4)
+    assert packed.has_packed == (count > 7)
 
 
 @pytest.fixture

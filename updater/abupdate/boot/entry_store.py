@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -41,11 +41,16 @@ class EntryStore:
     def repair(self) -> bool:
         """Must come before any write, and before any decision to write. Returns whether it found damage."""
         damaged = self._fat.check()
-        self._cache, self._repaired = None, True
+        if damaged or not all(stored.data for stored in (self._cache or {}).values()):
+            self._cache = None
+        self._repaired = True
         return damaged
 
     def forget(self) -> None:
         self._cache = None
+
+    def held_open(self) -> AbstractContextManager[None]:
+        return self._fat.held_open()
 
     def deployments(self) -> list[Deployment]:
         """The default first, and the others in the order in which they would follow it."""
@@ -123,23 +128,26 @@ class EntryStore:
         return entries.make(deployment, release, read, board=self._board())
 
     @contextmanager
-    def adding(self, entry: BootEntry, release: "Manifest", tree: Callable[[], Path]) -> Iterator[None]:
+    def adding(
+        self, entry: BootEntry, release: "Manifest", tree: Callable[[], Path], unread: Collection[str] = ()
+    ) -> Iterator[None]:
         """The block writes the deployment's tree. If it succeeds, the boot files and the entry follow."""
-        from concurrent.futures import ThreadPoolExecutor
-
-        with ThreadPoolExecutor() as meanwhile:
-            lacking = meanwhile.submit(self._lacking, entry, release)
-            yield
-        self._copy(lacking.result(), tree())
+        yield
+        self._copy(self._lacking(entry, release, unread), tree())
         self._cache = None
         self._fat.create(f"{entries.FOLDER}/{entry.name}", entry.encode())
+
+    def files_of(self, deployment: Deployment) -> frozenset[str]:
+        return frozenset(self._entry(deployment).files)
 
     def damaged_files(self, deployment: Deployment, release: "Manifest") -> list[str]:
         return list(self._lacking(self._entry(deployment), release))
 
-    def restore_files(self, deployment: Deployment, release: "Manifest", tree: Path) -> bool:
+    def restore_files(
+        self, deployment: Deployment, release: "Manifest", tree: Path, unread: Collection[str] = ()
+    ) -> bool:
         """Copies the boot files that are missing or damaged. Returns whether there were any."""
-        self._copy(lacking := self._lacking(self._entry(deployment), release), tree)
+        self._copy(lacking := self._lacking(self._entry(deployment), release, unread), tree)
         return bool(lacking)
 
     def retain(self, numbers: Collection[int]) -> None:
@@ -206,8 +214,10 @@ class EntryStore:
     def _stored_files(self) -> set[str]:
         return {f"{entries.BOOT_FILES}/{name}" for name in self._fat.names(entries.BOOT_FILES)}
 
-    def _lacking(self, entry: BootEntry, release: "Manifest") -> _BootFiles:
-        wanted = ((name, file) for name, file in entries.boot_files(release).items() if name in entry.files)
+    def _lacking(self, entry: BootEntry, release: "Manifest", unread: Collection[str] = ()) -> _BootFiles:
+        """Those that are `unread` only have to be there."""
+        names = set(entry.files) - (self._stored_files().intersection(unread) if unread else set())
+        wanted = ((name, file) for name, file in entries.boot_files(release).items() if name in names)
         return {name: file for name, file in wanted if self._fat.sha256(name) != file.sha256}
 
     def _copy(self, files: _BootFiles, tree: Path) -> None:

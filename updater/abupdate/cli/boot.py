@@ -28,6 +28,7 @@ _IN_UNITS = {
     "timer": ("service.timer:run", "timer"),
     "report": ("service.report:run", "timer"),
     "report-reboot": ("service.report:at_shutdown", "system"),
+    "check-boot-files": ("service.boot_files:at_shutdown", "system"),
     "usb": ("service.timer:take_stick", "usb"),
     "api": ("api.server:run", "api"),
 }

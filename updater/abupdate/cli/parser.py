@@ -443,7 +443,7 @@ def make_parser() -> argparse.ArgumentParser:
     sub = verbs.add_parser("boot")
     sub.set_defaults(handler="boot:boot")
     steps = "supervise run-checks explain-reset set-up check-release settle-data settle-etc populate scrub"
-    steps += " forget-owner timer usb run-hooks api receive-push report report-reboot live"
+    steps += " forget-owner timer usb run-hooks api receive-push report report-reboot live check-boot-files"
     sub.add_argument("step", choices=steps.split())
     sub.add_argument("--json", action="store_true")
     sub.add_argument("--partition", type=Path)

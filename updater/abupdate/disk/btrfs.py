@@ -1,8 +1,10 @@
 """Btrfs operations."""
 
+import fcntl
 import os
 import shutil
 import stat
+import struct
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +16,7 @@ from abupdate.process import run
 
 _SUBVOLUME_INODE = 256
 _RECLAIM_TIMEOUT = 120
+_GET_SUBVOL_INFO, _SUBVOL_INFO = 0x81F8943C, struct.Struct("344xQ152x")  # of all its fields, ctransid
 
 
 class ReadOnly(Error):
@@ -25,6 +28,15 @@ class ReadOnly(Error):
 def is_subvolume(path: Path) -> bool:
     status = path.lstat()
     return stat.S_ISDIR(status.st_mode) and status.st_ino == _SUBVOLUME_INODE
+
+
+def last_change(subvolume: Path) -> int:
+    """The transaction that last changed one of its inodes. No program of Btrfs shows it."""
+    fd = os.open(subvolume, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        return int(_SUBVOL_INFO.unpack(fcntl.ioctl(fd, _GET_SUBVOL_INFO, bytes(_SUBVOL_INFO.size)))[0])
+    finally:
+        os.close(fd)
 
 
 def create(subvolume: Path) -> None:

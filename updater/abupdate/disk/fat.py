@@ -12,7 +12,7 @@ import re
 import struct
 import subprocess
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -52,6 +52,14 @@ class Fat:
             return run(*command, stdin=stdin, environment=_ENVIRONMENT, secret=secret).stdout
         except Error as error:
             raise Error(f"{self._name}: {error}", hint=error.hint or _FAILING, code=error.code) from None
+
+    @contextmanager
+    def held_open(self) -> Iterator[None]:
+        """At the last close the kernel drops what it has read, so each tool would read it anew."""
+        with ExitStack() as stack:
+            with suppress(OSError):  # the first tool reports that
+                stack.enter_context(self.device.open("rb", buffering=0))
+            yield
 
     def names(self, folder: str) -> list[str]:
         lines = self._tool("mdir", "-a", "-b", _existing(folder)).decode(errors="replace").splitlines()

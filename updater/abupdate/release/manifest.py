@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from abupdate.errors import Code, Error
 from abupdate.release.version import check_name, compare
-from abupdate.tree import listing
+from abupdate.tree import listing, revision
 from abupdate.tree.entries import Entries
 from abupdate.tree.listing import Entry
 
@@ -93,6 +93,7 @@ class Manifest:
 
 
 _MODULES = b"usr/lib/modules"
+_BLOCK = 256 * 1024
 
 
 def _check_subvolumes(subvolumes: tuple[bytes, ...], entries: Sequence[Entry]) -> None:
@@ -137,35 +138,39 @@ def decoding(what: str) -> Iterator[None]:
 
 
 def read(
-    stream: BinaryIO, release_id: str, known: Mapping[bytes, Entry] | None = None, *, installed: bool = False
+    stream: BinaryIO, release_id: str, base: Sequence[Entry] = (), *, installed: bool = False
 ) -> Manifest:
-    """Parses a manifest, whose hash must be `release_id`. `known` has entries by their line's hash."""
+    """Parses a manifest, whose hash must be `release_id`. What it shares with `base` is known to be valid."""
     hasher = hashlib.sha256()
 
-    def decode(line: bytes) -> Entry:
-        return (known and known.get(listing.digest(line))) or listing.decode(line)
-
-    def lines() -> Iterator[bytes]:
+    def blocks() -> Iterator[bytes]:
+        """The head, and then whole lines."""
         size = 0
-        while line := stream.readline(MAX_LINE + 1):
-            size += len(line)
-            if len(line) > MAX_LINE or size > MAX_SIZE:
+        while block := (some := stream.read(_BLOCK if size else 0)) + stream.readline(MAX_LINE + 1):
+            size += len(block)
+            if len(block) - some.rfind(b"\n") - 1 > MAX_LINE or size > MAX_SIZE:
                 raise Error(
                     f"a manifest may hold at most {MAX_SIZE >> 20} MiB, {MAX_LINE >> 20} MiB a line",
                     code=Code.BAD_RELEASE,
                 )
-            hasher.update(line)
-            yield line
+            hasher.update(block)
+            yield block
+
+    def entries() -> Entries:
+        found = Entries.of_text(rest, base)
+        if not installed:
+            revision.validate(base, found)
+        return found
 
     with decoding("the manifest"):
-        rest = lines()
+        rest = blocks()
         head = json.loads(next(rest, b""))
         check_format("the manifest", head["format"], FORMAT)
         manifest = Manifest(
             check_name("version", head["version"]),
             check_name("compatible name", head["compatible"]),
             {name: str(version) for name, version in head.get("packages", {}).items()},
-            Entries(map(decode, rest) if installed else listing.validated(map(decode, rest))),
+            entries(),
             tuple(path.encode(errors="surrogateescape") for path in head.get("subvolumes", [])),
             head.get("local") is True,
             head.get("development") is True,

@@ -14,7 +14,6 @@ from abupdate.release.bundle import Bundle
 from abupdate.release.header import Piece
 from abupdate.release.manifest import Manifest
 from abupdate.tree import listing, parts
-from abupdate.tree.entries import Entries
 from abupdate.tree.listing import Entry, digest
 
 
@@ -32,6 +31,7 @@ class Base:
     tree: Path
     entries: Sequence[Entry]
     manifest: Path
+    subvolumes: tuple[bytes, ...] = ()
 
     def open_listing(self) -> BinaryIO:
         file = self.manifest.open("rb")
@@ -67,15 +67,8 @@ class BundleReader(ABC):
 
     @cached_property
     def manifest(self) -> Manifest:
-        known = {}
-        if self._base:
-            # Most lines are the same. Sharing their entries halves the time and the memory.
-            with self._base.open_listing() as lines:
-                entries = self._base.entries
-                shared = entries.plain if isinstance(entries, Entries) else entries
-                known = dict(zip(map(digest, lines), shared, strict=False))
         with closing(self._text()) as text:
-            result = manifest.read(parts.reader_of(text), self.id, known)
+            result = manifest.read(parts.reader_of(text), self.id, self._base.entries if self._base else ())
         if (result.version, result.compatible) != (self.bundle.header.version, self.bundle.header.compatible):
             raise Error(
                 "the bundle's header and manifest name different releases",

@@ -222,7 +222,7 @@ class Attached(Device):
             yield
             return
         lock = locks.for_changes(self.boot) if self.boot else None
-        with lock.taken(wait=True) if lock else nullcontext():
+        with lock.taken(wait=True) if lock else nullcontext(), self.loader.entries.held_open():
             is_untouched = hold.token and (not lock or lock.read() == {"left_by": hold.token})
             hold.is_locked, hold.token = True, ""
             try:

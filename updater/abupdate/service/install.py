@@ -23,7 +23,7 @@ from abupdate.progress import format_size
 from abupdate.release import opening
 from abupdate.release.bundle import Bundle
 from abupdate.release.reader import Base, BundleReader
-from abupdate.service import policy
+from abupdate.service import boot_files, policy
 from abupdate.service.access import Attached
 from abupdate.service.policy import Request
 from abupdate.sources.source import Goal
@@ -113,7 +113,8 @@ class Installer:
         if bundle.overflow:
             progress.warn(f"{bundle.overflow}; the release is fetched as it is written")
         with self._arming() as staged:
-            staged.append(staging.stage(device, reader, plan, reader.decoding_ahead()))
+            unread = boot_files.checked_at_shutdown(device)
+            staged.append(staging.stage(device, reader, plan, reader.decoding_ahead(), unread=unread))
         return staged[0]
 
     @contextmanager
@@ -150,7 +151,9 @@ class Installer:
             request = self.request._replace(allow_downgrade=True)  # that was decided as it was staged
             if refusal := policy.refusal(facts(self.device), deployment.id, deployment.version, request):
                 raise refusal
-            self.device.restore_boot_files(deployment)
+            device, unread = self.device, boot_files.checked_at_shutdown(self.device)
+            release, tree = device.manifest(deployment), device.tree(deployment)
+            device.loader.entries.restore_files(deployment, release, tree, unread)
             staged.append(deployment)
         return waiting(deployment, name)
 

@@ -2,9 +2,9 @@
 
 import fcntl
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from abupdate.tree import listing
+from abupdate.tree import revision
 from abupdate.tree.chunk_index import ChunkIndex
 from abupdate.tree.listing import Chunk, Entry
 
@@ -15,9 +15,9 @@ _EXTENT = 128 * 1024
 _LARGE = 8 * 1024**2
 
 
-def changed_files(old: Iterable[Entry], new: Iterable[Entry]) -> Iterator[tuple[Entry | None, Entry]]:
+def changed_files(old: Sequence[Entry], new: Sequence[Entry]) -> Iterator[tuple[Entry | None, Entry]]:
     """The files of `new` whose content `old` does not have at the same path, each after what it has there."""
-    for was, entry in listing.beside(old, new):
+    for was, entry in revision.beside(old, new):
         if entry.type == "file" and (not was or was.sha256 != entry.sha256):
             yield was if was and was.type == "file" else None, entry
 
@@ -27,7 +27,7 @@ def chunks_to_write(was: Entry | None, entry: Entry) -> Iterable[Chunk]:
     return (chunk for chunk in entry.chunks() if chunk not in kept)
 
 
-def lacking(old: Iterable[Entry], new: Iterable[Entry], chunk_index: ChunkIndex) -> Iterator[bytes]:
+def lacking(old: Sequence[Entry], new: Sequence[Entry], chunk_index: ChunkIndex) -> Iterator[bytes]:
     """The chunks that turning `old` into `new` takes, and that this machine does not have."""
     needed = (chunk[0] for files in changed_files(old, new) for chunk in chunks_to_write(*files))
     return (sha256 for sha256 in needed if chunk_index.chunk(sha256) is None)

@@ -5,12 +5,12 @@ import os
 import shutil
 import stat
 from array import array
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from abupdate import progress
-from abupdate.tree import filling, listing, scan
+from abupdate.tree import filling, listing, revision, scan
 from abupdate.tree.chunk_index import ChunkIndex, open_regular
 from abupdate.tree.listing import Chunk, Entry
 from abupdate.tree.number_map import NumberMap
@@ -24,19 +24,22 @@ def write_tree(
     chunk_index: ChunkIndex,
     fetch: Callable[[bytes], bytes],
     special: Mapping[bytes, Callable[[bytes], None]] | None = None,
+    unsure: Collection[bytes] | None = None,
 ) -> None:
     """Turns `tree`, which nobody else may write to, into what the validated `entries` describe.
 
     `old` describes what `tree` holds. It is believed only about the content of files
     whose size and time it has right; everything else is looked up.
     `special` has, for some folders, a function that makes them anew, given their path.
+    With `unsure`, `old` is believed in full outside those folders and the special ones.
     """
     changed = filling.changed_files(old, entries)
     total = sum(chunk[2] for files in changed for chunk in filling.chunks_to_write(*files))
     with progress.step("Writing", total) as advance:
-        writer = _Writer(bytes(tree), entries, chunk_index, fetch, advance)
+        steps, is_stray = _steps(old, entries, None if unsure is None else {*unsure, *(special or ())})
+        writer = _Writer(bytes(tree), is_stray, chunk_index, fetch, advance)
         note, folders = chunk_index.growing(tree, entries), array("I")
-        for number, (was, entry) in enumerate(listing.beside(old, entries)):
+        for number, was, entry in steps:
             if special and entry.path in special:
                 with suppress(FileNotFoundError):
                     _remove(os.path.join(bytes(tree), entry.path))
@@ -50,19 +53,30 @@ def write_tree(
             set_attributes(os.path.join(bytes(tree), entry.path), entry)
 
 
+def _steps(
+    old: Sequence[Entry], new: Sequence[Entry], unsure: Collection[bytes] | None
+) -> tuple[Iterable[tuple[int, Entry | None, Entry]], Callable[[bytes], bool]]:
+    """The entries to place, as in `revision.Work`, and a test for the paths that have to go."""
+    if unsure is not None and (work := revision.work(old, new, unsure=unsure)):
+        placed, within = {entry.path for _, _, entry in work.steps}, tuple(path + b"/" for path in unsure)
+        return work.steps, lambda path: path in work.gone or (path.startswith(within) and path not in placed)
+    wanted = NumberMap()
+    for entry in new:
+        wanted.add(entry.path)
+    return ((n, *pair) for n, pair in enumerate(listing.beside(old, new))), lambda path: path not in wanted
+
+
 class _Writer:
     def __init__(
         self,
         root: bytes,
-        entries: Sequence[Entry],
+        is_stray: Callable[[bytes], bool],
         chunk_index: ChunkIndex,
         fetch: Callable[[bytes], bytes],
         advance: progress.Advance,
     ) -> None:
         self._root, self._stock, self._fetch, self._advance = root, chunk_index, fetch, advance
-        self._wanted, self._kept_inodes = NumberMap(), NumberMap()
-        for entry in entries:
-            self._wanted.add(entry.path)
+        self._is_stray, self._kept_inodes = is_stray, NumberMap()
 
     def place(self, entry: Entry, was: Entry | None) -> bool:
         """Returns whether what was there could stay."""
@@ -84,7 +98,7 @@ class _Writer:
             prefix = b"" if entry.path == listing.ROOT else entry.path + b"/"
             with os.scandir(full) as children:
                 for child in children:
-                    if prefix + child.name not in self._wanted:
+                    if self._is_stray(prefix + child.name):
                         _remove(child.path)
         elif entry.type != "hardlink":
             set_attributes(full, entry, kept)

@@ -141,13 +141,6 @@ def test_a_damaged_boot_partition_is_repaired_before_it_is_written(card, capsys)
 
 
 @pytest.mark.strategy("snapshot")
-def test_a_boot_file_with_the_right_name_is_not_trusted(card):
-    card.put_on_esp(card.entries()[0]["linux"], noise("rot", 300_000))
-    card.apply(2)  # which has the same kernel
-    card.expect_whole()
-
-
-@pytest.mark.strategy("snapshot")
 def test_a_garbled_entry_is_ignored_and_then_removed(card):
     card.put_on_esp("loader/entries/abupdate-2.conf", noise(1, 400))
     assert card.states() == {"1": "committed"}

@@ -1,7 +1,7 @@
 """What it takes to install a release. Nothing in here changes a release."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -46,6 +46,7 @@ class Plan:
     chunk_index: ChunkIndex
     release: Manifest
     space: int  # on the system partition, at most
+    nested: tuple[bytes, ...] | None = None  # the subvolumes in `old`; None if that leaves paths out
 
     def lacking(self) -> Iterator[bytes]:
         """The chunks that have to be written, and that the device does not have."""
@@ -57,8 +58,8 @@ def base_of(device: Device) -> Base | None:
     running = device.running
     with log.ignoring("reading the running release's manifest"):
         name = f"the running release {running.version}" + (", locally changed," if running.local else "")
-        listed = device.manifest(running).entries
-        return Base(name, device.tree(running), listed, device.strategy.folder(running) / MANIFEST)
+        release, path = device.manifest(running), device.strategy.folder(running) / MANIFEST
+        return Base(name, device.tree(running), release.entries, path, release.subvolumes)
     return None
 
 
@@ -67,8 +68,8 @@ def make(device: Device, source: ChunkSource, base: Base | None) -> Plan:
     running = base.entries if base else []
     if running and scrub.doubts_system(device):
         progress.say("This card has had errors, so the running release is checked first")
-        running = without(running, verify.damage_of(device, device.running, running))
-    return from_files(device, source, running)
+        return from_files(device, source, without(running, verify.damage_of(device, device.running, running)))
+    return replace(from_files(device, source, running), nested=base.subvolumes if base else None)
 
 
 def without(listed: Sequence[Entry], damage: list[Damage]) -> Sequence[Entry]:
@@ -86,12 +87,19 @@ def from_files(device: Device, source: ChunkSource, running: Sequence[Entry]) ->
         # A release that was rolled back from has all that is needed, unless staging destroys it.
         if other.id == source.id and not device.strategy.overwrites(other):
             chunk_index.add(device.tree(other), release.entries)
-    afresh = Plan(False, [], chunk_index, release, _space([], release.entries))
+
+    def plan(*, sharing: bool) -> Plan:
+        old = running if sharing else []
+        return Plan(sharing, old, chunk_index, release, _space(old, release.entries))
+
+    def fits(plan: Plan) -> bool:
+        return plan.space <= device.strategy.free(sharing=plan.sharing)
+
     if not device.strategy.can_share():
-        return afresh
-    shared = Plan(True, running, chunk_index, release, _space(running, release.entries))
-    fitting = (plan for plan in (shared, afresh) if plan.space <= device.strategy.free(sharing=plan.sharing))
-    return next(fitting, shared)
+        return plan(sharing=False)
+    if fits(shared := plan(sharing=True)):
+        return shared
+    return afresh if fits(afresh := plan(sharing=False)) else shared
 
 
 def _space(old: Sequence[Entry], new: Sequence[Entry]) -> int:

@@ -1,5 +1,6 @@
 """Writing a release to the device: the tree, then the boot files, and the entry last."""
 
+from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 
 from abupdate import log, progress
@@ -50,8 +51,15 @@ def make_room(device: Device, plan: Plan) -> None:
 
 
 def stage(
-    device: Device, source: ChunkSource, plan: Plan, helpers: AbstractContextManager[None] | None = None
+    device: Device,
+    source: ChunkSource,
+    plan: Plan,
+    helpers: AbstractContextManager[None] | None = None,
+    *,
+    unread: Collection[str] = (),
 ) -> Deployment:
+    """`unread` names the files on the boot partition that are taken as they are."""
+
     def start_of(file: Entry) -> bytes:
         return plan.chunk_index.chunk(file.hashes[:32]) or source.chunk(file.hashes[:32])
 
@@ -61,7 +69,7 @@ def stage(
     collect_garbage(device, keep_uncommitted=False, give_up=strategy.overwrites)
     try:
         with (
-            device.loader.entries.adding(entry, release, lambda: device.tree(deployment)),
+            device.loader.entries.adding(entry, release, lambda: device.tree(deployment), unread),
             strategy.stage(deployment.number, device.running.number if plan.sharing else None) as draft,
             helpers or nullcontext(),
         ):
@@ -72,6 +80,7 @@ def stage(
                 chunk_index=plan.chunk_index,
                 fetch=source.chunk,
                 special=dict.fromkeys(release.subvolumes, draft.make_subvolume),
+                unsure=plan.nested if draft.is_as_installed else None,
             )
             source.save_manifest(draft.folder / MANIFEST)
     except (Error, OSError):

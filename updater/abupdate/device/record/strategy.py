@@ -20,6 +20,7 @@ class Draft(Protocol):
     """A release that is being written."""
 
     folder: Path
+    is_as_installed: bool  # it starts from a tree that nothing has changed since its installation
 
     @property
     def tree(self) -> Path: ...

@@ -10,6 +10,17 @@ from abupdate import durable, log
 from abupdate.disk import btrfs
 from abupdate.disk.initrd import RELEASES, TREE
 
+# Beside a tree: its last change, as it was installed. A tree that mkfs.btrfs wrote has had none.
+_SEAL = "last-change"
+
+
+def _is_sealed(tree: Path) -> bool:
+    """False if root has made the tree writable and changed it, or if an older updater has installed it."""
+    with log.ignoring("reading a release's last change", OSError, ValueError):
+        change, seal = btrfs.last_change(tree), tree.with_name(_SEAL)
+        return change == (int(seal.read_bytes()) if seal.exists() else 0)
+    return False
+
 
 @dataclass
 class Draft:
@@ -18,6 +29,7 @@ class Draft:
     folder: Path
     base: Path | None  # the tree that it started as a snapshot of
     subvolumes: list[Path] = field(default_factory=list)
+    is_as_installed: bool = False  # nothing had changed that tree since it was installed
 
     @property
     def tree(self) -> Path:
@@ -62,11 +74,13 @@ class Store:
         try:
             self._staging.mkdir(0o700)
             draft.make_subvolume(b"")
+            draft.is_as_installed = bool(draft.base and _is_sealed(draft.base))
             yield draft
             # A subvolume can be read-only and still lack its data after a crash.
             btrfs.sync(self.mount)
             for subvolume in draft.subvolumes:
                 btrfs.set_read_only(subvolume, True)
+            draft.tree.with_name(_SEAL).write_bytes(b"%d\n" % btrfs.last_change(draft.tree))
             self.folder(number).parent.mkdir(exist_ok=True)
             durable.rename(self._staging, self.folder(number))
             btrfs.sync(self.mount)
