@@ -130,7 +130,8 @@ def test_its_updater_follows_todays_channel_and_reads_todays_state(
     earlier(("flash", strategy), "boot", ("note", 1, "first"), ("channel", f"{site.url}/stable"))
     card = cards(image)
     site.publish(releases.bundle(1))
-    [delta] = site.publish(releases.bundle(2), "--urgent")["releases"][-1]["deltas"]
+    notes = put(site.work, "notes", "What is new")
+    [delta] = site.publish(releases.bundle(2), "--urgent", "--notes", notes)["releases"][-1]["deltas"]
     with site.serve():
         assert earlier("boot", "follow") == ["reboot-needed", "2"]
         assert {hit.name for hit in site.hits()} == {"stable.index", delta["file"]}

@@ -267,9 +267,13 @@ def make_parser() -> argparse.ArgumentParser:
     sub.add_argument("--urgent", action=argparse.BooleanOptionalAction, help=urgent)
     flashed = "cards have it, so it stays and gets deltas; default: if its build made an image"
     sub.add_argument("--flashed", action=argparse.BooleanOptionalAction, help=flashed)
+    notes = "a text file that tells owners what is new; an empty one removes the notes"
+    sub.add_argument("--notes", type=Path, metavar="FILE", help=notes)
     sub.add_argument("--dry-run", action="store_true", help="only say what would change for which devices")
     sub.add_argument("--list", action="store_true", help="only show the channel")
-    sub.add_argument("--prune", action="store_true", help="delete the bundles and deltas that no index names")
+    sub.add_argument(
+        "--prune", action="store_true", help="delete the bundles, deltas and notes that no index names"
+    )
     sub.add_argument("--yes", action="store_true", help="do not ask before deleting")
     at_least = "give the index at least this serial, for devices that have seen a higher one"
     sub.add_argument("--serial", type=_serial, metavar="N", help=at_least)

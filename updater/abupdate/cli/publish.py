@@ -22,13 +22,15 @@ def publish(args: Namespace) -> None:
     share, steps = (shares[0], []) if len(shares) == 1 else (None, shares)
     values = {**vars(args), "list_only": args.list, "rollout": share, "steps": steps}
     request = Request(**{field.name: values[field.name] for field in fields(Request)})
-    place, index, files, deleted, devices = publish(request, confirm)
+    place, index, files, deleted, devices, updates = publish(request, confirm)
     if args.list:
         report.result(asdict(index), _table(index), as_json=args.json)
         return
-    data = {"files": files, "deleted": deleted, "devices": devices, **asdict(index)}
+    live = [{"from": update.old, "to": update.new, **update.switch.as_json()} for update in updates]
+    data = {"files": files, "deleted": deleted, "devices": devices, "live": live, **asdict(index)}
+    switches = [f"The update from {old} to {new} {switch}." for old, new, switch in updates]
     if args.dry_run:
-        lines = [*map(_change, devices), *(f"Would delete {place}/{name}" for name in deleted)]
+        lines = [*map(_change, devices), *switches, *(f"Would delete {place}/{name}" for name in deleted)]
         lines += ["The channel would list these. Nothing has been changed.", *_table(index)]
         report.result({"result": "nothing-to-do", **data}, lines, as_json=args.json)
         return
@@ -36,7 +38,7 @@ def publish(args: Namespace) -> None:
     if steps:
         lines += ["The rollout has begun. It moves on only when 'abupdate rollout' runs."]
     data = {"result": "done" if lines else "nothing-to-do", **data}
-    report.result(data, [*(lines or ["Nothing has changed."]), *_table(index)], as_json=args.json)
+    report.result(data, [*(lines or ["Nothing has changed."]), *switches, *_table(index)], as_json=args.json)
 
 
 def _change(devices: dict[str, Any]) -> str:
@@ -70,6 +72,7 @@ def _table(index: Index) -> list[str]:
         reach += ", required" if release.required else ""
         reach += ", urgent" if release.urgent else ""
         reach += ", flashed" if release.flashed else ""
+        reach += ", with notes" if release.notes else ""
         return [release.version, reach, format_size(release.size), ", ".join(deltas) or "none"]
 
     return report.columns(

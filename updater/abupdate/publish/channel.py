@@ -86,7 +86,8 @@ class Channel:
                     code=Code.INVALID_ARGUMENT,
                 )
             known = self._admit(header.compatible, header.version, header.id)
-            opened.fetch(opening.reader_of(opened).all_pieces())
+            opened.fetch((reader := opening.reader_of(opened)).all_pieces())
+            is_live = bool(reader.manifest.live)
         with traits.in_bundle(bundle) as content:
             found = gate.check_release(content)
         if not opened.signers:
@@ -95,7 +96,7 @@ class Channel:
         gate.refuse(gate.signing(header.version, found, found.signers))
         name = name_for(bundle, portable(f"{header.compatible}_{header.version}"))
         release = Release(header.version, header.id, name, opened.size, traits=found.encode())
-        release.flashed = header.imaged or None
+        release.flashed, release.live = header.imaged or None, is_live or None
         self._incoming = bundle, release
         # With a further signature it is another file, to which the old deltas do not lead.
         return self._list(known, release, keep_deltas=bool(known and known.file == name))
@@ -252,6 +253,7 @@ class Channel:
             release.rollout, release.required = known.rollout, known.required
             release.withdrawn, release.urgent = known.withdrawn, known.urgent
             release.first, release.recall = known.first, known.recall
+            release.notes = known.notes or release.notes
             release.flashed = release.flashed if known.flashed is None else known.flashed
             release.deltas = known.deltas if keep_deltas else release.deltas
             releases.remove(known)

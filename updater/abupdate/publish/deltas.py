@@ -14,21 +14,23 @@ from abupdate.release.channel import Delta, Index, Release
 from abupdate.signing import keys
 
 
+def bases(index: Index, release: Release, count: int) -> list[Release]:
+    """The last `count` before it, those on which devices may have stayed, and those on cards."""
+    older = index.releases[: index.releases.index(release)]
+    # Of the last few, every one may have failed its trials, or have reached few devices.
+    stayed = [r for r in older if r.rollout >= 100 and not r.withdrawn][-1:]
+    stayed += [r for r in older if r.required][-1:]
+    return [r for r in older if r in older[::-1][:count] or r in stayed or r.flashed]
+
+
 class Deltas:
     def __init__(self, folder: Folder, index: Index, signers: Sequence[keys.Signer]) -> None:
         self._folder, self._index, self._signers = folder, index, signers
         self.added: list[str] = []
 
     def make(self, release: Release, count: int, unlisted: Mapping[str, Path]) -> None:
-        """From the last `count`, from those on which devices may have stayed, and from those on cards.
-
-        `unlisted` has the bundles, by their IDs, of further releases that were flashed.
-        """
-        older = self._index.releases[: self._index.releases.index(release)]
-        # Of the last few, every one may have failed its trials, or have reached few devices.
-        stayed = [r for r in older if r.rollout >= 100 and not r.withdrawn][-1:]
-        stayed += [r for r in older if r.required][-1:]
-        wanted = {r.id: r.file for r in older if r in older[-count:] or r in stayed or r.flashed}
+        """`unlisted` has the bundles, by their IDs, of further releases that were flashed."""
+        wanted = {base.id: base.file for base in bases(self._index, release, count)}
         for base in {**unlisted, **wanted} if count else ():
             known = [delta for delta in release.deltas if delta.base == base]
             if known and all(self._folder.holds(delta.file, delta.size) for delta in known):

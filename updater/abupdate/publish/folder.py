@@ -11,7 +11,7 @@ from pathlib import Path
 
 from abupdate import durable
 
-PUBLISHED = re.compile(r".+_[0-9a-f]{24}\.abu")
+PUBLISHED = re.compile(r".+_[0-9a-f]{24}\.abu|notes_[0-9a-f]{24}\.txt")
 
 
 def portable(name: str) -> str:
@@ -66,7 +66,7 @@ class Folder:
         os.utime(self.path / name, (serial % 2**32,) * 2)
 
     def get(self, name: str) -> bytes | None:
-        """A small file that no device reads."""
+        """A small file, which is neither a bundle nor an index."""
         return path.read_bytes() if (path := self.path / name).exists() else None
 
     def put(self, name: str, data: bytes) -> None:

@@ -12,13 +12,13 @@ from abupdate.build import gate
 from abupdate.build.project import devkey, memory
 from abupdate.build.traits import Traits
 from abupdate.errors import Code, Error
-from abupdate.publish import planning
+from abupdate.publish import notes, planning, switches
 from abupdate.publish.channel import Channel
 from abupdate.publish.deltas import Deltas
 from abupdate.publish.folder import PUBLISHED, Folder
 from abupdate.publish.plan import HOLD, TOLERANCE, Plan, Terms
 from abupdate.publish.remote import folder_at
-from abupdate.release.channel import SUFFIX, Index, Recall, Release, decode
+from abupdate.release.channel import SUFFIX, Index, Recall, Release, decode, notes_file
 from abupdate.release.version import check_name, compare
 from abupdate.signing import keys, signers
 
@@ -45,6 +45,7 @@ class Request:
     required: bool | None = None
     urgent: bool | None = None
     flashed: bool | None = None
+    notes: Path | None = None
     deltas: int = 3
     serial: int | None = None
     prune: bool = False
@@ -65,32 +66,41 @@ class Published(NamedTuple):
     written: list[str]
     deleted: list[str]
     devices: list[dict[str, Any]]  # for those on each release, what they are offered
+    updates: list[switches.Update]  # to the releases that were added or promoted
 
 
 def publish(request: Request, confirm: Callable[[list[str]], None]) -> Published:
     """`confirm` gets the files that are to be deleted, and raises unless they may."""
     _validate(request := replace(request, withdraw=request.withdraw or request.recall))
+    text = notes.read(request.notes) if request.notes else None
     # Without a release, the index is signed anew, unless all that is asked needs no key.
     has_change = request.release or request.abandon or request.serial is not None
     is_change = bool(has_change) or not (request.list_only or request.prune)
     signing = _signers(request.key) if is_change and (request.key or not request.dry_run) else []
     trust = list(map(keys.load_public, request.trust)) if signing else None
     with _opened(request) as folder:
-        written, devices = [], []
+        written, devices, updates = [], [], list[switches.Update]()
         if is_change:
             channel = Channel(folder, request.channel, signing, trust)
             old_plan = planning.current(folder, channel)
-            listed, planned = _change(channel, request, old_plan, signing)
+            listed, planned = _change(channel, request, old_plan, signing, text)
             devices = [_offers(channel, release) for release in reversed(channel.index.releases)]
+            unlisted = {release.id: _unlisted_flashed(channel.index, release, request) for release in listed}
+            for release in listed:
+                at_hand = unlisted[release.id] | ({release.id: request.bundle} if request.bundle else {})
+                updates += switches.updates_to(release, channel.index, folder, request.deltas, at_hand)
             if not request.dry_run:
+                added = [*channel.store(), *notes.store(folder, text or b"")]
                 deltas = Deltas(folder, channel.index, signing)
-                written = _write(channel, deltas, folder, listed, request, old_plan, planned)
+                for release in listed:
+                    deltas.make(release, request.deltas, unlisted[release.id])
+                written = _write(channel, deltas, folder, added, request, old_plan, planned)
         index = channel.index if is_change else _read(folder, request.channel)
         unnamed = _unnamed(folder, index) if request.prune else []
         if unnamed and not request.dry_run:
             confirm(unnamed)
             folder.delete(unnamed)
-        return Published(folder.name, index, written, unnamed, devices)
+        return Published(folder.name, index, written, unnamed, devices, updates)
 
 
 @contextmanager
@@ -113,7 +123,7 @@ class _Planned(NamedTuple):
 
 
 def _change(
-    channel: Channel, request: Request, old_plan: Plan | None, signing: list[keys.Signer]
+    channel: Channel, request: Request, old_plan: Plan | None, signing: list[keys.Signer], text: bytes | None
 ) -> tuple[list[Release], _Planned | None]:
     """Changes the index in memory. Returns the releases that have been added or promoted, and any plan."""
     listed: list[Release] = []
@@ -128,6 +138,7 @@ def _change(
     if named:
         share = terms.steps[0] if terms else request.rollout
         _offer(channel, named[-1], replace(request, rollout=share), is_new=bool(listed))
+        named[-1].notes = named[-1].notes if text is None else notes.digest(text)
     channel.abandon(request.abandon)
     channel.check([] if request.withdraw else named, only_warn=request.withdraw)
     if request.recall:
@@ -185,20 +196,17 @@ def _write(
     channel: Channel,
     deltas: Deltas,
     folder: Folder,
-    listed: list[Release],
+    stored: list[str],
     request: Request,
     old_plan: Plan | None,
     planned: _Planned | None,
 ) -> list[str]:
-    bundles = channel.store()
-    for release in listed:
-        deltas.make(release, request.deltas, _unlisted_flashed(channel.index, release, request))
     # Otherwise each has had these signatures since its index got them, and need not be fetched.
     if not folder.is_remote or not request.release or channel.has_new_signer:
         deltas.sign(thorough=not request.release)
     # Above all that the old plan has signed, so that none of its indexes can follow this one.
     is_changed = channel.save(request.serial, above=old_plan.serial if old_plan else 0, anew=bool(planned))
-    folder.finish(added := [*bundles, *deltas.added], index := channel.path.name if is_changed else None)
+    folder.finish(added := [*stored, *deltas.added], index := channel.path.name if is_changed else None)
     if old_plan and is_changed and not (planned and planned.version == old_plan.version):
         planning.end(folder, channel, old_plan, request.release)
     if planned:
@@ -253,6 +261,7 @@ def _unnamed(folder: Folder, own: Index) -> list[str]:
     names = {path.name.removesuffix(SUFFIX) for path in folder.path.glob(f"*{SUFFIX}")} - {own.channel}
     releases = [r for index in (own, *(_read(folder, name) for name in names)) for r in index.releases]
     named = {release.file for release in releases} | {d.file for release in releases for d in release.deltas}
+    named |= {notes_file(release.notes) for release in releases if release.notes}
     return [name for name in folder.names() if PUBLISHED.fullmatch(name) and name not in named]
 
 
@@ -275,7 +284,7 @@ def _validate(request: Request) -> None:
     ):
         raise refuse("--list changes nothing", "Run it by itself.")
     needs_version = request.origin or request.withdraw
-    marks = (request.rollout, request.required, request.urgent, request.flashed)
+    marks = (request.rollout, request.required, request.urgent, request.flashed, request.notes)
     if request.recall != (request.with_data is not None):
         hint = "Write --recall --keep-data, or --recall --with-data for the data from before the release."
         raise refuse("a recall has to say which data the devices take", hint)

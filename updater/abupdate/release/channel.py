@@ -17,6 +17,7 @@ from abupdate.tree import listing
 FORMAT = 1
 SUFFIX = ".index"
 MAX_SIZE = 1024**2
+MOST_NOTES = 4000  # characters
 
 _CONTEXT = b"abupdate channel index\0"
 _FIRST_LINE = re.compile(rb"abupdate-channel (\d{1,9})\n")
@@ -52,6 +53,8 @@ class Release:
     urgent: bool = False  # no hook, hold, download limit or Automatic= holds it back
     first: list[str] | None = None  # the `ticket` of each device that gets it whatever its share is
     recall: Recall | None = None  # only with `withdrawn`, which is all that an older abupdate sees
+    notes: str | None = None  # their SHA-256. Every device fetches the index often, and the notes once
+    live: bool | None = None  # only for the publisher: it declares live paths
 
     def ticket(self, device_id: str) -> str:
         """An index is public, so it does not name devices."""
@@ -74,6 +77,10 @@ class Index:
     compatible: str
     serial: int = 0  # rises with every change
     releases: list[Release] = field(default_factory=list)  # the oldest first
+
+
+def notes_file(digest: str) -> str:
+    return f"notes_{digest[:24]}.txt"
 
 
 def encode(index: Index, signers: Iterable[keys.Signer]) -> bytes:
@@ -146,4 +153,6 @@ def _release(values: dict[str, Any]) -> Release:
         Recall(listing.number(recall["serial"], 2**53), recall["with_data"] is True)
         if (recall := values.get("recall"))
         else None,
+        listing.hashes(notes).hex() if (notes := values.get("notes")) else None,
+        values.get("live") is True or None,
     )
