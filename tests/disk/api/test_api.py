@@ -1,107 +1,28 @@
 """The API, through its sockets, held to its OpenAPI description."""
 
 import json
-import multiprocessing
 import os
 import socket
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from http.client import HTTPConnection
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 from abupdate.api import handler, routes, server, upload
 from abupdate.process import BASE_ENVIRONMENT
-from abupdate.service import reboot
+from abupdate.service import locks, reboot
 from abupdate.service.access import Access
 from abupdate.signing import keys
+from abupdate.sources import network
+from apis import TYPES, Api, wait_until
 from cards import CHECKOUT, sh
 from trees import bundle_of, put
 
 pytestmark = pytest.mark.strategy("snapshot")
-
-DESCRIPTION = json.loads(Path(routes.__file__).with_name("openapi.json").read_text())
-TYPES = {"object": dict, "array": list, "string": str, "integer": int, "boolean": bool, "null": type(None)}
-
-
-def resolved(node):
-    for part in node["$ref"].split("/")[1:] if "$ref" in node else ():
-        node = (DESCRIPTION if part == "components" else node)[part]
-    return node
-
-
-def check(value, schema):
-    """Stricter than JSON Schema: an object that lists its fields may have no others."""
-    schema = resolved(schema)
-    kinds = schema["type"] if isinstance(schema["type"], list) else [schema["type"]]
-    assert type(value) in [TYPES[kind] for kind in kinds], (value, schema)
-    assert value in schema.get("enum", [value])
-    for item in value if isinstance(value, list) else ():
-        check(item, schema["items"])
-    if isinstance(value, dict) and (fields := schema.get("properties")):
-        assert value.keys() >= set(schema["required"])
-        assert schema.get("additionalProperties") or value.keys() <= fields.keys()
-        for name in value.keys() & fields.keys():
-            check(value[name], fields[name])
-
-
-class Api:
-    def __init__(self, card, folder):
-        self.card, self.folder, self.process = card, folder, None
-        self.sockets = {}
-        for name in ("read", "act"):
-            self.sockets[listener := socket.socket(socket.AF_UNIX)] = name == "act"
-            listener.bind(str(folder / name))
-            listener.listen(64)
-
-    def connect(self, name="act"):
-        """It starts the server if that is not running, as systemd would."""
-        if not (self.process and self.process.is_alive()):
-            arguments = self.card.this_boot, self.sockets
-            self.process = multiprocessing.get_context("fork").Process(target=server.serve, args=arguments)
-            self.process.start()
-        connection = HTTPConnection("localhost")
-        connection.sock = socket.socket(socket.AF_UNIX)
-        connection.sock.settimeout(120)
-        connection.sock.connect(str(self.folder / name))
-        return connection
-
-    def __call__(self, method, route, body=None, *, status=200, on="act"):
-        connection = self.connect(on)
-        connection.request(method, route, json.dumps(body) if isinstance(body, dict) else body)
-        response = connection.getresponse()
-        answer = json.load(response)
-        assert response.status == status, answer
-        described = DESCRIPTION["components"]["responses"]["Error"]
-        if status == 200:
-            described = DESCRIPTION["paths"][route][method.lower()]["responses"]["200"]
-        check(answer, described["content"][response.getheader("Content-Type")]["schema"])
-        return answer
-
-    @contextmanager
-    def events(self):
-        """Gives a function that returns the events up to one of a kind."""
-
-        def until(kind):
-            seen = []
-            while not seen or seen[-1]["event"] != kind:
-                seen.append(json.loads(response.readline()))
-                check(seen[-1], {"$ref": "#/components/schemas/Event"})
-            return seen
-
-        (connection := self.connect("read")).request("GET", "/events")
-        with connection.getresponse() as response:
-            assert until("status")[0]["running"]
-            yield until
-
-    def stop(self):
-        if self.process:
-            self.process.kill()
-            self.process.join()
 
 
 @pytest.fixture
@@ -123,16 +44,20 @@ def channel(card, site, releases):
 
 def test_the_description_and_the_docs_have_each_route_with_its_options(api):
     described = {
-        (method.upper(), path): operation.get("requestBody", {}).get("content", {})
+        (method.upper(), path): operation
         for path, methods in api("GET", "/openapi.json", on="read")["paths"].items()
         for method, operation in methods.items()
     }
     assert described.keys() == routes.ROUTES.keys()
     examples = [line for line in (CHECKOUT / "docs/api.md").read_text().splitlines() if "curl " in line]
     for (method, path), route in routes.ROUTES.items():
-        fields = described[method, path].get("application/json", {}).get("schema", {}).get("properties", {})
+        content = described[method, path].get("requestBody", {}).get("content", {})
+        fields = content.get("application/json", {}).get("schema", {}).get("properties", {})
+        fields = fields | {
+            item["name"]: item["schema"] for item in described[method, path].get("parameters", ())
+        }
         assert {name: TYPES[field["type"]] for name, field in fields.items()} == route.options
-        assert route.takes_bundle == ("application/octet-stream" in described[method, path])
+        assert route.takes_bundle == ("application/octet-stream" in content)
         assert any(f"localhost{path}" in line for line in examples), path
 
 
@@ -215,6 +140,8 @@ def test_a_reader_cannot_act_and_nobody_can_ask_for_more(api, card, site):
         assert api("POST", path, body, status=400)["code"] == "invalid-argument"
     for path in ("/install?source=x", "/../etc/shadow"):
         api("POST", path, status=404)
+    for query in ("retry=true", "activate=yes", "activate"):
+        api("PUT", f"/bundle?{query}", b"", status=400)
     api("PUT", "/hold", {"seconds": 10**9}, status=400)
     (large := api.connect()).request("GET", "/status", headers={"Padding": "x" * 20000})
     assert large.getresponse().status == 431
@@ -306,12 +233,85 @@ def test_clients_that_hang_or_vanish_block_nothing(api, card, channel, releases,
     assert api.process.exitcode == 0
 
 
-def test_a_hold_stops_the_devices_own_reboot_but_not_one_on_request(api, card, tmp_path, monkeypatch):
+@pytest.fixture
+def reboots(tmp_path, monkeypatch):
+    """A file with a line for each."""
     put(tmp_path, "bin/systemctl", f'#!/bin/sh\n[ "$3" = reboot ] && echo >>{tmp_path}/reboots\n', 0o755)
     put(tmp_path, "bin/busctl", "#!/bin/sh\nexit 1\n", 0o755)
     monkeypatch.setitem(BASE_ENVIRONMENT, "PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
-    reboots = put(tmp_path, "reboots", "")
+    return put(tmp_path, "reboots", "")
 
+
+def test_an_activation_reboots_after_its_answer_or_without_its_client(api, card, channel, releases, reboots):
+    assert api("POST", "/activate")["result"] == "nothing-to-do"
+    api("PUT", "/bundle?activate=true", b"junk", status=422)
+    assert api("PUT", "/bundle?activate=false", releases.bundle(2).read_bytes())["result"] == "reboot-needed"
+    status = api("GET", "/status")
+    assert (status["rebooting"], status["live"]["possible"], reboots.read_text()) == (False, False, "")
+
+    assert api("POST", "/activate")["result"] == "reboot-needed"
+    wait_until(lambda: reboots.read_text() == "\n")
+    assert api("GET", "/status")["rebooting"]
+    api("POST", "/cancel")
+    (gone := api.connect()).request("POST", "/install", b'{"activate": true}')
+    gone.close()
+    wait_until(lambda: reboots.read_text() == "\n" * 2)
+    assert api("PUT", "/bundle?activate=true", releases.bundle(3).read_bytes())["version"] == "3"
+    wait_until(lambda: reboots.read_text() == "\n" * 3)
+    assert (card.boot(), card.commit()) == (3, "done")
+    assert api("GET", "/status")["last_change"]["event"] == "committed"
+
+
+def test_the_status_tells_of_an_update_that_was_cancelled_or_killed(api, card, site, releases, reboots):
+    card.configure(Channel=f"{site.url}/stable", RateLimit="10K")
+    site.publish(releases.bundle(3))
+    for stop in (lambda pid: api("POST", "/cancel"), lambda pid: os.kill(pid, 9)):
+        with site.serve():
+            (client := api.connect()).request("POST", "/install", b'{"activate": true}')
+            wait_until(lambda: (api("GET", "/status")["operation"] or {}).get("phase") == "downloading")
+            assert api("POST", "/activate", status=409)["code"] == "busy"
+            assert (card.status()["activating"], card.status()["last_result"]) == (True, None)
+            stop(locks.for_updates(card.this_boot).holder().pid)
+            client.sock.recv(1)
+            wait_until(lambda: not card.status()["activating"])
+        client.close()
+        status = api("GET", "/status")
+        assert (status["last_result"]["code"], status["offer"]["version"]) == ("interrupted", "3")
+    assert not reboots.read_text()
+
+
+def test_a_check_soon_gives_up_on_a_silent_server(api, card, monkeypatch):
+    monkeypatch.setattr(network, "_HURRIED", 1)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        card.configure(Channel=f"http://127.0.0.1:{silent.getsockname()[1]}/stable")
+        start = time.monotonic()
+        assert api("POST", "/check", status=502)["code"] == "unreachable"
+    assert time.monotonic() - start < 15
+    assert api("GET", "/status")["last_result"]["code"] == "unreachable"
+
+
+def test_notes_come_once_and_only_as_they_were_signed(api, card, channel, tmp_path):
+    def publish(text):
+        files = channel.publish("2", "--notes", put(tmp_path, "notes", text))["files"]
+        return channel.folder / files[0]
+
+    file = publish(text := "Größer\n<b>now</b>")
+    assert api("POST", "/check")["notes"] == api("GET", "/status")["offer"]["notes"] == text
+    assert file.name in {hit.name for hit in channel.hits()}
+    assert card.boot() == 1
+    assert api("POST", "/check")["notes"] == text
+    assert file.name not in {hit.name for hit in channel.hits()}
+
+    publish("Corrected").write_text("Garbled!!")
+    assert "notes" not in api("POST", "/check")
+    publish("Lost").unlink()
+    assert api("POST", "/install")["result"] == "reboot-needed"
+    assert api("GET", "/status")["offer"]["notes"] is None
+    api("POST", "/reject")
+    assert api("GET", "/status")["offer"] is None
+
+
+def test_a_hold_stops_the_devices_own_reboot_but_not_one_on_request(api, card, reboots):
     def timer():
         with (access := Access(card.this_boot, "timer")).reading() as device:
             if not reboot.delay(access, device, in_window=True):
@@ -322,8 +322,6 @@ def test_a_hold_stops_the_devices_own_reboot_but_not_one_on_request(api, card, t
     api("PUT", "/hold", {"seconds": 600})
     assert (timer(), 590 < api("GET", "/status")["reboot_hold"] <= 600) == (0, True)
     api("POST", "/reboot")
-    end = time.monotonic() + 30
-    while not reboots.read_text():
-        assert time.monotonic() < end
+    wait_until(reboots.read_text)
     api("DELETE", "/hold")
     assert timer() == 2

@@ -14,6 +14,7 @@ from abupdate import JSON_FORMAT, log
 from abupdate.api import routes
 from abupdate.api.upload import Upload
 from abupdate.errors import Code, Error, explain, interrupted
+from abupdate.service import operations
 from abupdate.service.access import Access
 
 PATIENCE = 20  # seconds for a request to arrive, and for a client to take each part of the answer
@@ -85,6 +86,15 @@ def _bad(text: str) -> Error:
     return Error(text, hint="See GET /openapi.json.", code=Code.INVALID_ARGUMENT)
 
 
+def _flags(query: str, allowed: Mapping[str, type]) -> dict[str, Any]:
+    flags = {}
+    for name, _, value in (part.partition("=") for part in query.split("&") if part):
+        if name not in allowed or value not in ("true", "false"):
+            raise _bad(f"the query can only have {', '.join(allowed)}, as true or false")
+        flags[name] = value == "true"
+    return flags
+
+
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     timeout = PATIENCE
@@ -143,14 +153,15 @@ class Handler(BaseHTTPRequestHandler):
         return options
 
     def _answer(self) -> None:
-        status, then = HTTPStatus.OK, None
+        status, (path, has_query, query) = HTTPStatus.OK, self.path.partition("?")
         try:
-            if not (route := routes.ROUTES.get((self.command, self.path))):
+            route = routes.ROUTES.get((self.command, path))
+            if not route or (has_query and not route.takes_bundle):
                 raise Error("there is no such route", hint="See GET /openapi.json.", code=Code.NOT_FOUND)
             if self.command != "GET" and not self._may_act:
                 hint = "Use act.sock, as a member of the group abupdate-act."
                 raise Error("this socket is only for reading", hint=hint, code=Code.PERMISSION_DENIED)
-            options = {} if route.takes_bundle else self._options(route.options)
+            options = _flags(query, route.options) if route.takes_bundle else self._options(route.options)
             signal.alarm(0)
             if route.streams:
                 first = encode({"event": "status", **route.run(self._access)})
@@ -158,8 +169,8 @@ class Handler(BaseHTTPRequestHandler):
                 self.wants_events = True
                 return
             if route.takes_bundle:
-                options = {"upload": Upload(self.connection, self.rfile, self._length())}
-            answer, then = route.run(self._access, **options), route.then
+                options["upload"] = Upload(self.connection, self.rfile, self._length())
+            answer = route.run(self._access, **options)
         except (Error, OSError, Stopped) as failure:
             log.causes(failure)
             answer = (error := _explain(failure)).as_json()
@@ -168,8 +179,8 @@ class Handler(BaseHTTPRequestHandler):
             self.connection.settimeout(PATIENCE)
             self.wfile.write(_response(status, answer if isinstance(answer, bytes) else encode(answer)))
             self.connection.shutdown(socket.SHUT_WR)
-        if then:
-            then(self._access)
+        if isinstance(answer, routes.BeforeReboot):
+            operations.reboot(self._access)
         self._drain()
 
     do_GET = do_POST = do_PUT = do_DELETE = _answer

@@ -5,6 +5,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from abupdate.api.upload import Upload
 from abupdate.device.record.outcome import Outcome, Result
 from abupdate.service import operations
 from abupdate.service.access import Access
@@ -17,9 +18,12 @@ Answer = Mapping[str, Any]
 class Route(NamedTuple):
     run: Callable[..., Any]  # returns an Answer, or bytes
     options: Mapping[str, type] = MappingProxyType({})
-    takes_bundle: bool = False
+    takes_bundle: bool = False  # then its options, which are all yes or no, come in the query
     streams: bool = False  # its answer is followed by the events
-    then: Callable[[Access], object] | None = None  # once the client has its answer
+
+
+class BeforeReboot(dict[str, Any]):
+    """An answer. The device reboots once the client has it, or has gone."""
 
 
 def _description(_: Access) -> bytes:
@@ -31,7 +35,23 @@ def _json(operation: Callable[..., Outcome]) -> Callable[..., Answer]:
 
 
 def _follow(goal: Goal) -> Callable[..., Answer]:
-    return _json(lambda access, retry=False: operations.follow(access, Request(goal, retry)))
+    return _json(lambda access: operations.follow(access, Request(goal)))
+
+
+def _started(outcome: Outcome) -> Answer:
+    return BeforeReboot(outcome.as_json()) if outcome.result is Result.REBOOT_NEEDED else outcome.as_json()
+
+
+def _stage(access: Access, stage: Callable[[], Outcome], activate: bool) -> Answer:
+    return _started(operations.stage_and_activate(access, stage)) if activate else stage().as_json()
+
+
+def _install(access: Access, retry: bool = False, activate: bool = False) -> Answer:
+    return _stage(access, lambda: operations.follow(access, Request(Goal.INSTALL, retry)), activate)
+
+
+def _bundle(access: Access, upload: Upload, activate: bool = False) -> Answer:
+    return _stage(access, lambda: operations.apply(access, upload, Request()), activate)
 
 
 ROUTES = {
@@ -41,10 +61,9 @@ ROUTES = {
     ("GET", "/events"): Route(operations.status, streams=True),
     ("POST", "/check"): Route(_follow(Goal.CHECK)),
     ("POST", "/download"): Route(_follow(Goal.DOWNLOAD)),
-    ("POST", "/install"): Route(_follow(Goal.INSTALL), {"retry": bool}),
-    ("PUT", "/bundle"): Route(
-        _json(lambda access, upload: operations.apply(access, upload, Request())), takes_bundle=True
-    ),
+    ("POST", "/install"): Route(_install, {"retry": bool, "activate": bool}),
+    ("PUT", "/bundle"): Route(_bundle, {"activate": bool}, takes_bundle=True),
+    ("POST", "/activate"): Route(lambda access: _started(operations.activate(access))),
     ("POST", "/cancel"): Route(_json(operations.cancel)),
     ("POST", "/commit"): Route(_json(operations.commit)),
     ("POST", "/reject"): Route(_json(operations.reject)),
@@ -52,7 +71,7 @@ ROUTES = {
         _json(operations.rollback), {"version": str, "with_data": bool, "keep_data": bool}
     ),
     ("POST", "/reboot"): Route(
-        _json(lambda access: Outcome(Result.DONE, access.boot.version, "")), then=operations.reboot
+        lambda access: BeforeReboot(Outcome(Result.DONE, access.boot.version, "").as_json())
     ),
     ("PUT", "/report"): Route(
         _json(lambda access, fields=None: operations.set_report_fields(access, fields or {})),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import time
 from argparse import Namespace
@@ -21,8 +22,14 @@ def access(args: Namespace) -> Access:
     return Access(getattr(args, "disk", None) or ThisBoot())
 
 
+def _lines(notes: str) -> list[str]:
+    """With plain spaces, since a terminal would get any other as an escape."""
+    return [re.sub(r"\s", " ", line) for line in notes.expandtabs().splitlines()]
+
+
 def finish(args: Namespace, outcome: Outcome) -> None:
-    output.result(outcome.as_json(), [outcome.message], as_json=args.json)
+    notes = ["", *_lines(outcome.notes)] if isinstance(outcome, operations.WithNotes) else []
+    output.result(outcome.as_json(), [outcome.message, *notes], as_json=args.json)
     wanted = getattr(args, "reboot", False) and not getattr(args, "dry_run", False)
     if wanted and outcome.result is Result.REBOOT_NEEDED:
         operations.reboot(access(args))
@@ -179,6 +186,9 @@ def _status_rows(data: dict[str, Any]) -> Iterator[tuple[str, object]]:
             "Last check",
             f"{time.strftime('%Y-%m-%d %H:%M', time.localtime(last['time']))}: {last['message']}",
         )
+    if offer := data.get("offer"):
+        yield "On offer", offer["version"]
+        yield from (("", line) for line in _lines(offer["notes"] or ""))
     if sent := data.get("report"):
         when = sent["time"] and time.strftime("last sent %Y-%m-%d %H:%M", time.localtime(sent["time"]))
         yield "Reports", f"fail: {sent['error']}" if sent["error"] else when

@@ -45,6 +45,7 @@ class Access:
     caller: str = "command"  # or api, timer, usb, supervisor or system
     since: float = field(default_factory=time.monotonic)  # a later `cancel` concerns this request
     is_updating: bool = field(default=False, init=False)
+    is_activating: bool = field(default=False, init=False)
 
     @cached_property
     def systemd(self) -> "Systemd":
@@ -143,6 +144,7 @@ class Access:
                 if self.since <= boot.cancelled_at:
                     raise interrupted()
                 boot.note_waiting(None)
+                boot.note_ending(operation, interrupted().as_json(), is_open=True)
                 yield
                 failure = None
             except (Error, OSError) as error:
@@ -150,9 +152,26 @@ class Access:
                 boot.note_waiting(str(failure) if failure.code in _NOT_NOW else None)
                 raise
             finally:
+                if failure:
+                    boot.note_ending(operation, failure.as_json())
+                elif (ending := boot.ending) and ending.is_open:  # it has announced no outcome
+                    boot.forget_ending()
                 lock.write({})
                 if failure:
                     events.publish(boot, {"event": "result", **failure.as_json()})
+
+    @contextmanager
+    def activating(self) -> Iterator[None]:
+        """From the request for a release to its verdict or its reboot, so that `status` shows no gap."""
+        if self.is_activating:
+            yield
+            return
+        with locks.Lock(self.boot.activation_lock).taken(wait=False):
+            self.is_activating = True
+            try:
+                yield
+            finally:
+                self.is_activating = False
 
     def await_verdict(self, *, and_commit: bool = False) -> None:
         """Waits while the supervisor judges this boot, and with `and_commit` until a trial is over."""

@@ -1,12 +1,13 @@
 """One function for each thing that can be asked of a device. Each imports what it needs, to start quickly."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from abupdate import log, process
 from abupdate.device.record.outcome import Outcome, Result
+from abupdate.device.record.this_boot import ThisBoot
 from abupdate.errors import Code, Error, explain
 from abupdate.service import locks
 from abupdate.service.access import Access, Attached
@@ -19,6 +20,15 @@ if TYPE_CHECKING:
     from abupdate.sources import source as sources
 
 LONGEST_HOLD = 86400  # seconds. A hold must end even if the application has died.
+
+
+class WithNotes(Outcome):
+    """About a release of which its maker has something to say."""
+
+    notes = ""
+
+    def as_json(self) -> dict[str, object]:
+        return {**super().as_json(), "notes": self.notes}
 
 
 def status(access: Access) -> dict[str, Any]:
@@ -35,11 +45,16 @@ def history(access: Access) -> dict[str, Any]:
 
 def announce(device: Attached, outcome: Outcome) -> Outcome:
     """Ends an update, for the API's clients."""
+    if device.boot:
+        _end(device.boot, device.hold.operation, outcome.as_json())
+    return outcome
+
+
+def _end(boot: ThisBoot, operation: str, answer: Mapping[str, object]) -> None:
     from abupdate.device.record import events
 
-    if device.boot:
-        events.publish(device.boot, {"event": "result", **outcome.as_json()})
-    return outcome
+    boot.note_ending(operation, answer)
+    events.publish(boot, {"event": "result", **answer})
 
 
 def _update(access: Access, name: str, work: Callable[[Attached], Outcome]) -> Outcome:
@@ -52,9 +67,17 @@ def follow(access: Access, request: "Request") -> Outcome:
     """Asks the device's server. Even a check is written down, so that no older index is taken afterwards."""
     from abupdate.service import server
 
+    def work(device: Attached) -> Outcome:
+        source = server.connect(device)
+        if access.caller == "api":
+            source.hurry()
+        if not (step := ask(device, source, request)).notes:
+            return step.outcome
+        (outcome := WithNotes(*step.outcome)).notes = step.notes or ""
+        return outcome
+
     assert request.goal
-    name = request.goal.name.lower()
-    return _update(access, name, lambda device: ask(device, server.connect(device), request).outcome)
+    return _update(access, request.goal.name.lower(), work)
 
 
 def ask(device: Attached, server: "sources.Source", request: "Request") -> "Step":
@@ -157,14 +180,35 @@ def reboot(access: Access) -> None:
     """Now, since somebody has asked."""
     from abupdate.service import reboot
 
-    reboot.now(access)
+    access.boot.note_reboot()
+    try:
+        reboot.now(access)
+    except BaseException:
+        access.boot.note_reboot(False)
+        raise
 
 
 def activate(access: Access) -> Outcome:
     """Starts the staged release live, if it can. If the result is REBOOT_NEEDED, `reboot` has to follow."""
     from abupdate.service import reboot
 
-    return reboot.activate(access)
+    boot = access.boot
+    with access.activating():
+        try:
+            outcome = reboot.activate(access)
+        except (Error, OSError) as error:
+            _end(boot, "activate", explain(error).as_json())
+            raise
+        if outcome.result is Result.REBOOT_NEEDED:
+            boot.note_reboot()
+        _end(boot, "activate", outcome.as_json())
+        return outcome
+
+
+def stage_and_activate(access: Access, stage: Callable[[], Outcome]) -> Outcome:
+    """As with `activate`, `reboot` may have to follow."""
+    with access.activating():
+        return activate(access) if (outcome := stage()).result is Result.REBOOT_NEEDED else outcome
 
 
 def send_report(access: Access) -> Outcome:

@@ -1,5 +1,6 @@
 """What is installed, and what happens at the next boot."""
 
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from abupdate import log
@@ -7,8 +8,10 @@ from abupdate.boot.deployment import Deployment, DeploymentState
 from abupdate.device.lifecycle import reset
 from abupdate.device.record import in_use
 from abupdate.device.record.device import Device
+from abupdate.device.record.history import Event
 from abupdate.device.record.outcome import Result
 from abupdate.device.record.state import Failure
+from abupdate.device.record.this_boot import ThisBoot
 from abupdate.device.storage import scrub
 from abupdate.device.userdata import saved
 from abupdate.release import record
@@ -16,6 +19,8 @@ from abupdate.service import locks, push
 
 if TYPE_CHECKING:
     from abupdate.release.live import Switch
+
+_VERDICTS = {Event.COMMITTED, Event.FAILED, Event.REJECTED, Event.ROLLED_BACK, Event.RECALLED, Event.UNSTAGED}
 
 
 def _state_of(device: Device, deployment: Deployment) -> str:
@@ -86,6 +91,33 @@ def _recall(device: Device) -> dict[str, Any] | None:
     return {"to": None, "with_data": None, "problem": problem} if problem else None
 
 
+def _offer(device: Device) -> dict[str, Any] | None:
+    """Until the device runs another release, or has rejected this one."""
+    offer, running = device.boot and device.boot.offer, device.running
+    if not offer or offer.running != running.number or offer.id == running.id:
+        return None
+    if device.state.rejection(offer.id):
+        return None
+    return {"version": offer.version, "id": offer.id, "notes": offer.notes}
+
+
+def _last_result(boot: ThisBoot) -> dict[str, Any] | None:
+    """An update that was killed has left the note with which it began."""
+    if not (ending := boot.ending):
+        return None
+    if ending.is_open and (locks.for_updates(boot).is_held() or boot.ending != ending):
+        return None
+    return {name: value for name, value in asdict(ending).items() if name != "is_open"}
+
+
+def _last_change(device: Device) -> dict[str, Any] | None:
+    """The last verdict in the history. The commit of the way back belongs to its recall."""
+    verdicts = [entry for entry in device.state.history if entry.event in _VERDICTS]
+    if [entry.event for entry in verdicts[-2:]] == [Event.RECALLED, Event.COMMITTED]:
+        verdicts.pop()
+    return asdict(verdicts[-1]) if verdicts else None
+
+
 def switch(device: Device) -> "Switch | None":
     """Whether the staged release could start without a reboot."""
     if not device.staged:
@@ -106,6 +138,8 @@ def warnings(device: Device) -> list[str]:
 
 def status(device: Device) -> dict[str, Any]:
     """It is needed most when the card fails, so it does without the state and data partitions."""
+    # Before the rest, which is then no older than the end of an activation.
+    activating = bool(device.boot and locks.Lock(device.boot.activation_lock).is_held())
     state, running, armed = device.state, device.running, device.armed
     upcoming = armed or device.default
     # A trial is followed by the default too, but a reboot would end it, not finish it.
@@ -152,6 +186,11 @@ def status(device: Device) -> dict[str, Any]:
         "scrub": scrub.last(device),
         "disk_errors": scrub.counters(device),
         "last_check": device.boot and device.boot.last_check,
+        "offer": _offer(device),
+        "last_result": device.boot and _last_result(device.boot),
+        "last_change": _last_change(device),
+        "activating": activating,
+        "rebooting": bool(device.boot and device.boot.is_rebooting),
         "report": _report(device),
         "operation": device.boot and locks.operation(device.boot),
         "waiting": device.boot and device.boot.waiting,

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from abupdate import log, progress
 from abupdate.device.lifecycle import rollback, trial
 from abupdate.device.record.outcome import Outcome, Result
+from abupdate.device.record.this_boot import Offered
 from abupdate.errors import Code, Error, explain, printable
 from abupdate.progress import format_size
 from abupdate.service import install, policy, recall
@@ -43,6 +44,7 @@ class Step(NamedTuple):
     ready: Offer | None = None  # this source has a reason for the reboot, and the staged release is as new
     urgent: bool = False
     window_open: bool = False
+    notes: str | None = None  # of the release that the outcome is about
 
 
 def update(device: Attached, source: Source, request: Request, *, manual: bool = False) -> Step:
@@ -70,8 +72,11 @@ def update(device: Attached, source: Source, request: Request, *, manual: bool =
 def _act(device: Attached, source: Source, answer: Answer, request: Request, *, manual: bool) -> Step:
     decision = policy.decide(facts := install.facts(device), answer, request)
     offer, goal, staged, dropped = decision.offer, decision.goal, facts.staged, ""
+    notes = source.notes(offer) if offer else None
     if device.boot:
         device.boot.note_waiting(decision.reason)
+        if not manual:
+            device.boot.note_offer(offer and Offered(offer.version, offer.id, notes, facts.running.number))
     if staged and decision.unstage:
         progress.warn(dropped := f"The staged release {staged.version} is called off: {decision.unstage}.")
         with device.changing():
@@ -100,7 +105,8 @@ def _act(device: Attached, source: Source, answer: Answer, request: Request, *, 
         outcome = answer.idle._replace(message=message)
     # With nothing on offer, the reboot is left to whoever has staged a release.
     is_ready = outcome.result is Result.REBOOT_NEEDED and device.armed
-    return Step(outcome, offer if is_ready else None, decision.urgent, answer.window_open)
+    notes = notes if offer and offer.version == outcome.version else None
+    return Step(outcome, offer if is_ready else None, decision.urgent, answer.window_open, notes)
 
 
 def _remember(device: Attached, source: Source, *, renewing: Offer | None = None) -> None:

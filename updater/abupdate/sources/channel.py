@@ -1,7 +1,9 @@
 """A channel: a signed index on a web server, beside the files that it lists."""
 
+import hashlib
 import json
 import time
+from contextlib import suppress
 from urllib.parse import unquote, urlsplit
 
 from abupdate import log
@@ -16,6 +18,7 @@ from abupdate.net.settings import HttpSettings
 from abupdate.release import channel
 from abupdate.release.channel import Index, Recall, Release
 from abupdate.release.version import compare
+from abupdate.sources.network import hurried
 from abupdate.sources.source import Answer, File, Offer, Source
 
 # Seconds. Where files have a fixed date, a server gives two indexes of one size the same ETag.
@@ -34,9 +37,14 @@ class Channel(Source):
         path = parts.path.rstrip("/").removesuffix(channel.SUFFIX)
         self._url = parts._replace(path=path + channel.SUFFIX).geturl()
         self._name, self._serial = name_of(device.config.channel), 0
+        self._notes: dict[str, str | None] = {}  # their hashes, by the release's ID
+
+    def hurry(self) -> None:
+        self._http = hurried(self._http)
 
     def ask(self) -> Answer:
         index, running = self.index(), self._device.running
+        self._notes = {release.id: release.notes for release in index.releases}
         withdrawn = [release for release in index.releases if release.withdrawn]
         message = f"The channel {index.channel} has nothing for release {running.version}."
         if any(release.id == running.id for release in withdrawn):
@@ -53,6 +61,27 @@ class Channel(Source):
             },
             recalls=self._recalls(withdrawn),
         )
+
+    def notes(self, offer: Offer) -> str | None:
+        """They are fetched once, and no update waits long for them."""
+
+        def verified(data: bytes) -> str:
+            if hashlib.sha256(data).hexdigest() != digest:
+                raise ValueError("they do not match their hash")
+            return data.decode()[: channel.MOST_NOTES]
+
+        if not (digest := self._notes.get(offer.id)):
+            return None
+        cache = self._device.data.mount / "notes.txt"
+        with suppress(OSError, ValueError):
+            return verified(cache.read_bytes())
+        with log.ignoring("fetching the release's notes", Error, OSError, ValueError):
+            client = Client(web.beside(self._url, channel.notes_file(digest)), hurried(self._http))
+            text = verified(data := client.ask({}, most=4 * channel.MOST_NOTES).body)
+            with log.ignoring("caching the notes", OSError):
+                cache.write_bytes(data)
+            return text
+        return None
 
     def _recalls(self, withdrawn: list[Release]) -> dict[str, Recall]:
         """What `abupdate run` has made of a release goes with it."""

@@ -12,6 +12,7 @@ from abupdate.errors import Code, Error
 from abupdate.net.client import Client, Refused
 from abupdate.net.settings import HttpSettings
 from abupdate.release.source import is_web
+from abupdate.sources.network import hurried
 
 # The server refuses more.
 _MOST_LINES, _LONGEST_LINE, _LONGEST_ATTRIBUTE = 50, 512, 128
@@ -53,6 +54,9 @@ class Ddi:
     def __init__(self, tenant_url: str, controller: str, http: HttpSettings) -> None:
         self._parts, self._http = urlsplit(tenant_url), http
         self._base = f"{self._parts.path.rstrip('/')}/controller/v1/{quote(controller, safe='')}"
+
+    def hurry(self) -> None:
+        self._http = hurried(self._http)
 
     def _url(self, path: str) -> str:
         """Not by the links in its answers: behind a proxy they may name another server, port or scheme."""

@@ -54,6 +54,9 @@ class HawkBit(Source):
         self._unseen: Error | None = None  # why an artifact could not be looked at just now
         self._told, self._only_downloads = -1, False
 
+    def hurry(self) -> None:
+        self.ddi.hurry()
+
     def ask(self) -> Answer:
         poll = self.ddi.poll()
         self.interval, self._number, self._fails_action = poll.interval, poll.deployment, False

@@ -11,11 +11,17 @@ from abupdate.errors import Code, Error
 from abupdate.net.settings import HttpSettings
 from abupdate.sources import clock
 
+_HURRIED = 20  # seconds
+
 
 def http_settings(device: Device) -> HttpSettings:
     config = device.config
     own = plain_settings(device)
     return replace(own, home=config.server, authorization=_authorization(device), limit=config.download_limit)
+
+
+def hurried(http: HttpSettings) -> HttpSettings:
+    return replace(http, patient=False, timeout=min(http.timeout, _HURRIED))
 
 
 def plain_settings(device: Device) -> HttpSettings:

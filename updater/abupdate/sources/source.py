@@ -54,6 +54,13 @@ class Source:
     def ask(self) -> Answer:
         raise NotImplementedError
 
+    def hurry(self) -> None:
+        """Somebody is waiting, so `ask` soon gives up on a silent server."""
+
+    def notes(self, offer: Offer) -> str | None:
+        """What its maker says of an offer of the last answer. It never fails."""
+        return None
+
     def remember(self, state: State) -> None:
         """Enters into `state` what the next check has to know. The service saves it."""
 

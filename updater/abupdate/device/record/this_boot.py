@@ -3,7 +3,7 @@
 import json
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from enum import StrEnum
@@ -52,6 +52,28 @@ class Delivery:
     failures: int = 0  # since then
     error: str = ""
     skew: float = 0  # of the host's clock
+
+
+@dataclass
+class Offered:
+    """The release that the server last had for this device."""
+
+    version: str
+    id: str
+    notes: str | None
+    running: int  # the deployment that asked
+
+
+@dataclass
+class Ending:
+    """How the last check, download, installation or activation has ended."""
+
+    operation: str
+    result: str
+    version: str | None = None
+    code: str | None = None
+    error: str | None = None
+    is_open: bool = False  # it is under way, or was killed
 
 
 class ThisBoot(NamedTuple):
@@ -150,6 +172,11 @@ class ThisBoot(NamedTuple):
         """Names the units that are frozen for a snapshot."""
         return self.folder / "frozen"
 
+    @property
+    def activation_lock(self) -> Path:
+        """Held by whoever sees a request to start a release through."""
+        return self.folder / "activation.lock"
+
     def note_check(self, result: str, message: str, version: str | None = None) -> None:
         """What came of asking the server."""
         values = {"time": int(time.time()), "result": result, "message": message, "version": version}
@@ -175,9 +202,9 @@ class ThisBoot(NamedTuple):
             return (self.folder / "waiting").read_text() or None
         return None
 
-    def _note(self, name: str, record: Attempts | Delivery) -> None:
+    def _note(self, name: str, record: Attempts | Delivery | Offered | Ending | None) -> None:
         with log.ignoring(f"noting the {name}", OSError):
-            self.replace(name, json.dumps(asdict(record)))
+            self.replace(name, json.dumps(record and asdict(record)))
 
     def note_attempts(self, attempts: Attempts) -> None:
         self._note("attempts", attempts)
@@ -195,6 +222,29 @@ class ThisBoot(NamedTuple):
     def delivery(self) -> Delivery | None:
         with suppress(OSError, ValueError):
             return Delivery(**json.loads((self.folder / "delivery").read_bytes()))
+        return None
+
+    def note_offer(self, offer: Offered | None) -> None:
+        self._note("offer", offer)
+
+    @property
+    def offer(self) -> Offered | None:
+        with suppress(OSError, ValueError, TypeError):
+            return Offered(**json.loads((self.folder / "offer").read_bytes()))
+        return None
+
+    def note_ending(self, operation: str, answer: Mapping[str, Any], *, is_open: bool = False) -> None:
+        """`answer` is an outcome or an error, as JSON."""
+        facts = {name: answer.get(name) for name in ("version", "code", "error")}
+        self._note("ending", Ending(operation, answer["result"], **facts, is_open=is_open))
+
+    def forget_ending(self) -> None:
+        self._note("ending", None)
+
+    @property
+    def ending(self) -> Ending | None:
+        with suppress(OSError, ValueError, TypeError):
+            return Ending(**json.loads((self.folder / "ending").read_bytes()))
         return None
 
     def _flag(self, name: str, is_set: bool) -> None:
@@ -225,10 +275,14 @@ class ThisBoot(NamedTuple):
             return float((self.folder / "cancelled").read_text())
         return 0
 
-    def note_reboot(self) -> None:
+    def note_reboot(self, is_coming: bool = True) -> None:
         """Whoever waits for the device to settle, as `push` does, then waits for the next boot."""
         with log.ignoring("noting the reboot", OSError):
-            (self.folder / "rebooting").touch()
+            self._flag("rebooting", is_coming)
+
+    @property
+    def is_rebooting(self) -> bool:
+        return (self.folder / "rebooting").exists()
 
     def mark_healthy(self) -> None:
         self._flag("healthy", True)

@@ -32,4 +32,4 @@ def visits() -> int:
 @app.get("/", response_class=HTMLResponse)
 def page() -> str:
     query("INSERT INTO visits DEFAULT VALUES")
-    return PAGE.read_text().replace("{greeting}", "Hello").replace("{visits}", str(visits()))
+    return PAGE.read_text("utf-8").replace("{greeting}", "Hello").replace("{visits}", str(visits()))
