@@ -56,7 +56,7 @@ def test_an_update_needs_no_reboot_and_a_failed_migration_falls_back(device, rel
     assert device.run("busybox", "wget", "-qO-", "http://127.0.0.1:8080/").output == "Hello 3"
     assert device.run("tail", "-n1", "/etc/os-release").output == "IMAGE_VERSION=3\n"
     assert invocation(device, "db.service") == database
-    assert device.run("systemctl", "show", "-P", "FreezerState", "db.service").output == "running\n"
+    assert "frozen 0" in device.run("cat", "/sys/fs/cgroup/system.slice/db.service/cgroup.events").output
     before = notes(device, 3, "since-the-commit")
 
     device.apply(release("4", files(4, broken=True)))

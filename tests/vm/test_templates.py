@@ -1,7 +1,6 @@
 """Each template builds, changes, builds again and passes its own test, with abupdate from a wheel."""
 
 import time
-from pathlib import Path
 
 import pytest
 
@@ -145,21 +144,24 @@ def test_a_published_line_goes_live_unattended(scratch, template):
 
     def publish(version, *options):
         built = project.build(version, *options)
-        command = ["abupdate", "publish", built["bundle"], "--to", site, "--channel", "stable"]
-        return built, run(*command, cwd=project.folder, env=project.environment)
+        offer(version)
+        return built
+
+    def offer(version):
+        command = ["abupdate", "publish", project.bundle(version), "--to", site, "--channel", "stable"]
+        run(*command, cwd=project.folder, env=project.environment)
 
     def get(path):
         return device.run("busybox", "wget", "-qO-", f"http://127.0.0.1:8080{path}").output
 
-    card = prepare_disk(Path(publish("1.0")[0]["raw_image"]), scratch / "card.img")
+    card = prepare_disk(project.folder / publish("1.0")["raw_image"], scratch / "card.img")
     edit(project.folder / PAGES[template], "Hello", "Howdy")
     assert project.build("1.1", "--no-image")["live"]["possible"]
     with Machine(card, scratch / "machine", memory="1G", display=template == "kiosk") as device:
         assert device.offer(site) == f"http://{SERVER}/site"
         device.boot()
         assert "Hello" in get("/")
-        command = ["abupdate", "publish", project.bundle("1.1"), "--to", site, "--channel", "stable"]
-        run(*command, cwd=project.folder, env=project.environment)
+        offer("1.1")
         device.wait_until("grep -q 1.1 /etc/os-release")
         device.settle()
         assert (device.expect_release("1.1")["booted"], len(device.boots), "Howdy" in get("/")) == (

@@ -5,11 +5,13 @@ import os
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from abupdate import log
 from abupdate.device.lifecycle import health
-from abupdate.process import output, run
+from abupdate.errors import Code, Error
+from abupdate.process import run
 
 # It has to run in emergency mode too, where sysinit.target is not reached.
 _TIMER = (
@@ -20,10 +22,26 @@ _TIMER = (
     "IgnoreOnIsolate=yes",
 )
 _AFTER_KILLED_RUN = 900  # seconds
+_FREEZING = 30
+_CGROUPS = Path("/sys/fs/cgroup")
 _SYSTEM = (
     *("abupdate-", "systemd-", "dbus.", "init.scope", "multipathd."),
     *("getty@", "serial-getty@", "session-", "ssh.", "sshd@", "wpa_supplicant"),
 )
+
+
+def _groups(parent: Path) -> Iterator[Path]:
+    for group in sorted(parent.glob("*/")):
+        if group.suffix == ".slice":
+            yield from _groups(group)
+        elif group.suffix in (".service", ".scope") and not group.name.startswith(_SYSTEM):
+            yield group
+
+
+def _set_frozen(groups: list[Path], value: str) -> None:
+    for group in groups:
+        with log.ignoring(f"reaching {group.name}", OSError):  # it may have ended since
+            (group / "cgroup.freeze").write_text(value)
 
 
 class Systemd:
@@ -117,23 +135,32 @@ class Systemd:
         run("systemctl", "daemon-reload")
 
     def applications(self) -> list[str]:
-        """The running units that are not the system's own."""
-        listed = output("systemctl", "--plain", "--no-legend", "--type=service,scope", "--state=running")
-        return [name for line in listed.splitlines() if not (name := line.split()[0]).startswith(_SYSTEM)]
+        """The units with processes that are not the system's own."""
+        return [group.name for group in _groups(_CGROUPS)]
 
     @contextmanager
     def frozen(self, units: Sequence[str], note: Path) -> Iterator[None]:
-        """Should this process be killed meanwhile, its unit thaws those that `note` lists."""
-        if not units:
-            yield
-            return
+        """Should this process be killed meanwhile, its unit thaws the control groups that `note` lists.
+
+        Not through systemctl, whose thaw can fail, and leave a unit frozen.
+        """
+        groups, end = (
+            [group for group in _groups(_CGROUPS) if group.name in units],
+            time.monotonic() + _FREEZING,
+        )
         note.touch(0o600)
-        note.write_text("\n".join(units))
+        note.write_text("".join(f"{group}\n" for group in groups))
         try:
-            run("systemctl", "freeze", "--", *units, check=False)  # one may have ended since
+            _set_frozen(groups, "1")
+            for group in groups:
+                with suppress(FileNotFoundError):
+                    while "frozen 1" not in (group / "cgroup.events").read_text():
+                        if time.monotonic() > end:
+                            raise Error(f"{group.name} cannot be frozen", code=Code.TIMEOUT)
+                        time.sleep(0.01)
             yield
         finally:
-            run("systemctl", "thaw", "--", *units, check=False)
+            _set_frozen(groups, "0")
             note.unlink()
 
     def is_heading_for(self, *targets: str) -> bool:

@@ -169,7 +169,7 @@ class ThisBoot(NamedTuple):
 
     @property
     def frozen_note(self) -> Path:
-        """Names the units that are frozen for a snapshot."""
+        """Names the control groups that are frozen for a snapshot."""
         return self.folder / "frozen"
 
     @property
