@@ -51,20 +51,21 @@ class Manifest:
 
     def file(self, path: bytes) -> Entry | None:
         """The regular file at `path`, under whichever of its names it is listed."""
-        at = listing.find(self.entries, path)
-        entry = next((entry for entry in self.entries[at : at + 1] if entry.path == path), None)
+        entry = listing.at(self.entries, path)
         if entry and entry.type == "hardlink":
             return self.file(entry.target)
         return entry if entry and entry.type == "file" else None
 
     @cached_property
     def _newest_kernel(self) -> str:
-        start, end = (listing.find(self.entries, path) for path in (_MODULES, _MODULES + b"\0"))
-        versions = [
-            listing.text(entry.path.split(b"/")[3])
-            for entry in map(self.entries.__getitem__, range(start, end))
-            if entry.path.endswith(b"/vmlinuz") and listing.sort_key(entry.path)[:-2] == _MODULES.split(b"/")
-        ]
+        versions, after = [], _MODULES + b"/"
+        # From one folder straight to the next, since each has thousands of modules.
+        while (number := listing.find(self.entries, after)) < len(self.entries):
+            if not (folder := self.entries[number].path).startswith(_MODULES + b"/"):
+                break
+            if listing.at(self.entries, folder + b"/vmlinuz"):
+                versions.append(listing.text(folder.rpartition(b"/")[2]))
+            after = folder + b"\0"
         return max(versions, key=cmp_to_key(compare), default="VERSION")
 
     @property

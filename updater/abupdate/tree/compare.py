@@ -13,6 +13,8 @@ _ASPECTS = {
 
 
 def differences(old: Entry, new: Entry) -> list[str]:
+    if old == new:
+        return []
     if old.type != new.type:
         return ["type"]
     found = [

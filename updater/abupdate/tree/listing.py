@@ -84,6 +84,11 @@ def find(entries: Sequence[Entry], path: bytes) -> int:
     return bisect_left(entries, sort_key(path), key=lambda entry: sort_key(entry.path))
 
 
+def at(entries: Sequence[Entry], path: bytes) -> Entry | None:
+    number = find(entries, path)
+    return next((entry for entry in entries[number : number + 1] if entry.path == path), None)
+
+
 def beside(old: Iterable[Entry], new: Iterable[Entry]) -> Iterator[tuple[Entry | None, Entry]]:
     """Each entry of one listing, after what an older one has at its path."""
     was = next(rest := iter(old), None)

@@ -39,11 +39,6 @@ def _parent(path: bytes) -> bytes:
     return path.rpartition(b"/")[0] or listing.ROOT
 
 
-def _at(entries: Sequence[Entry], path: bytes) -> tuple[int, Entry | None]:
-    number = listing.find(entries, path)
-    return number, next((entry for entry in entries[number : number + 1] if entry.path == path), None)
-
-
 def validate(old: Sequence[Entry], new: Entries) -> None:
     """Raises if `new` breaks a rule of listings, given that `old` breaks none."""
     is_small = isinstance(old, Entries) and len(new) <= listing.MAX_ENTRIES and _is_small(old, new)
@@ -96,7 +91,7 @@ def work(old: Sequence[Entry], new: Sequence[Entry], *, unsure: Collection[bytes
     if len(paths) > _MOST:
         return None
     for path in paths:
-        number, entry = _at(new, path)
-        if entry:
-            steps[number] = number, _at(old, path)[1], entry
+        if entry := listing.at(new, path):
+            number = listing.find(new, path)
+            steps[number] = number, listing.at(old, path), entry
     return Work([steps[number] for number in sorted(steps)], gone)

@@ -5,15 +5,17 @@ import hashlib
 import os
 import re
 import stat
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 from abupdate import parsing
 from abupdate.errors import Code, Error
 from abupdate.tree import listing
+from abupdate.tree.entries import Entries
 from abupdate.tree.listing import CHUNK_SIZE, ROOT, SUBVOLUMES_FILE, Entry, Xattrs
 
 _TYPES = {bits: name for name, bits in listing.FORMATS.items()}
+_RENAMED = "trusted.overlay.redirect"
 
 
 def read_xattrs(path: bytes) -> Xattrs:
@@ -65,7 +67,32 @@ def changed(path: bytes) -> Error:
     )
 
 
-def _walk(root: bytes, base: bytes, known: Mapping[bytes, Entry]) -> Iterator[Entry]:
+class Overlay:
+    """What is known of a tree that is an overlay on `base`, with its changes in `upper`."""
+
+    def __init__(self, base: Path, upper: Path, known: Entries) -> None:
+        self.base, self._upper, self.known = bytes(base), bytes(upper), known
+        # A change to one name of an inode parts it from the others, wherever they are.
+        names = (name for _, link in known.hard_links() for name in (link.path, link.target))
+        self._linking = {folder for name in names for folder in _folders_above(name)}
+
+    def untouched(self, folder: bytes) -> range:
+        """The numbers of the known entries within a folder, or none if any of them may have changed."""
+        if folder in self._linking or os.path.lexists(os.path.join(self._upper, folder)):
+            return range(0)
+        for above in (os.path.join(self._upper, name) for name in _folders_above(folder)):
+            if os.path.lexists(above) and _RENAMED in os.listxattr(above):
+                return range(0)
+        return range(listing.find(self.known, folder) + 1, listing.find(self.known, folder + b"\0"))
+
+
+def _folders_above(path: bytes) -> Iterator[bytes]:
+    while path := path.rpartition(b"/")[0]:
+        yield path
+
+
+def _walk(root: bytes, overlay: Overlay | None = None) -> Iterator[Entry]:
+    """It does not enter the folders that are untouched."""
     first_names: dict[tuple[int, int], bytes] = {}
     pending = [ROOT]
     while pending:
@@ -82,10 +109,12 @@ def _walk(root: bytes, base: bytes, known: Mapping[bytes, Entry]) -> Iterator[En
             )
         if entry.type == "dir":
             prefix = b"" if path == ROOT else path + b"/"
-            pending += (prefix + name for name in sorted(os.listdir(full), reverse=True))
+            if not (overlay and overlay.untouched(path)):
+                pending += (prefix + name for name in sorted(os.listdir(full), reverse=True))
             yield entry
             continue
-        if (old := known.get(path)) and _is_untouched(status, original := os.lstat(os.path.join(base, path))):
+        old = overlay and listing.at(overlay.known, path)
+        if overlay and old and _is_untouched(status, original := os.lstat(os.path.join(overlay.base, path))):
             # The original, because an overlay gives all of its lower subvolumes one device number.
             entry, status = entry._replace(sha256=old.sha256, hashes=old.hashes), original
         if (
@@ -100,13 +129,21 @@ def _is_untouched(status: os.stat_result, original: os.stat_result) -> bool:
     return (status.st_ino, status.st_ctime_ns) == (original.st_ino, original.st_ctime_ns)
 
 
-def scan(tree: Path, *, base: Path = Path(), known: Iterable[Entry] = ()) -> list[Entry]:
-    """If `tree` is an overlay on `base`, which `known` describes, untouched files are not read."""
+def scan_overlay(tree: Path, overlay: Overlay) -> Iterator[Entry | range]:
+    """A range stands for those of the known entries. Untouched files are not read. Nothing is validated."""
+    for entry in _walk(root := bytes(tree), overlay):
+        is_new = entry.type == "file" and not entry.sha256
+        yield _hashed(entry, os.path.join(root, entry.path)) if is_new else entry
+        if entry.type == "dir" and (numbers := overlay.untouched(entry.path)):
+            yield numbers
+
+
+def scan(tree: Path) -> list[Entry]:
     if not tree.is_dir():
         raise Error(f"{tree} is not a folder", hint="Name the root of a directory tree.", code=Code.NOT_FOUND)
     root = bytes(tree)
     # The whole tree is held to the limits first, since hashing it may take minutes.
-    entries = list(listing.validated(_walk(root, bytes(base), {entry.path: entry for entry in known})))
+    entries = list(listing.validated(_walk(root)))
     for number, entry in enumerate(entries):
         if entry.type == "file" and not entry.sha256:
             entries[number] = _hashed(entry, os.path.join(root, entry.path))

@@ -68,6 +68,19 @@ def test_the_result_goes_on_trial_and_a_signed_release_installs_over_it(card, tm
     assert picture(card.run / "system/releases/5/root") == picture(card.releases.tree(5))
 
 
+def test_folders_that_swap_their_names_and_a_link_that_is_parted(card):
+    run(
+        card,
+        "mv /opt /swap; mv /usr/share /opt; mv /swap /usr/share; mv /opt/3 /opt/app; "
+        "rm /usr/lib/abupdate/subvolumes; echo 9 >/usr/bin/twin",
+    )
+    card.boot()
+    assert os.listdir(card.root / "opt/app") == ["moved"]
+    assert (card.root / "usr/share/app/plugins/same").exists()
+    assert [(card.root / f"usr/bin/{name}").read_text() for name in ("marked", "twin")] == ["marked", "9\n"]
+    assert operations.verify(card.access(), None).result.value == "nothing-to-do"
+
+
 def test_a_command_that_fails_or_changes_nothing_leaves_nothing(card):
     before = card.digest("esp", *card.systems), card.status(), sorted(os.listdir(card.run / "data"))
     with pytest.raises(Error, match="busybox failed with exit status 7"):

@@ -53,13 +53,18 @@ class Plan:
         return filling.lacking(self.old, self.release.entries, self.chunk_index)
 
 
-def base_of(device: Device) -> Base | None:
-    """The running release. Without its manifest, every file is fetched and written anew."""
+def running_release(device: Device) -> Base:
     running = device.running
+    name = f"the running release {running.version}" + (", locally changed," if running.local else "")
+    release, path = device.manifest(running), device.strategy.folder(running) / MANIFEST
+    return Base(name, device.tree(running), release.entries, path, release.subvolumes)
+
+
+def base_of(device: Device) -> Base | None:
+    """Without the running release's manifest, every file is fetched and written anew."""
+    _ = device.running  # raises if it has lost its entry
     with log.ignoring("reading the running release's manifest"):
-        name = f"the running release {running.version}" + (", locally changed," if running.local else "")
-        release, path = device.manifest(running), device.strategy.folder(running) / MANIFEST
-        return Base(name, device.tree(running), release.entries, path, release.subvolumes)
+        return running_release(device)
     return None
 
 

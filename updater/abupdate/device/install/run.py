@@ -4,11 +4,14 @@ The copy is an overlay whose changes lie on the data partition. So nothing is st
 fallback is given up, until the command has succeeded.
 """
 
+import hashlib
 import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import islice, starmap
+from operator import eq
 from pathlib import Path
 
 from abupdate import log
@@ -19,8 +22,10 @@ from abupdate.device.record.device import Device
 from abupdate.errors import Code, Error
 from abupdate.process import BASE_ENVIRONMENT, run
 from abupdate.release.manifest import Manifest
-from abupdate.tree import listing, scan
+from abupdate.release.reader import Base
+from abupdate.tree import listing, parts, revision, scan
 from abupdate.tree.chunk_index import ChunkIndex
+from abupdate.tree.entries import Entries
 from abupdate.tree.writer import set_attributes
 
 _SANDBOX = Path(__file__).with_name("sandbox.sh")
@@ -32,10 +37,15 @@ class _Changed:
 
     manifest: Manifest
     chunk_index: ChunkIndex
+    listed: Path  # the manifest without its head
+
+    def _text(self) -> Iterator[bytes]:
+        yield next(self.manifest.lines())
+        yield from _blocks(self.listed)
 
     @cached_property
     def id(self) -> str:
-        return listing.digest(b"".join(self.manifest.lines())).hex()
+        return hashlib.file_digest(parts.reader_of(self._text()), "sha256").hexdigest()
 
     def chunk(self, sha256: bytes) -> bytes:
         if (data := self.chunk_index.chunk(sha256)) is None:
@@ -48,23 +58,42 @@ class _Changed:
 
     def save_manifest(self, path: Path) -> None:
         with path.open("wb") as file:
-            file.writelines(self.manifest.lines())
+            file.writelines(self._text())
+
+
+def _blocks(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(partial(file.read, listing.CHUNK_SIZE), b"")
+
+
+def _list(scratch: Path, base: Base) -> Entries:
+    """Writes the copy's listing. What is untouched keeps its lines, which are not even decoded."""
+    assert isinstance(base.entries, Entries)
+    overlay, passed = scan.Overlay(base.tree, scratch / "upper", base.entries), 0
+    with base.open_listing() as old, (scratch / "listing").open("wb") as new:
+        for found in scan.scan_overlay(scratch / "tree", overlay):
+            if isinstance(found, range):
+                new.writelines(islice(old, found.start - passed, found.stop - passed))
+                passed = found.stop
+            else:
+                new.write(listing.encode(found))
+    revision.validate(base.entries, entries := Entries.of_text(_blocks(scratch / "listing"), base.entries))
+    return entries
 
 
 def stage_result(device: Device, command: Sequence[str], stdout: int | None) -> Deployment | None:
-    old = device.manifest(device.running)
-    with _copy(device, old.entries[0]) as scratch:
+    base, old = planning.running_release(device), device.running
+    with _copy(device, base.entries[0]) as scratch:
         _execute(scratch, command, stdout)
-        tree = scratch / "tree"
-        entries = scan.scan(tree, base=device.tree(device.running), known=old.entries)
-        if entries == old.entries:
+        tree, entries = scratch / "tree", _list(scratch, base)
+        if len(entries) == len(base.entries) and all(starmap(eq, revision.beside(base.entries, entries))):
             return None
         new = Manifest(
             old.version, old.compatible, scan.packages(tree), entries, scan.subvolumes(tree), local=True
         )
-        changed = _Changed(new, ChunkIndex())
+        changed = _Changed(new, ChunkIndex(), scratch / "listing")
         changed.chunk_index.add(tree, entries)
-        plan = planning.make(device, changed, planning.base_of(device))
+        plan = planning.make(device, changed, base)
         staging.make_room(device, plan)
         return staging.stage(device, changed, plan)
 

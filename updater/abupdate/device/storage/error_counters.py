@@ -4,6 +4,8 @@ import errno
 import fcntl
 import os
 import struct
+from array import array
+from functools import cache
 from pathlib import Path
 
 COUNTERS = ("write", "read", "flush", "corruption", "generation")
@@ -35,15 +37,21 @@ def error_counters(mount: Path) -> dict[str, int]:
     return totals
 
 
+@cache
+def _scrap() -> tuple["array[int]", "array[int]"]:
+    """A buffer that nobody reads, after the vector that points the kernel to it."""
+    buffer = array("B", bytes(_BUFFER))
+    return array("L", buffer.buffer_info()), buffer
+
+
 def probe(path: bytes) -> None:
     """Has Btrfs read a file from the card and check it. A plain read may be served from memory."""
-    import ctypes  # not for `status`
-
-    buffer = ctypes.create_string_buffer(_BUFFER)
-    vector = (ctypes.c_size_t * 2)(ctypes.addressof(buffer), _BUFFER)
-    with open(path, "rb", buffering=0) as file:
-        offset, size = 0, os.fstat(file.fileno()).st_size
+    vector, fd = _scrap()[0].buffer_info()[0], os.open(path, os.O_RDONLY)
+    try:
+        offset, size = 0, os.lseek(fd, 0, os.SEEK_END)
         while offset < size:
-            request = bytearray(_READ.pack(ctypes.addressof(vector), 1, offset, 0, 0))
-            fcntl.ioctl(file, _ENCODED_READ, request)
+            request = bytearray(_READ.pack(vector, 1, offset, 0, 0))
+            fcntl.ioctl(fd, _ENCODED_READ, request)
             offset += _READ.unpack(request)[-1] or size
+    finally:
+        os.close(fd)
