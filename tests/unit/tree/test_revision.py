@@ -3,8 +3,11 @@
 import os
 import random
 import shutil
+from contextlib import suppress
 
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from abupdate.errors import Error
 from abupdate.tree import entries, listing, revision, scan
@@ -80,6 +83,20 @@ def test_a_small_change_decodes_few_lines(monkeypatch):
     assert [step[2] for step in revision.work(old, new, unsure=()).steps] == [listed[0], changed]
     assert (old.search(listed[2000].sha256), old.search(changed.sha256)) == (2000, None)
     assert len(decoded) < 50
+
+
+@given(
+    st.binary(min_size=1, max_size=3), st.integers(0, 0o17777), st.integers(0, 2**64), st.integers(0, 2**19)
+)
+@example(b"plain", 0o644, 1, listing.CHUNK_SIZE)
+@example(b"plain", 0o10000, 1, 1)
+def test_the_quick_way_to_decode_a_line_agrees_with_json(path, mode, mtime, size):
+    def decoded(line):
+        with suppress(ValueError):
+            return listing.decode(line)
+
+    line = listing.encode(file(path)._replace(mode=mode, uid=1, gid=2, mtime=mtime, size=size))
+    assert decoded(line) == decoded(b" " + line)
 
 
 def change(tree, rng):

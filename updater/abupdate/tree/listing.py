@@ -1,8 +1,10 @@
 """The listing: one entry for each path of a tree, and the rules that make a listing safe to write."""
 
 import base64
+import binascii
 import hashlib
 import json
+import re
 import stat
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
@@ -32,6 +34,11 @@ FORMATS = {
 }
 
 _JSON = json.JSONDecoder()
+# Most lines: a small file, as `encode` writes it. Matching them is three times as quick as decoding the JSON.
+_SMALL_FILE = re.compile(
+    rb'{"path":"([ !#-\[\]-~]{1,4095})","type":"file",("mode":\d+,"uid":\d+,"gid":\d+,"mtime":\d+),'
+    rb'"size":([1-9]\d{0,5}),"sha256":"([0-9a-f]{64})"}\n?'
+)
 _NO_NAMES = frozenset([b"", b".", b".."])
 
 Xattrs = tuple[tuple[bytes, bytes], ...]
@@ -140,6 +147,9 @@ def _name(value: str, longest: int = 4095) -> bytes:
 
 
 def decode(line: bytes) -> Entry:
+    if (found := _SMALL_FILE.fullmatch(line)) and (size := int(found[3])) <= CHUNK_SIZE:
+        common, sha256 = _of_a_file(found[2]), binascii.unhexlify(found[4])
+        return Entry._make((found[1], *common, (), b"", (0, 0), size, sha256, sha256))
     fields = _JSON.decode(line.decode())
     path, kind = _name(fields["path"]), fields["type"]
     if kind == "hardlink":
@@ -172,6 +182,11 @@ def _common(
     """Cached, so that the many entries that agree in these share their objects."""
     owner = number(uid, 2**32 - 2), number(gid, 2**32 - 2)
     return kind, number(mode, 0o7777), *owner, number(mtime, 2**63 - 1, -(2**63))
+
+
+@lru_cache(maxsize=256)
+def _of_a_file(fields: bytes) -> tuple[str, int, int, int, int]:
+    return _common("file", *json.loads(b"{%s}" % fields).values())
 
 
 def check_limits(path: bytes, size: int) -> None:
