@@ -81,6 +81,10 @@ def test_it_fetches_only_the_bases_and_uploads_the_index_last(tmp_path, publish,
         assert publish(environment, "--list")["releases"][0]["rollout"] == 10
         assert len(list((bucket / "box").iterdir())) == 3 + 2 + 2, "bundles, deltas and indexes"
 
+        notes = put(tmp_path, "notes", "What is new")
+        name, _ = publish(environment, "3", "--notes", notes)["files"]
+        assert (bucket / "box" / name).read_text() == "What is new"
+
 
 def test_jobs_at_once_lose_no_change_and_an_abandoned_lock_expires(tmp_path, publish, bundle):
     with hosts.s3(tmp_path / "s3") as (bucket, environment), ThreadPoolExecutor() as pool:

@@ -8,6 +8,7 @@ import time
 
 import pytest
 
+from abupdate.cli import device
 from abupdate.device.record.state import Failure
 from abupdate.encode.writer import write_delta
 from abupdate.errors import Error
@@ -230,6 +231,15 @@ def test_a_card_at_a_workstation_follows_its_own_channel(card, publish, cli):
     assert "Release 2 is available, as a delta of" in cli("check", "--disk", card.path).stdout
     assert json.loads(cli("apply", "--disk", card.path, "--json").stdout)["result"] == "reboot-needed"
     assert card.boot() == 2
+
+
+def test_check_and_status_print_the_notes(card, site, publish, releases, cli, tmp_path):
+    site.publish(releases.bundle(2), "--notes", put(tmp_path, "notes", "New:\r\n\t5\u00a0% sooner\r\n"))
+    card.follow(dry_run=True)
+    rows = list(device._status_rows(card.status()))
+    assert rows[rows.index(("On offer", "2")) + 1 :][:2] == [("", "New:"), ("", "        5 % sooner")]
+    card.power_off()
+    assert cli("check", "--disk", card.path).stdout.endswith("\n\nNew:\n        5 % sooner\n")
 
 
 def test_without_a_channel_there_is_nothing_to_check(card, cli):

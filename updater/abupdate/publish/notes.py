@@ -4,7 +4,7 @@ import hashlib
 import re
 from pathlib import Path
 
-from abupdate import durable, parsing
+from abupdate import durable, parsing, progress
 from abupdate.errors import Code, Error
 from abupdate.publish.folder import Folder
 from abupdate.release.channel import MOST_NOTES, notes_file
@@ -30,6 +30,8 @@ def read(path: Path) -> bytes:
             raise refuse(f", line {number}: this is a control character", "Save it as plain text.")
     if len(text := "\n".join(lines).strip("\n")) > MOST_NOTES:
         raise too_long
+    if not text:
+        progress.warn(f"{path} is empty, so the release has no notes")
     return text.encode()
 
 
