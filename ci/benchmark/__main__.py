@@ -15,7 +15,7 @@ from abupdate.errors import Error, explain
 from abupdate.host import cache, tools
 from abupdate.progress import format_size
 from abupdate.signing import keys
-from benchmark import appliance, apps, cases, hashes, peers, report, reports, rollouts, trees
+from benchmark import appliance, apps, cases, hashes, peers, report, reports, rollouts, trees, verbs
 from benchmark.ours import Updater
 
 PARTS = {
@@ -30,6 +30,7 @@ PARTS = {
     "hashes": "the speed of the candidate hashes",
     "build": "the first build and a rebuild",
     "boot": "the time from a reset to a commit in QEMU",
+    "verbs": "each verb and route in QEMU, on a new card and on a large one; build, publish and provision",
     "reports": "abupdate fleet, on a folder with 100,000 reports",
     "rollouts": "simulated fleets under the default plan, and under a fixed schedule",
 }
@@ -64,6 +65,9 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument(
         "--peer", action="append", choices=peers.ALL, help="run only this one; may be repeated"
     )
+    parser.add_argument(
+        "--against", type=Path, metavar="DIR", help="in a guest, also run the updater of this checkout"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures to this file")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw them, in SVG")
     for option in ("--pairs", "--results"):  # for the second half, in the tool tree
@@ -72,6 +76,8 @@ def _arguments() -> argparse.Namespace:
     args.what = args.what or list(PARTS)
     if not set(args.what) <= set(PARTS) and (len(args.what) != 2 or not all(map(os.path.isdir, args.what))):
         parser.error(f"give two folders, or some of: {', '.join(PARTS)}")
+    if args.against and not (args.against / "updater/abupdate").is_dir():
+        parser.error(f"{args.against} is not a checkout of abupdate")
     if args.runs < 1:
         parser.error("--runs must be at least 1")
     return args
@@ -154,6 +160,12 @@ def main() -> None:
                 with tempfile.TemporaryDirectory(dir=work) as folder:
                     results[part] = {"The appliance": _OUTSIDE[part](Path(folder), key, args.runs)}
                 _show(part.title(), results[part])
+                _save(args, results, {})
+            if "verbs" in args.what:
+                with tempfile.TemporaryDirectory(dir=work) as folder:
+                    timed = verbs.measure(Path(folder), key, args.runs, args.against)
+                print("## Verbs", "", *verbs.table(timed), "", sep="\n", flush=True)
+                results |= timed
                 _save(args, results, {})
             if "reports" in args.what:
                 with tempfile.TemporaryDirectory(dir=work) as folder:

@@ -1,5 +1,6 @@
 """What a command costs: time, memory, and the bytes that reach a disk."""
 
+import resource
 import tempfile
 import time
 from collections.abc import Iterator
@@ -18,6 +19,12 @@ def timed(*command: Argument) -> tuple[float, int]:
         # Through GNU time, since a child of this process would start with all of its memory.
         run("time", "--format=%M", f"--output={report.name}", *command)
         return time.perf_counter() - start, int(report.read()) * 1024
+
+
+def cpu_of_children() -> float:
+    """The seconds that all programs which have ended have used so far."""
+    used = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return used.ru_utime + used.ru_stime
 
 
 def traffic(device: Path) -> tuple[int, int]:

@@ -45,6 +45,9 @@ class Updater:
         mounts.make_private()
         for folder in (RUNTIME.parent, Path("/sys/firmware")):
             run("mount", "--no-mtab", "-t", "tmpfs", "tmpfs", folder)
+        # No systemd runs here, to start the unit that checks the boot files at the shutdown.
+        run("mount", "--no-mtab", "-t", "tmpfs", "tmpfs", "/usr/local/sbin")
+        Path("/usr/local/sbin/systemctl").symlink_to("/usr/bin/true")
 
     def bundle(self, tree: Path, version: str, path: Path) -> Manifest:
         release = disk_image.fit_for_mkfs(tree, pack.describe(tree, version=version, compatible="bench"))
@@ -73,10 +76,12 @@ class Updater:
         with meter.copy_of(card) as copy, booted(copy) as partitions, FileServer() as server:
             url = f"http://127.0.0.1:{server.server_port}{server.offer(bundle)}"
             before = {name: meter.traffic(device) for name, device in partitions.items()}
+            cpu = meter.cpu_of_children()
             seconds, memory = meter.timed(self.program, "apply", url)
             seconds += sum(
                 meter.timed("sync", "-f", RUNTIME / name)[0] for name in ("system", "state", "data")
             )
+            cpu = meter.cpu_of_children() - cpu
             read, written = (
                 {
                     name: meter.traffic(device)[side] - before[name][side]
@@ -95,6 +100,7 @@ class Updater:
             "read_boot": read.pop("esp"),
             "read": sum(read.values()),
             "seconds": seconds,
+            "cpu": cpu,
             "memory": memory,
         }
 

@@ -39,9 +39,15 @@ def _install(image: Path, runs: int, commands: Callable[[Path], list[list[Argume
             before = meter.traffic(device)[1]
             steps = commands(folder)
             steps.append(["sync", "-f", folder])
+            cpu = meter.cpu_of_children()
             times, memory = zip(*(meter.timed(*step) for step in steps), strict=True)
             results.append(
-                {"written": meter.traffic(device)[1] - before, "seconds": sum(times), "memory": max(memory)}
+                {
+                    "written": meter.traffic(device)[1] - before,
+                    "seconds": sum(times),
+                    "cpu": meter.cpu_of_children() - cpu,
+                    "memory": max(memory),
+                }
             )
     return meter.median(results)
 

@@ -34,6 +34,7 @@ _RATIOS = [
     ("download", RANGE, "casync"),
     ("written", DELTA, "btrfs send"),
     ("seconds", DELTA, "OSTree"),
+    ("cpu", DELTA, "OSTree"),
 ]
 
 
