@@ -28,7 +28,7 @@ def _lines(notes: str) -> list[str]:
 
 
 def finish(args: Namespace, outcome: Outcome) -> None:
-    notes = ["", *_lines(outcome.notes)] if isinstance(outcome, operations.WithNotes) else []
+    notes = ["", *_lines(outcome.notes)] if outcome.notes else []
     output.result(outcome.as_json(), [outcome.message, *notes], as_json=args.json)
     wanted = getattr(args, "reboot", False) and not getattr(args, "dry_run", False)
     if wanted and outcome.result is Result.REBOOT_NEEDED:

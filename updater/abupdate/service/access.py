@@ -166,7 +166,7 @@ class Access:
         if self.is_activating:
             yield
             return
-        with locks.Lock(self.boot.activation_lock).taken(wait=False):
+        with locks.for_activation(self.boot).taken(wait=False):
             self.is_activating = True
             try:
                 yield

@@ -108,6 +108,11 @@ def for_supervisor(boot: ThisBoot) -> Lock:
     return Lock(boot.folder / "supervisor.lock")
 
 
+def for_activation(boot: ThisBoot) -> Lock:
+    """Held by whoever sees a request to start a release through."""
+    return Lock(boot.folder / "activation.lock")
+
+
 def for_reports(boot: ThisBoot) -> Lock:
     """Held while a report is made and sent. No update needs it."""
     return Lock(boot.folder / "report.lock")

@@ -22,15 +22,6 @@ if TYPE_CHECKING:
 LONGEST_HOLD = 86400  # seconds. A hold must end even if the application has died.
 
 
-class WithNotes(Outcome):
-    """About a release of which its maker has something to say."""
-
-    notes = ""
-
-    def as_json(self) -> dict[str, object]:
-        return {**super().as_json(), "notes": self.notes}
-
-
 def status(access: Access) -> dict[str, Any]:
     from abupdate.service.status import status
 
@@ -71,10 +62,8 @@ def follow(access: Access, request: "Request") -> Outcome:
         source = server.connect(device)
         if access.caller == "api":
             source.hurry()
-        if not (step := ask(device, source, request)).notes:
-            return step.outcome
-        (outcome := WithNotes(*step.outcome)).notes = step.notes or ""
-        return outcome
+        step = ask(device, source, request)
+        return step.outcome._replace(notes=step.notes or "")
 
     assert request.goal
     return _update(access, request.goal.name.lower(), work)
@@ -180,12 +169,7 @@ def reboot(access: Access) -> None:
     """Now, since somebody has asked."""
     from abupdate.service import reboot
 
-    access.boot.note_reboot()
-    try:
-        reboot.now(access)
-    except BaseException:
-        access.boot.note_reboot(False)
-        raise
+    reboot.now(access)
 
 
 def activate(access: Access) -> Outcome:

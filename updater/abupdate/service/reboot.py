@@ -64,9 +64,12 @@ def now(access: Access, *, unasked: bool = False, is_live: bool = False) -> bool
 
     may_be_held = unasked and not is_held()  # otherwise the policy has overruled that
     try:
+        boot.note_reboot(not is_live)
         report.announce_trial(access)
         has_begun = not (may_be_held and boot.heads_for_trial and is_held()) and start(access)
     finally:
+        if not has_begun:
+            boot.note_reboot(False)
         if not has_begun and boot.heads_for_trial:
             report.retract_trial(access)
     return has_begun

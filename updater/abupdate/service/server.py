@@ -9,8 +9,6 @@ from abupdate.sources import network
 from abupdate.sources.channel import Channel
 from abupdate.sources.hawkbit import HawkBit
 
-_PROBE_TIMEOUT = 20
-
 
 def _http(device: Device) -> HttpSettings:
     """DownloadLimit= is for releases. It must not hide the index that calls one urgent."""
@@ -27,8 +25,7 @@ def connect(device: Device) -> Channel | HawkBit:
 def connection_error(device: Device) -> str | None:
     """Why the next update could not come from the server just now. A captive portal's page does not pass."""
     try:
-        http = _http(device)
-        http = replace(http, patient=False, timeout=min(http.timeout, _PROBE_TIMEOUT))
+        http = network.hurried(_http(device))
         if device.config.hawkbit:
             HawkBit(device, http).ddi.poll()
         else:

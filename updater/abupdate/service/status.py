@@ -139,7 +139,7 @@ def warnings(device: Device) -> list[str]:
 def status(device: Device) -> dict[str, Any]:
     """It is needed most when the card fails, so it does without the state and data partitions."""
     # Before the rest, which is then no older than the end of an activation.
-    activating = bool(device.boot and locks.Lock(device.boot.activation_lock).is_held())
+    activating = bool(device.boot and locks.for_activation(device.boot).is_held())
     state, running, armed = device.state, device.running, device.armed
     upcoming = armed or device.default
     # A trial is followed by the default too, but a reboot would end it, not finish it.

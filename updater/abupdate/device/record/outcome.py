@@ -18,6 +18,8 @@ class Outcome(NamedTuple):
     version: str
     message: str
     figures: Mapping[str, int] = MappingProxyType({})
+    notes: str = ""  # what its maker says of the release
 
     def as_json(self) -> dict[str, object]:
-        return {"result": self.result.value, "version": self.version, **self.figures}
+        notes = {"notes": self.notes} if self.notes else {}
+        return {"result": self.result.value, "version": self.version, **self.figures, **notes}

@@ -172,11 +172,6 @@ class ThisBoot(NamedTuple):
         """Names the control groups that are frozen for a snapshot."""
         return self.folder / "frozen"
 
-    @property
-    def activation_lock(self) -> Path:
-        """Held by whoever sees a request to start a release through."""
-        return self.folder / "activation.lock"
-
     def note_check(self, result: str, message: str, version: str | None = None) -> None:
         """What came of asking the server."""
         values = {"time": int(time.time()), "result": result, "message": message, "version": version}
