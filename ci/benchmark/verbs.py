@@ -52,7 +52,7 @@ def _unseen(steps: _Steps) -> _Steps:
 
 
 _APPLY, _RETRY = f"abupdate apply {_WEB}/delta.abu", """POST /install '{"retry": true}'"""
-# Each leaves the card as it found it. On the large card, the other updater takes only the first, to save time.
+# Each leaves the card as it found it. To save time, the other updater takes only these on the large card.
 _COMPARED: list[_Steps] = [
     [
         ("", f"{_EMPTY_CACHE}; {_LOAD_PROGRAMS}"),
