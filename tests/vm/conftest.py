@@ -2,7 +2,6 @@
 
 import subprocess
 import tempfile
-from functools import cache as remember
 from pathlib import Path
 
 import pytest
@@ -97,11 +96,6 @@ def scratch(images):
         yield Path(folder)
 
 
-@remember
-def listing_of(tree):
-    return scan.scan(tree)
-
-
 @pytest.fixture
 def release(built, image_key, scratch):
     """Bundles a release that differs from 1 in the files given. A function gets the old content.
@@ -123,9 +117,8 @@ def release(built, image_key, scratch):
                 (tree / name).symlink_to(content)
             else:
                 put(tree, name, content, 0o755 if content[:2] == "#!" else 0o644)
-        entries = scan.scan(tree, base=built / "tree", known=listing_of(built / "tree"))
         declared = live.parse(parsing.lines(scan.read_inside(tree, live.FILE) or b"", live.FILE))
-        contents = scan.packages(tree), entries, scan.subvolumes(tree)
+        contents = scan.packages(tree), scan.scan(tree), scan.subvolumes(tree)
         manifest = Manifest(version, "appliance", *contents, live=declared)
         pack.write_bundle(
             tree, manifest, bundle, [keys.load_private(image_key)], cache=cache.folder("blocks")
