@@ -218,6 +218,8 @@ class EntryStore:
         """Those that are `unread` only have to be there."""
         names = set(entry.files) - (self._stored_files().intersection(unread) if unread else set())
         wanted = ((name, file) for name, file in entries.boot_files(release).items() if name in names)
+        if names:
+            self._fat.flush()  # another command may hold the partition open, and so its files in memory
         return {name: file for name, file in wanted if self._fat.sha256(name) != file.sha256}
 
     def _copy(self, files: _BootFiles, tree: Path) -> None:

@@ -97,7 +97,7 @@ class Fat:
 
     def make_folder(self, name: str) -> None:
         self._tool("mmd", _new(name))
-        self._flush()
+        self.flush()
 
     def create(self, name: str, data: bytes) -> None:
         self._tool("mcopy", "-D", "o", "-", _new(name), stdin=data)
@@ -109,12 +109,12 @@ class Fat:
 
     def delete(self, *names: str) -> None:
         self._tool("mdel", *map(_existing, names))
-        self._flush()
+        self.flush()
 
     def delete_trees(self, *names: str) -> None:
         """Files, and folders with all that is in them."""
         self._tool("mdeltree", *map(_existing, names))
-        self._flush()
+        self.flush()
 
     def shred(self, name: str) -> None:
         """Deletes a file, whose bytes would otherwise stay readable."""
@@ -218,7 +218,7 @@ class Fat:
         # One repair can uncover the next, as with a folder whose cluster was never written.
         for _ in range(_REPAIRS):
             run("fsck.fat", "-a", self.device, check=False)
-            self._flush()
+            self.flush()
             if self._is_sound():
                 break
         else:
@@ -235,7 +235,7 @@ class Fat:
     def _is_sound(self) -> bool:
         return not run("fsck.fat", "-n", self.device, check=False).returncode
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         fd = os.open(self.device, os.O_RDONLY)
         try:
             os.fsync(fd)
@@ -244,7 +244,7 @@ class Fat:
             os.close(fd)
 
     def _read_back(self, name: str, sha256: bytes) -> None:
-        self._flush()
+        self.flush()
         if self.sha256(name) != sha256:
             raise Error(
                 f"{self._name} did not keep what was written to {name}", hint=_FAILING, code=Code.DAMAGED_DISK

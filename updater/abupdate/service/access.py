@@ -119,6 +119,7 @@ class Access:
             with (
                 nullcontext() if isinstance(self.place, Path) else self._with_events(operation, wait=wait),
                 self.writing(operation) as device,
+                device.loader.entries.held_open(),
             ):
                 yield device
         finally:
