@@ -15,7 +15,7 @@ from abupdate.errors import Error, explain
 from abupdate.host import cache, tools
 from abupdate.progress import format_size
 from abupdate.signing import keys
-from benchmark import appliance, apps, cases, hashes, peers, report, reports, rollouts, trees, verbs
+from benchmark import appliance, apps, cases, hashes, live, peers, report, reports, rollouts, trees, verbs
 from benchmark.ours import Updater
 
 PARTS = {
@@ -31,6 +31,7 @@ PARTS = {
     "build": "the first build and a rebuild",
     "boot": "the time from a reset to a commit in QEMU",
     "verbs": "each verb and route in QEMU, on a new card and on a large one; build, publish and provision",
+    "downtime": "how long the Python and the container template are down for a changed line, in QEMU",
     "reports": "abupdate fleet, on a folder with 100,000 reports",
     "rollouts": "simulated fleets under the default plan, and under a fixed schedule",
 }
@@ -166,6 +167,11 @@ def main() -> None:
                     timed = verbs.measure(Path(folder), key, args.runs, args.against)
                 print("## Verbs", "", *verbs.table(timed), "", sep="\n", flush=True)
                 results |= timed
+                _save(args, results, {})
+            if "downtime" in args.what:
+                with tempfile.TemporaryDirectory(dir=work) as folder:
+                    results["downtime"] = {name: live.measure(Path(folder), name, args.runs) for name in live.PAGES}
+                _show("Downtime", results["downtime"])
                 _save(args, results, {})
             if "reports" in args.what:
                 with tempfile.TemporaryDirectory(dir=work) as folder:

@@ -61,6 +61,8 @@ def test_an_update_needs_no_reboot_and_a_failed_migration_falls_back(device, rel
 
     device.apply(release("4", files(4, broken=True)))
     assert device.status()["live"]["units"] == ["app.service", "hello.service"]
+    # Staging has not read the kernel, so the reboot has to find this.
+    device.shell("esp='-i /run/abupdate/partitions/esp'; echo rot | mcopy -o $esp - $(mdir -b $esp ::/abupdate/*.linux)")
     device.start("abupdate", "activate")
     device.wait_for_event("RESET")
     device.settle()
