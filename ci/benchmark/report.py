@@ -26,6 +26,8 @@ _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "first_build": ("First build", "{:.0f} s".format),
     "bundle": ("Bundle", _amount),
     "rebuild": ("Rebuild without an image", "{:.1f} s".format),
+    "reboot": ("By a reboot", "{:.1f} s".format),
+    "live": ("Live", "{:.1f} s".format),
     "commit": ("From reset to commit", "{:.1f} s".format),
 }
 _RATIOS = [
