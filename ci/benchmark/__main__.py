@@ -170,7 +170,9 @@ def main() -> None:
                 _save(args, results, {})
             if "downtime" in args.what:
                 with tempfile.TemporaryDirectory(dir=work) as folder:
-                    results["downtime"] = {name: live.measure(Path(folder), name, args.runs) for name in live.PAGES}
+                    results["downtime"] = {
+                        name: live.measure(Path(folder), name, args.runs) for name in live.PAGES
+                    }
                 _show("Downtime", results["downtime"])
                 _save(args, results, {})
             if "reports" in args.what:

@@ -62,7 +62,8 @@ def test_an_update_needs_no_reboot_and_a_failed_migration_falls_back(device, rel
     device.apply(release("4", files(4, broken=True)))
     assert device.status()["live"]["units"] == ["app.service", "hello.service"]
     # Staging has not read the kernel, so the reboot has to find this.
-    device.shell("esp='-i /run/abupdate/partitions/esp'; echo rot | mcopy -o $esp - $(mdir -b $esp ::/abupdate/*.linux)")
+    esp = "-i /run/abupdate/partitions/esp"
+    device.shell(f"echo rot | mcopy -o {esp} - $(mdir -b {esp} '::/abupdate/*.linux')")
     device.start("abupdate", "activate")
     device.wait_for_event("RESET")
     device.settle()
@@ -74,7 +75,7 @@ def test_an_update_needs_no_reboot_and_a_failed_migration_falls_back(device, rel
 @pytest.mark.full
 @pytest.mark.minutes(9)
 def test_the_power_fails_at_each_step_and_the_updater_is_killed(device, release):
-    device.shell("echo Tries=9 >>/etc/abupdate/abupdate.conf")
+    device.shell("mkdir -p /etc/abupdate; echo Tries=9 >>/etc/abupdate/abupdate.conf")
     device.apply(release("3", files(3)))
     for number, (step, fault) in enumerate(
         [("stop", "cut"), ("start", "cut"), ("check", "cut"), ("check", "KILL")], 2
