@@ -41,6 +41,21 @@ def digest(data):
     return f"sha256:{hashlib.sha256(data).hexdigest()}"
 
 
+def oci_folder(folder, data, **config):
+    """An image of one layer, for Image=oci:FOLDER."""
+
+    def blob(content, kind):
+        put(folder, f"blobs/sha256/{digest(content)[7:]}", content)
+        return {"mediaType": f"{_OCI}.{kind}", "digest": digest(content), "size": len(content)}
+
+    rootfs = {"type": "layers", "diff_ids": [digest(data)]}
+    text = json.dumps({"os": "linux", "architecture": "arm64", "config": config, "rootfs": rootfs}).encode()
+    parts = {"config": blob(text, "config.v1+json"), "layers": [blob(data, "layer.v1.tar")]}
+    manifest = blob(json.dumps({"schemaVersion": 2, **parts}).encode(), "manifest.v1+json")
+    put(folder, "index.json", json.dumps({"schemaVersion": 2, "manifests": [manifest]}))
+    put(folder, "oci-layout", '{"imageLayoutVersion": "1.0.0"}')
+
+
 class Registry:
     def __init__(self, port):
         self.host = f"127.0.0.1:{port}"

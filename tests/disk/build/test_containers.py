@@ -2,11 +2,14 @@
 
 import io
 import json
+import os
 import re
 import shutil
 import subprocess
 import sys
 import tarfile
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -137,6 +140,33 @@ def test_a_tag_is_pinned_and_a_pinned_image_needs_no_registry(registry, build, m
     with pytest.raises(Error, match=r"line 2: cannot fetch .*authentication required") as refusal:
         build(image)
     assert "podman login" in refusal.value.hint
+
+
+HELPER = """#!/bin/sh
+[ "$1 $(cat) $(id -u)" = "get HOST 65534" ] || { echo credentials not found in native keychain; exit 1; }
+echo '{"Username": "maker", "Secret": "password"}'
+"""
+
+
+@pytest.mark.parametrize(
+    "settings", ['{"credHelpers": {"HOST": "own"}}', '{"credsStore": "own", "auths": {"HOST": {}}}']
+)
+def test_a_login_from_dockers_helper_under_sudo(registry, build, monkeypatch, settings, capsys):
+    registry.push("4", LAYERS)
+    with tempfile.TemporaryDirectory() as name:
+        (own := Path(name)).chmod(0o755)
+        put(own, "config.json", settings.replace("HOST", registry.host))
+        put(own, "containers/auth.json", '{"auths": {"other.example.com": {"auth": "YTpi"}}}')
+        monkeypatch.delenv("REGISTRY_AUTH_FILE")
+        variables = {"DOCKER_CONFIG": name, "XDG_RUNTIME_DIR": name, "SUDO_UID": "65534"}
+        for variable, value in {**variables, "PATH": f"{name}:{os.environ['PATH']}"}.items():
+            monkeypatch.setenv(variable, value)
+        with pytest.raises(Error, match="authentication required"):
+            build(f"{registry.host}/app:4")
+        assert "docker-credential-own is not in the PATH" in capsys.readouterr().err
+
+        put(own, "docker-credential-own", HELPER.replace("HOST", registry.host), 0o755)
+        assert (unpacked(build(f"{registry.host}/app:4")[0]) / "data/kept").read_text() == "new"
 
 
 @pytest.mark.parametrize("path", ["images/app.tar", "../app.tar"])

@@ -2,14 +2,14 @@
 
 import hashlib
 import os
-import pwd
 import re
 import shutil
+import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from abupdate import progress
-from abupdate.build.containers import quadlets
+from abupdate.build.containers import logins, quadlets
 from abupdate.build.containers.quadlets import Value
 from abupdate.host import cache, tools
 from abupdate.process import Argument, run
@@ -30,29 +30,24 @@ class Registries:
 
     def __init__(self, tree: tools.Tools, home: Path) -> None:
         self._tools = tree
-        caller = int(os.environ.get("SUDO_UID", os.getuid()))
-        own = Path(pwd.getpwuid(caller).pw_dir if "SUDO_UID" in os.environ else Path.home())
+        self._logins: dict[str, bytes] = {}
         self._environment = {**tools.environment(), "HOME": str(home)}
         # The tool tree hides the host's /etc.
         for name in ("certs.d", "registries.conf", "registries.d", "policy.json"):
-            for folder in (Path("/etc/containers"), own / ".config/containers"):
+            for folder in (Path("/etc/containers"), logins.home() / ".config/containers"):
                 if (folder / name).exists():
                     (copy := home / ".config/containers" / name).parent.mkdir(parents=True, exist_ok=True)
                     run("cp", "-RLT", "--", folder / name, copy)
-        logins = [
-            Path(os.environ.get("XDG_RUNTIME_DIR", f"/run/user/{caller}"), "containers/auth.json"),
-            Path(f"/run/containers/{caller}/auth.json"),
-            own / ".config/containers/auth.json",
-        ]
-        found = [str(path) for path in logins if path.exists()]
-        if login := os.environ.get("REGISTRY_AUTH_FILE") or next(iter(found), ""):
-            self._environment["REGISTRY_AUTH_FILE"] = os.path.abspath(login)
-        self._environment["DOCKER_CONFIG"] = os.path.abspath(os.environ.get("DOCKER_CONFIG", own / ".docker"))
 
-    def _skopeo(self, image: Value, *arguments: Argument) -> bytes:
-        result = run(
-            *self._tools.command("skopeo", *ARM64, *arguments), environment=self._environment, check=False
-        )
+    def _skopeo(self, image: Value, server: str, *arguments: Argument) -> bytes:
+        if server not in self._logins:
+            self._logins[server] = logins.for_server(server)
+        with tempfile.NamedTemporaryFile(suffix=".json") as file:
+            Path(file.name).write_bytes(self._logins[server])
+            environment = {**self._environment, "REGISTRY_AUTH_FILE": file.name}
+            result = run(
+                *self._tools.command("skopeo", *ARM64, *arguments), environment=environment, check=False
+            )
         if result.returncode:
             login = "If it needs a login, run 'podman login' or 'docker login', or set REGISTRY_AUTH_FILE."
             raise image.refusal(
@@ -67,7 +62,9 @@ class Registries:
         plain = ["tls-verify=false"] if _LOOPBACK.fullmatch(reference["host"]) else []
         if not (digest := reference["digest"] or pinned):
             source = f"docker://{image.text.removeprefix('docker://')}"
-            manifest = self._skopeo(image, "inspect", "--raw", *(f"--{option}" for option in plain), source)
+            manifest = self._skopeo(
+                image, reference["host"], "inspect", "--raw", *(f"--{option}" for option in plain), source
+            )
             digest = f"sha256:{hashlib.sha256(manifest).hexdigest()}"
         if not re.fullmatch(r"sha256:[0-9a-f]{64}", digest):
             raise image.refusal(f"the lock file has {digest!r} for it, which is no digest", "Use --refresh.")
@@ -80,7 +77,14 @@ class Registries:
                 "--remove-signatures",
                 *(f"--src-{name}" for name in plain),
             ]
-            self._skopeo(image, "copy", *options, f"docker://{reference['name']}@{digest}", f"dir:{draft}")
+            self._skopeo(
+                image,
+                reference["host"],
+                "copy",
+                *options,
+                f"docker://{reference['name']}@{digest}",
+                f"dir:{draft}",
+            )
             draft.rename(folder)
         os.utime(folder)
         return digest

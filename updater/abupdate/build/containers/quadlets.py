@@ -1,6 +1,7 @@
 """Podman's quadlets in a tree, as its generator reads them, and the images that they name."""
 
 import re
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ from abupdate import parsing
 from abupdate.errors import Code, Error, printable
 
 FOLDERS = ("etc/containers/systemd", "usr/share/containers/systemd")  # the first takes precedence
-_KINDS = (".container", ".volume", ".network", ".pod", ".image", ".build", ".kube")
+KINDS = (".container", ".volume", ".network", ".pod", ".image", ".build", ".kube")
 _UNSUPPORTED = {
     ".build": "Build the image beforehand, and name it as oci-archive:PATH or in a registry.",
     ".kube": "Write a .pod file, and a .container file for each container.",
@@ -20,6 +21,7 @@ _UNSUPPORTED = {
 class Value:
     text: str
     place: str  # the file and the line
+    quoted: str = ""  # the text, with any quotes at its ends
 
     def refusal(self, reason: str, hint: str) -> Error:
         return Error(printable(f"{self.place}: {reason}"), hint=hint, code=Code.BAD_PROJECT)
@@ -35,6 +37,37 @@ class Quadlet:
         found = self.values.get(key)
         return found[-1] if found and found[-1].text else None
 
+    def all(self, key: str) -> list[Value]:
+        """The values of a key in the quadlet's own section. An empty one clears those before it."""
+        found: list[Value] = []
+        for value in self.values.get(f"{self.section}.{key}", []):
+            found = [*found, value] if value.text else []
+        return found
+
+    def words(self, key: str) -> list[Value]:
+        return [Value(word, value.place) for value in self.all(key) for word in _split(value.quoted)]
+
+    def options(self, *names: str, key: str = "PodmanArgs") -> list[Value]:
+        """The values that the quadlet passes to Podman for any of these options."""
+        words, found = self.words(key), []
+        for word, following in zip(words, [*words[1:], Value("", "")], strict=False):
+            name, equals, text = word.text.partition("=")
+            if name in names:
+                found.append(Value(text if equals else following.text, word.place))
+            elif word.text[:2] in names:  # as in -vdata:/data
+                found.append(Value(word.text[2:], word.place))
+        return found
+
+    def setting(self, key: str, *options: str) -> list[Value]:
+        """The values of a key, and of the options that mean the same."""
+        return [*self.all(key), *self.options(*options)]
+
+    @property
+    def name(self) -> str:
+        """Podman's name for the container, volume or network."""
+        named = self.last(f"{self.section}.{self.section}Name")
+        return named.text if named else f"systemd-{self.path.stem}"
+
     @property
     def section(self) -> str:
         return self.path.suffix[1:].title()
@@ -44,6 +77,18 @@ class Quadlet:
         named = self.last(f"{self.section}.ServiceName")
         kind = "" if self.section == "Container" else f"-{self.section.lower()}"
         return f"{named.text if named else self.path.stem + kind}.service"
+
+
+def _split(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError:  # Podman puts up with an open quote
+        return text.split()
+
+
+def literal(text: str) -> str:
+    """Keeps systemd from expanding anything in a word of a command."""
+    return text.replace("%", "%%").replace("$", "$$")
 
 
 def _folders(tree: Path) -> list[Path]:
@@ -76,13 +121,16 @@ def _values(tree: Path, file: Path) -> Iterator[tuple[str, Value]]:
             section = line.strip("[]")
         elif "=" in line:
             key, _, text = map(str.strip, line.partition("="))
-            yield f"{section}.{key}", Value(text.strip('"'), f"/{file.relative_to(tree)}, line {number}")
+            yield (
+                f"{section}.{key}",
+                Value(text.strip('"'), f"/{file.relative_to(tree)}, line {number}", text),
+            )
 
 
 def read(tree: Path) -> list[Quadlet]:
     folders, units = _folders(tree), dict[str, Path]()
     for path in (path for folder in folders for path in sorted(folder.iterdir())):
-        if path.suffix in _KINDS and _inside(tree, path).is_file():
+        if path.suffix in KINDS and _inside(tree, path).is_file():
             units.setdefault(path.name, path)
     quadlets = []
     for _, path in sorted(units.items()):
@@ -106,14 +154,25 @@ def _check(tree: Path, quadlet: Quadlet) -> None:
         raise whole.refusal(
             "a rootless container cannot use the release's images", "Move it up, and set User=."
         )
-    for key, useless in (("AutoUpdate", ".*"), ("Pull", "always|newer"), ("Mount", r".*\btype=image\b.*")):
-        for value in quadlet.values.get(f"Container.{key}", []):
-            if value.text and re.fullmatch(useless, value.text):
-                hint = "Take it out. To mount an image, use a .volume file with Driver=image."
-                raise value.refusal(
-                    f"{key}={value.text} would pull an image on the device",
-                    hint if key == "Mount" else "Take it out: images are updated with the release.",
-                )
+    with_release = "Take it out: images are updated with the release."
+    for key, option, pulls, hint in (
+        ("AutoUpdate", "", ".+", with_release),
+        ("Pull", "--pull", "always|(if)?newer", with_release),
+        (
+            "Mount",
+            "--mount",
+            r".*\btype=image\b.*",
+            "To mount an image, use a .volume file with Driver=image.",
+        ),
+        ("", "--infra-image", ".+", "Take it out: Podman makes a pod's own image on the device."),
+    ):
+        for name, values in ((key, quadlet.all(key)), (option, quadlet.options(option) if option else [])):
+            for value in values:
+                if quadlet.section != "Image" and re.fullmatch(pulls, value.text, re.I):
+                    raise value.refusal(f"{name}={value.text} would pull an image on the device", hint)
+    for option in ("--root", "--storage-driver", "--storage-opt"):
+        for value in quadlet.options(option, key="GlobalArgs") if quadlet.last("Container.Image") else ():
+            raise value.refusal(f"{option} hides the release's images from Podman", "Take it out.")
 
 
 def images(tree: Path, quadlets: list[Quadlet]) -> Iterator[tuple[Quadlet, Value]]:

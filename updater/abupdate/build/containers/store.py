@@ -12,19 +12,38 @@ import re
 import stat
 import tempfile
 import tomllib
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from abupdate import parsing, progress
-from abupdate.build.containers import fetch, quadlets
+from abupdate.build.containers import checks, fetch, quadlets, volumes
 from abupdate.build.containers.quadlets import Quadlet, Value
-from abupdate.errors import Code, Error
+from abupdate.errors import Code, Error, printable
 from abupdate.process import Argument, run
 
 STORE = "usr/lib/containers/storage"
 _DOCKER = "application/vnd.docker"  # Podman reads an image's HEALTHCHECK only in this format
 _CREATED = "1970-01-01T00:00:00Z"
 _DROP_IN = "zz-abupdate.conf"
+# The devices that every container may use, by their numbers.
+_DEVICES = {
+    (1, 3): "null",
+    (1, 5): "zero",
+    (1, 7): "full",
+    (1, 8): "random",
+    (1, 9): "urandom",
+    (5, 0): "tty",
+}
+
+
+@dataclass(frozen=True)
+class _Stored:
+    name: str
+    layer: dict[str, Any]  # Podman's record of it
+    image: dict[str, Any]
+    volumes: list[str]
+    devices: list[str]  # each as DEVICE:PATH
 
 
 def _digest(data: bytes) -> str:
@@ -62,19 +81,34 @@ def _unpack(image: Value, source: str, root: Path) -> dict[str, Any]:
         )
         _run(image, "umoci", "raw", "unpack", "--image", f"{work}/oci:image", root)
     root.chmod(0o555)
-    # A disk image cannot hold device nodes, and Podman mounts its own over these.
-    for path in [] if (root / "dev").is_symlink() else list(root.glob("dev/**/*")):
-        if stat.S_IFMT(path.lstat().st_mode) in (stat.S_IFCHR, stat.S_IFBLK):
-            path.unlink()
     return config
 
 
-def _add(store: Path, name: str, image: Value, source: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Returns the records of the layer and of the image."""
+def _remove_nodes(image: Value, root: Path) -> list[str]:
+    """A disk image cannot hold device nodes. Returns those that Podman has to add, beside its own /dev."""
+    devices = []
+    for path in sorted(Path(folder, name) for folder, _, names in os.walk(root) for name in names):
+        status, inside = path.lstat(), f"/{path.relative_to(root)}"
+        if stat.S_IFMT(status.st_mode) in (stat.S_IFCHR, stat.S_IFBLK):
+            path.unlink()
+            if inside.startswith("/dev/"):
+                continue
+            known = _DEVICES.get((os.major(status.st_rdev), os.minor(status.st_rdev)))
+            if known and stat.S_ISCHR(status.st_mode) and re.fullmatch(r"[\w/.+@-]+", inside):
+                devices.append(f"/dev/{known}:{inside}")
+            else:
+                progress.warn(
+                    printable(f"{image.text}: the device {inside} is left out. AddDevice= can add it")
+                )
+    return devices
+
+
+def _add(store: Path, name: str, image: Value, source: str) -> _Stored:
     layer_digest = _digest(name.encode())
     layer = store / "overlay" / layer_digest[7:]
     layer.mkdir()
     original = _unpack(image, source, layer / "diff")
+    devices = _remove_nodes(image, layer / "diff")
     link = base64.b32encode(bytes.fromhex(layer.name))[:26].decode()
     (layer / "link").write_text(link)
     (store / "overlay/l" / link).symlink_to(f"../{layer.name}/diff")
@@ -97,7 +131,7 @@ def _add(store: Path, name: str, image: Value, source: str) -> tuple[dict[str, A
     (folder / "manifest").write_bytes(_json(manifest))
     (folder / f"={base64.b64encode(_digest(config).encode()).decode()}").write_bytes(config)
     data = {_digest(config): config, "manifest": _json(manifest)}
-    return {"id": layer.name, "diff-digest": layer_digest}, {
+    record = {
         "id": folder.name,
         "names": [name],
         "layer": layer.name,
@@ -107,6 +141,8 @@ def _add(store: Path, name: str, image: Value, source: str) -> tuple[dict[str, A
         "big-data-sizes": {key: len(value) for key, value in data.items()},
         "big-data-digests": {key: _digest(value) for key, value in data.items()},
     }
+    wanted = list((original.get("config") or {}).get("Volumes") or ())
+    return _Stored(name, {"id": layer.name, "diff-digest": layer_digest}, record, wanted, devices)
 
 
 def _name_for(quadlet: Quadlet, taken: set[str]) -> str:
@@ -116,13 +152,14 @@ def _name_for(quadlet: Quadlet, taken: set[str]) -> str:
     return next(name for name in names if name not in taken)
 
 
-def _redirect(tree: Path, quadlet: Quadlet, image: str | None) -> None:
-    lines = ["[Unit]", "After=abupdate-volumes.service"]
+def _redirect(tree: Path, quadlet: Quadlet, image: _Stored | None, more: list[str]) -> None:
+    lines = ["[Unit]", "After=abupdate-volumes.service", *more]
     if not quadlet.last("Quadlet.DefaultDependencies"):
         lines += ["[Quadlet]", "DefaultDependencies=false"]  # it would wait for a network, in order to pull
     if image:
-        lines += [f"[{quadlet.section}]", f"Image={image}"]
-        lines += ["Pull=never"] if quadlet.section == "Container" else []
+        lines += [f"[{quadlet.section}]", f"Image={image.name}"]
+        if quadlet.section == "Container":
+            lines += ["Pull=never", *(f"AddDevice={device}" for device in image.devices)]
     (folder := tree / quadlets.FOLDERS[1] / f"{quadlet.path.name}.d").mkdir(parents=True, exist_ok=True)
     (folder / _DROP_IN).write_text("".join(f"{line}\n" for line in lines))
     for file in quadlet.files:  # the generator takes only plain UTF-8
@@ -149,26 +186,32 @@ def install(tree: Path, project: Path, fetched: Path) -> dict[Path, list[Path]]:
     _check_settings(tree)
     found = quadlets.read(tree)
     uses = {quadlet.path: image for quadlet, image in quadlets.images(tree, found)}
+    checks.check_user_namespaces(tree, found)
     store = tree / STORE
     for folder in ("overlay/l", "overlay-layers", "overlay-images"):
         (store / folder).mkdir(parents=True)
     store.chmod(0o700)  # images hold set-UID programs, and files that belong to the device's users by number
-    names: dict[str, str] = {}
-    records = []
+    stored: dict[str, _Stored] = {}
     for quadlet in found:
-        if (image := uses.get(quadlet.path)) and image.text not in names:
+        if (image := uses.get(quadlet.path)) and image.text not in stored:
             progress.say(f"‣  Unpacking {image.text}")
-            names[image.text] = _name_for(quadlet, set(names.values()))
-            records.append(_add(store, names[image.text], image, fetch.source_of(image, project, fetched)))
+            name = _name_for(quadlet, {other.name for other in stored.values()})
+            stored[image.text] = _add(store, name, image, fetch.source_of(image, project, fetched))
+    own = {path: stored[image.text] for path, image in uses.items()}
+    more = volumes.arrange(tree, found, {path: one.volumes for path, one in own.items()})
+    for quadlet in found:
         if quadlet.section == "Image":
             os.unlink(quadlet.path)  # its service would pull
         else:
-            _redirect(tree, quadlet, names[image.text] if image else None)
-    for column, kind in enumerate(("layers", "images")):
-        (store / f"overlay-{kind}/{kind}.json").write_bytes(_json([pair[column] for pair in records]))
-        (store / f"overlay-{kind}/{kind}.lock").touch()
-    folders = {
-        text: [store / "overlay" / layer["id"], store / "overlay-images" / record["id"]]
-        for text, (layer, record) in zip(names, records, strict=True)
+            _redirect(tree, quadlet, own.get(quadlet.path), more[quadlet.path])
+    records = {
+        "layers": [one.layer for one in stored.values()],
+        "images": [one.image for one in stored.values()],
     }
-    return {path: folders[image.text] for path, image in uses.items()}
+    for kind, listed in records.items():
+        (store / f"overlay-{kind}/{kind}.json").write_bytes(_json(listed))
+        (store / f"overlay-{kind}/{kind}.lock").touch()
+    return {
+        path: [store / "overlay" / one.layer["id"], store / "overlay-images" / one.image["id"]]
+        for path, one in own.items()
+    }

@@ -15,6 +15,7 @@ from typing import Any
 from abupdate import parsing, progress
 from abupdate.build.boot import arguments, boot_set, kernel
 from abupdate.build.compliance import inventory, sbom
+from abupdate.build.containers import checks as container_checks
 from abupdate.build.containers import live as live_containers
 from abupdate.build.containers import quadlets, store
 from abupdate.build.image import disk_image, shipped
@@ -129,6 +130,7 @@ def _missing_locales() -> Iterator[Finding]:
 
 
 def _idle_quadlets(tree: Path) -> Iterator[Finding]:
+    yield from container_checks.misplaced(tree)
     if not (tree / _QUADLET).exists() and (found := quadlets.read(tree)):
         yield Finding(
             f"/{found[0].path.relative_to(tree)} has no effect: the release has no Podman",
