@@ -4,11 +4,11 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from abupdate.api.routes import ROUTES
+from abupdate.api.routes import ROUTES, BeforeReboot
 from abupdate.device.record import state
 from abupdate.disk import table
 from abupdate.disk.initrd import RESET_REQUEST
-from abupdate.service import live, report, supervisor, timer
+from abupdate.service import live, operations, report, supervisor, timer
 from cards import sh
 from life.systemd import End, LivingSystemd
 from pi_cards import PiCard
@@ -58,9 +58,8 @@ class Device(PiCard):
         route = ROUTES[tuple(request.split())]
 
         def call():
-            route.run(access := self.access("api"), **options)
-            if route.then:
-                route.then(access)
+            if isinstance(route.run(access := self.access("api"), **options), BeforeReboot):
+                operations.reboot(access)
 
         return self.systemd.spawn(request, call)
 
