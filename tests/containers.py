@@ -12,6 +12,7 @@ from contextlib import contextmanager
 
 import zstandard
 
+from abupdate.build.compose import model
 from abupdate.host import tools
 from sites import free_port, listening
 from trees import put
@@ -140,4 +141,5 @@ def podman(work, script, *arguments, stores=()):
 
 
 if __name__ == "__main__":
+    tools.tree_of(model.PACKAGES)
     tools.tree_of(PACKAGES)

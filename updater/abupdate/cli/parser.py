@@ -307,7 +307,8 @@ def make_parser() -> argparse.ArgumentParser:
 
     sub = verb("build", "init", "start an appliance's project")
     sub.add_argument("folder", metavar="DIR", type=Path, help="its name becomes the kind of device")
-    sub.add_argument("--template", choices=("python", "container", "kiosk"), help="default: a static page")
+    default = "default: the folder's Compose file, or else a static page"
+    sub.add_argument("--template", choices=("python", "container", "compose", "kiosk"), help=default)
 
     sub = verb("build", "build", "build the project in this folder: a disk image and a signed bundle")
     either = sub.add_mutually_exclusive_group()

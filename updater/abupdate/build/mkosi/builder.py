@@ -6,8 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from abupdate import progress
+from abupdate.build.compose import model
 from abupdate.build.containers import fetch
-from abupdate.build.mkosi import choices, layers, module_requests, vendor
+from abupdate.build.mkosi import choices, composed, layers, module_requests, vendor
 from abupdate.build.mkosi.choices import Choices
 from abupdate.build.mkosi.choices import Request as Request
 from abupdate.build.mkosi.results import Results
@@ -29,6 +30,9 @@ _LIFETIME = 30 * 86400  # of a compressed block or a container image that no bui
 
 def project_in(folder: Path) -> Path | None:
     is_checkout = (folder / "updater/abupdate").is_dir()
+    if not (folder / "mkosi.conf").exists() and (file := model.find(folder)):
+        hint = "Make it one with 'abupdate init .'."
+        raise Error(f"this folder has a {file.name}, but is no project yet", hint=hint, code=Code.BAD_PROJECT)
     return folder if (folder / "mkosi.conf").is_file() and not is_checkout else None
 
 
@@ -134,11 +138,15 @@ def _make(work: Workspace, chosen: Choices, request: Request, old: Lock) -> tupl
 
     extras = [*settings["ExtraTrees"], *({"Source": path} for path in request.extra_trees)]
     extras.append(_own_files(work, chosen))
+    services = composed.of(work, settings, extras)
+    extras += [{"Source": tree} for tree in services.trees] if services else []
     inputs = Inputs(work.folder, work.project, settings, extras, git=work.tools.command("git"))
     digests = old.containers
     if request.vendor:
         options += vendor.use(request.vendor, work)
-    if "containers" in settings["Profiles"]:
+    if services:
+        digests = services.get_images(inputs, pinned.containers, refresh=request.refresh)
+    elif "containers" in settings["Profiles"]:
         digests = fetch.fetch_all(
             work.tools, work.project, inputs.extras, pinned.containers, work.kit / "containers"
         )

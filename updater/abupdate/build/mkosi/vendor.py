@@ -24,11 +24,11 @@ def save(folder: Path, work: Workspace, settings: Settings, lock: Lock) -> None:
     """After a build, which has fetched nearly all of it. What the folder has for other releases stays."""
     progress.say(f"Saving the inputs in {folder}")
     work.archive.copy_into(folder / archive.FILES, lock.all_files())
-    for packages in (tools.packages(), loaders.packages()):
+    for packages in (tools.packages(), loaders.packages(), *work.more_trees):
         saved_trees.save(folder / archive.TREES, packages, work.archive.tree_of(packages), using=work.tools)
     if (fetched := work.kit / "containers").exists():
-        for digest in {*lock.containers.values(), *fetch.digests_named(fetched)}:
-            image = fetch.cached(digest)
+        digests = {*lock.containers.values(), *fetch.digests_named(fetched)}
+        for image in (*map(fetch.cached, digests), *work.built_images):
             shutil.copytree(image, folder / _CONTAINERS / image.name, dirs_exist_ok=True)
     _save_wheels(folder / _WHEELS, work, settings)
     if volatile := settings["VolatilePackages"]:

@@ -83,6 +83,9 @@ class Workspace:
         self._environment = tools.environment()
         self.needed: list[str] = []  # the packages of abupdate's profiles, once the settings are read
         self._lost: list[str] = []
+        # What the build turns out to need, for `abupdate vendor`: tool trees, and images in the cache.
+        self.more_trees: list[list[str]] = []
+        self.built_images: list[Path] = []
         self.listener: Callable[[str], None] = lambda line: None  # gets each line that mkosi prints
 
     def options(self, profiles: Iterable[str]) -> list[str]:

@@ -22,6 +22,7 @@ _KEPT = 50
 _BUNDLES_KEPT = 3
 _LARGE = 1 << 20  # such a file is judged by its time, to keep a push quick
 _SCRIPTS = ("BuildScripts", "PostInstallationScripts", "FinalizeScripts")
+_ALWAYS_READ = ("mkosi.", "compose.", "docker-compose.")
 _NEVER = {*ignored.REPOSITORIES, "__pycache__", ".abupdate", "mkosi.output"}
 _NO_INPUT = {*reads.PRODUCTS, "mkosi.builddir", "mkosi.cache"}
 
@@ -68,7 +69,7 @@ def others(project: Path, trees: list[tuple[str, str]], *, has_scripts: bool) ->
         name = path.relative_to(project.resolve())
         is_aside = path.suffix == ".md" or path.name.startswith(("test_", "conftest."))
         in_a_tree = any(path.is_relative_to(top) and top.is_dir() for top in tops)
-        if not in_a_tree and (name.parts[0].startswith("mkosi.") or (has_scripts and not is_aside)):
+        if not in_a_tree and (name.parts[0].startswith(_ALWAYS_READ) or (has_scripts and not is_aside)):
             found[str(name)] = (
                 hash_of(path) if path.lstat().st_size < _LARGE else f"{path.stat().st_mtime_ns}"
             )

@@ -4,7 +4,7 @@ import os
 import pwd
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePath
 
@@ -66,6 +66,15 @@ class Ignored:
             found = self._listed_without_repository(top)
         return sorted({*found, *(path for inner in self._inner(top, found) for path in self.under(inner))})
 
+    def has(self, path: Path) -> bool:
+        """Whether this file or folder is there, and is ignored or lies in a folder that is."""
+        if not os.path.lexists(path) or path == self._project:
+            return False
+        if self._is_in_repository(self._project) or not path.is_relative_to(self._project):
+            return not self._ignores(path)
+        with self._stand_in(self._project) as options:
+            return not self._ignores(path, *options)
+
     def _ignores(self, folder: Path, *options: Argument) -> int:
         """git's answer: 0 for yes, 1 for no, and more if there is no repository."""
         command = (*self._git, *options, "-C", folder.parent, "check-ignore", "-q", f"./{folder.name}")
@@ -88,12 +97,16 @@ class Ignored:
         found = {*files, *_paths(answer.stdout)}
         return {top / path for path in found if path.parent not in found}
 
-    def _listed_without_repository(self, top: Path) -> set[Path]:
+    @contextmanager
+    def _stand_in(self, root: Path) -> Iterator[tuple[str, ...]]:
         """The .gitignore files count before the first `git init`, and in an unpacked archive."""
-        root = self._project if top.is_relative_to(self._project) else top
         with tempfile.TemporaryDirectory() as empty:
             run(*self._git, "init", "--quiet", "--bare", "--template=", empty)
-            options = (f"--git-dir={empty}", f"--work-tree={root}")
+            yield f"--git-dir={empty}", f"--work-tree={root}"
+
+    def _listed_without_repository(self, top: Path) -> set[Path]:
+        root = self._project if top.is_relative_to(self._project) else top
+        with self._stand_in(root) as options:
             return set() if top != root and not self._ignores(top, *options) else self._listed(top, *options)
 
     def _inner(self, top: Path, ignored: set[Path]) -> Iterator[Path]:
