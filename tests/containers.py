@@ -80,7 +80,8 @@ class Registry:
         """In Docker's format with gzip, or in OCI's with zstd."""
         platform = {"os": "linux", "architecture": architecture}
         rootfs = {"type": "layers", "diff_ids": [digest(data) for data in layers]}
-        text = json.dumps({**platform, "config": config, "rootfs": rootfs}).encode()
+        history = [{"created": "2025-01-01T00:00:00Z"} for _ in layers]  # Buildah's cache goes by it
+        text = json.dumps({**platform, "config": config, "rootfs": rootfs, "history": history}).encode()
         if docker:
             kind, config_kind = (
                 f"{_DOCKER}.distribution.manifest.v2+json",

@@ -2,6 +2,7 @@
 
 import os
 import re
+import resource
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -185,12 +186,21 @@ class Builder:
             f"--iidfile={work / 'id'}",
             f"--file={work / 'input/Dockerfile'}",
         ]
+        # Buildah would raise these, which a container does not allow.
+        for name, kind in (("nofile", resource.RLIMIT_NOFILE), ("nproc", resource.RLIMIT_NPROC)):
+            options.append("--ulimit={0}={1}:{1}".format(name, resource.getrlimit(kind)[1]))
+        options += recipe.options()
+        text = re.sub(r"(?im)^(\s*FROM\s+)--platform=\S*BUILD\S*", r"\1", recipe.dockerfile)
         for base, digest in digests.items():
             pull = self._command("pull", "--quiet", "--platform=linux/arm64", f"dir:{fetch.cached(digest)}")
             found = run(*pull, environment=environment).stdout.decode().split()[-1]
-            options.append(f"--build-context={base}=container-image://{found}")
+            if "@" in base:  # no tag can have a digest
+                text, *options = (words.replace(base, found) for words in (text, *options))
+            else:
+                run(*self._command("tag", found, whole_name(base)), environment=environment)
+        (work / "input/Dockerfile").write_text(text)
         log = cache.folder("logs") / f"{self._folder.parent.name}-image.log"
-        command = self._command("build", *options, *recipe.options(), work / "input/context")
+        command = self._command("build", *options, work / "input/context")
         try:
             run_logged(f"building the image of {recipe.service}", command, log, environment=environment)
         except Error as error:

@@ -15,7 +15,7 @@ from abupdate.host.tools import Tools
 from abupdate.process import Argument, run
 
 # A tool tree of their own, which only projects with a Compose file need.
-PACKAGES = ["buildah", "ca-certificates", "crun", "docker-compose"]
+PACKAGES = ["buildah", "ca-certificates", "docker-compose", "netavark"]
 NAMES = ("compose.yaml", "compose.yml", "docker-compose.yml", "docker-compose.yaml")
 EXTENSION = "x-abupdate"
 PROJECT = "compose"  # not the folder's name, with which a device's volumes would change
@@ -94,7 +94,12 @@ class _Reader:
         self, files: Sequence[Path], *options: Argument, values: Mapping[str, str] | None = None
     ) -> tuple[str, str]:
         """Returns the JSON, and the warnings. Compose sees neither .env nor the caller's environment."""
-        command = ["env", "-C", str(self._file.parent), *(f"{k}={v}" for k, v in (values or {}).items())]
+        command: list[Argument] = [
+            "env",
+            "-C",
+            self._file.parent,
+            *(f"{k}={v}" for k, v in (values or {}).items()),
+        ]
         command += ["docker-compose", f"--project-name={PROJECT}", "--env-file=/dev/null"]
         command += [*(f"--file={file}" for file in files), "config", "--format=json", *options]
         environment = {"DOCKER_CONFIG": str(self._scratch)}
@@ -183,6 +188,10 @@ def _read(reader: _Reader, file: Path, git: Ignored) -> Model:
             "can take one from the device.",
         )
     on_device = {name for found in uses.values() for name in found} - needed_now - public.keys()
+    for name, (operator, default) in ((n, use) for u in uses.values() for n in u for use in u[n]):
+        if name in on_device and (operator.endswith("+") or "$" in default.replace("$$", "")):
+            hint = f"Write ${{{name}}}, or ${{{name}:-default}} with a plain default."
+            raise _refusal(file, f"a device cannot work out ${{{name}}} as it is used", hint)
     values = {name: compose.placeholder(name) for name in on_device} | public
     text, said = reader.config([*files, *reader.with_env_files(kept)], "--no-path-resolution", values=values)
     if unset := re.search(r'The \\?"(\w+)\\?" variable is not set', said):

@@ -34,6 +34,7 @@ class Mounts:
     def __init__(self, model: Model) -> None:
         self._model, self._project = model, model.project
         self._lists = self._read_lists()
+        self.listed_for_release = [self._project / name for name in self._lists["release"]]
         self._data: dict[PurePosixPath, str] = {}  # each place on the device, with its name in the file
         self._laptop_data = {self._project / name for name in self._lists["data"]}
         for service in model.services.values():
@@ -78,7 +79,7 @@ class Mounts:
     def copy(self, source: Path, target: Path) -> None:
         """Without secrets, the laptop's data, or what else git ignores."""
         source = source.resolve()
-        wanted = [self._project / name for name in self._lists["release"]]
+        wanted = self.listed_for_release
         left_out = set(self._model.git.under(source))
         while above := {path for path in left_out if any(path in inner.parents for inner in wanted)}:
             left_out = (left_out - above).union(*(path.iterdir() for path in above))

@@ -72,13 +72,13 @@ class Translation:
         self._networks = {name: units.network(model, name) for name in sorted(used)}
         self._falling_back = self._mounts.falling_back()
 
-    def _maker_of(self, name: str) -> str | None:
-        """The service that builds this one's image."""
+    def _maker_of(self, name: str) -> str:
+        """The service that builds this one's image, if any does."""
         sections = self._model.services
         same = (
             other for other in self.recipes if sections[other].get("image") == sections[name].get("image")
         )
-        return name if name in self.recipes else min(same, default=None)
+        return name if name in self.recipes else next(same, "")
 
     def _image(self, name: str) -> str:
         maker = self._maker_of(name)
@@ -133,6 +133,15 @@ class Translation:
                     point.parent.mkdir(parents=True, exist_ok=True)
                     is_file = inner.source.startswith((f"/{compose.RUNTIME}/", f"/{compose.RELEASE}/"))
                     point.touch() if is_file else point.mkdir()
+
+    def answers_for(self, ignored: Path, *, has_scripts: bool) -> bool:
+        """Whether the release may have the same as this ignored file or folder, without a leak.
+
+        No Dockerfile sees it, but one may well make the same files as the laptop did, as in dist/.
+        """
+        in_context = any(ignored.is_relative_to(recipe.context.resolve()) for recipe in self.recipes.values())
+        is_listed = any(path.is_relative_to(ignored) for path in self._mounts.listed_for_release)
+        return is_listed or (in_context and not has_scripts)
 
     def name_secrets(self) -> None:
         plans = [service.plan for service in self.services.values()]

@@ -1,6 +1,7 @@
 """A Compose service or network as a quadlet, and the plan by which a device prepares its start."""
 
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
@@ -63,6 +64,7 @@ _WAYS_OUT = {
     "domainname": "Write the whole name as its hostname.",
     "external_links": "Put both services on one network.",
 }
+_LOW_PORTS = "net.ipv4.ip_unprivileged_port_start"
 _RESTARTS = {"no": "no", "always": "always", "unless-stopped": "always", "on-failure": "on-failure"}
 _SECONDS = {"h": 3600, "m": 60, "s": 1, "ms": 1e-3, "µs": 1e-6, "us": 1e-6, "ns": 1e-9}
 
@@ -170,14 +172,10 @@ class Service:
         """Returns whether it has any that the device has to give."""
         for name in (names := compose.PLACEHOLDER.findall(text)):
             uses = set(self._model.uses[self._name].get(name, [("?", "")]))
-            if demands := {use for use in uses if use[0].endswith("?")}:
-                uses = {min(demands)} | {use for use in uses if use[0].endswith("+")}
-            [(operator, default), *others] = sorted(uses)
-            if others or operator.endswith("+") or "$" in default.replace("$$", ""):
-                hint = f"Write ${{{name}}}, or ${{{name}:-default}} with one plain default."
-                raise self._model.refusal(
-                    self._key, f"a device cannot work out ${{{name}}} as it is used", hint
-                )
+            demands = sorted(use for use in uses if use[0].endswith("?"))
+            [(operator, default), *others] = demands[:1] or uses
+            if others:
+                raise self._model.refusal(self._key, f"${{{name}}} has two defaults", "Give it one.")
             self.plan["variables"][name] = operator, default.replace("$$", "$")
         return bool(names)
 
@@ -320,7 +318,9 @@ class Service:
 
     def _environment(self) -> Iterator[str]:
         for path, is_required in self._model.private_env_files[self._name].items():
-            self.plan["env_files"].append(name := self._secret_file("env_file", path.name.lstrip(".")))
+            parts = os.path.relpath(path, self._model.project).split("/")
+            name = "-".join(filter(None, (part.lstrip(".") for part in parts)))
+            self.plan["env_files"].append(self._secret_file("env_file", name))
             self.plan["needed_files"] += [name] * is_required
         if self.plan["env_files"]:
             written = self._model.written["services"][self._name].get("environment") or ()
@@ -340,10 +340,7 @@ class Service:
         yield from (
             (_OPTIONS[key], item) for key in _OPTIONS if section.get(key) for item in _items(section[key])
         )
-        if not section.get("privileged") and not {"ALL", "NET_RAW"} & {
-            name.upper().removeprefix("CAP_") for name in section.get("cap_drop", ())
-        }:
-            yield "cap-add", "NET_RAW"  # Docker gives it, and ping needs it
+        yield from self._docker_defaults()
         if (entrypoint := section.get("entrypoint")) is not None:
             yield "entrypoint", entrypoint or ""
         for device in section.get("devices", ()):
@@ -363,6 +360,17 @@ class Service:
             hint = "Take it out. The log goes to the journal, from where you can forward it."
             raise self._refusal("logging.driver", f"Podman has no driver {driver}", hint)
         yield from [("log-driver", "none")] * (driver == "none")
+
+    def _docker_defaults(self) -> Iterator[tuple[str, str]]:
+        """Where Podman's are stricter, and images count on Docker's."""
+        dropped = {name.upper().removeprefix("CAP_") for name in self._section.get("cap_drop", ())}
+        if not self._section.get("privileged") and "ALL" not in dropped:
+            yield from (
+                ("cap-add", name) for name in ("AUDIT_WRITE", "MKNOD", "NET_RAW") if name not in dropped
+            )
+        has_own_network = self._section.get("network_mode", "bridge") == "bridge"
+        if has_own_network and _LOW_PORTS not in self._section.get("sysctls", {}):
+            yield "sysctl", f"{_LOW_PORTS}=0"
 
     def _limits(self) -> Iterator[tuple[str, str]]:
         for name, limit in self._section.get("ulimits", {}).items():

@@ -1,5 +1,6 @@
 """The part of a build that a project's Compose file asks for."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,9 @@ from abupdate.build.compose import model
 from abupdate.build.compose.release import Translation
 from abupdate.build.containers import fetch
 from abupdate.build.mkosi.workspace import Workspace
+from abupdate.build.project import builds
 from abupdate.build.project.ignored import Ignored
-from abupdate.build.project.inputs import Inputs
+from abupdate.build.project.inputs import IGNORED, Inputs
 from abupdate.build.project.settings import Settings
 from abupdate.errors import Code, Error
 
@@ -20,8 +22,8 @@ _VARIABLE = "ABUPDATE_COMPOSE"
 class Composed:
     """Its `trees` have to be the last two of the extra trees."""
 
-    def __init__(self, work: Workspace, file: Path, extras: list[dict[str, Any]]) -> None:
-        self._work, self._folder = work, work.folder / "compose"
+    def __init__(self, work: Workspace, settings: Settings, file: Path, extras: list[dict[str, Any]]) -> None:
+        self._work, self._settings, self._folder = work, settings, work.folder / "compose"
         self._tools = work.archive.tree_of(model.PACKAGES)
         work.more_trees.append(model.PACKAGES)
         git = Ignored(work.project, work.tools.command("git"))
@@ -39,7 +41,17 @@ class Composed:
         digests |= self._translation.build_images(work.tools, self._tools, self._folder, pins, anew=refresh)
         self._translation.add_images(fetched)
         work.built_images += self._translation.built.values()
+        self._spare_lookalikes()
         return digests
+
+    def _spare_lookalikes(self) -> None:
+        """The build's last step takes each file that is the same as an ignored one for a copy."""
+        listed, project = self._work.kit / IGNORED, self._work.project.resolve()
+        kinds = [name for name in self._settings if name.endswith("Scripts")]
+        has_scripts = builds.has_own_scripts(self._settings, self._work.kit, kinds)
+        names = json.loads(listed.read_bytes())
+        names = [n for n in names if not self._translation.answers_for(project / n, has_scripts=has_scripts)]
+        listed.write_text(json.dumps(names))
 
 
 def of(work: Workspace, settings: Settings, extras: list[dict[str, Any]]) -> Composed | None:
@@ -57,4 +69,4 @@ def of(work: Workspace, settings: Settings, extras: list[dict[str, Any]]) -> Com
             f"or Environment={_VARIABLE}=no under [Build]"
         )
         return None
-    return Composed(work, file, extras)
+    return Composed(work, settings, file, extras)

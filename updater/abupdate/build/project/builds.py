@@ -3,7 +3,7 @@
 import json
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cmp_to_key
@@ -85,12 +85,16 @@ def trees_of(project: Path, settings: Settings, ours: Path) -> list[tuple[str, s
     ]
 
 
+def has_own_scripts(settings: Settings, ours: Path, kinds: Sequence[str] = _SCRIPTS) -> bool:
+    return any(not Path(script).is_relative_to(ours) for name in kinds for script in settings[name])
+
+
 def describe(
     project: Path, settings: Settings, ours: Path, files: dict[str, str], prepared: list[Path]
 ) -> Build:
     """`files` are the hashes from before the build. `ours` is the folder of abupdate's own configuration."""
     trees = trees_of(project, settings, ours)
-    has_scripts = any(not Path(script).is_relative_to(ours) for name in _SCRIPTS for script in settings[name])
+    has_scripts = has_own_scripts(settings, ours)
     units = {
         name: settings["Environment"].get(f"ABUPDATE_PUSH_{name.upper()}", "")
         for name in ("restart", "reload")
