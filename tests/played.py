@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 
 from abupdate.device.lifecycle.health import Unhealthy
 from abupdate.errors import Error
-from abupdate.service import live, supervisor
+from abupdate.service import backup, live, supervisor
 from abupdate.service.systemd import Systemd
 
 
@@ -53,9 +53,11 @@ class PlayedSystemd(Systemd):
         pass
 
     def run_unit(self, unit):
-        """To its end, with abupdate-fallback.service."""
-        assert unit == "abupdate-live.service"
-        if not self._card.this_boot.resets_on_failure:
+        """To its end. A live trial is followed by abupdate-fallback.service."""
+        if unit == "abupdate-backup.service":
+            with suppress(Error):
+                backup.run(self._card.access("timer"))
+        elif not self._card.this_boot.resets_on_failure:
             with suppress(Error):
                 live.run(self._card.access("supervisor"))
             self.rebooting = self._card.this_boot.resets_on_failure

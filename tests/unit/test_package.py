@@ -66,7 +66,7 @@ def test_imports_run_one_way_between_the_folders_of_a_package():
     assert set(graphlib.TopologicalSorter(graph).static_order()) == set(graph)
 
     rooms = {room.split(".")[2]: used for room, used in graph.items() if room.startswith("abupdate.device.")}
-    rows = [{"install"}, {"lifecycle"}, {"storage", "etc", "userdata", "setup"}, {"record"}]
+    rows = [{"install"}, {"lifecycle", "backup"}, {"storage", "etc", "userdata", "setup"}, {"record"}]
     assert set(rooms) == set().union(*rows)
     for at, row in enumerate(rows):
         below = {f"abupdate.device.{name}" for lower in rows[at + 1 :] for name in lower}

@@ -24,6 +24,8 @@ _IN_UNITS = {
     "explain-reset": ("service.supervisor:explain_reset", "supervisor"),
     "run-hooks": ("service.supervisor:tell_hooks", "supervisor"),
     "set-up": ("service.operations:set_up", "system"),
+    "backup": ("service.backup:run", "timer"),
+    "restore": ("service.backup:run_restore", "system"),
     "scrub": ("service.scrub:run", "timer"),
     "timer": ("service.timer:run", "timer"),
     "report": ("service.report:run", "timer"),
@@ -32,7 +34,17 @@ _IN_UNITS = {
     "usb": ("service.timer:take_stick", "usb"),
     "api": ("api.server:run", "api"),
 }
-_ON_THE_NETWORK = ("run-checks", "run-hooks", "timer", "report", "report-reboot", "usb", "api")
+_ON_THE_NETWORK = (
+    "run-checks",
+    "run-hooks",
+    "timer",
+    "report",
+    "report-reboot",
+    "usb",
+    "api",
+    "backup",
+    "restore",
+)
 
 
 def _call(name: str, *arguments: object) -> None:

@@ -192,6 +192,10 @@ def _status_rows(data: dict[str, Any]) -> Iterator[tuple[str, object]]:
     if sent := data.get("report"):
         when = sent["time"] and time.strftime("last sent %Y-%m-%d %H:%M", time.localtime(sent["time"]))
         yield "Reports", f"fail: {sent['error']}" if sent["error"] else when
+    if backup := data.get("backup"):
+        age = backup["time"] and f"the last is {max(0, int(time.time()) - backup['time']) // 3600} h old"
+        yield "Backup", "waits to be restored" if backup["restore_pending"] else age or "none yet"
+        yield "", backup["error"] and f"The last attempt failed: {backup['error']}"
     if doing := data["operation"]:
         share = (
             f", {doing['done'] * 100 // doing['total']}% of {format_size(doing['total'])}"

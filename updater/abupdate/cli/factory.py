@@ -19,6 +19,8 @@ def provision(args: Namespace) -> None:
             sheet=args.csv,
             row=args.row,
             report_login=args.report_login,
+            replace=args.replace,
+            backup_keys=args.backup_keys,
         )
     )
     rows = [
@@ -28,5 +30,9 @@ def provision(args: Namespace) -> None:
         ("Machine ID", record["machine_id"]),
         ("Host key", record["ssh_host_key"]),
         ("", record["ssh_fingerprint"]),
+        (
+            "Backups",
+            f"only {record['backup_key']} opens them; keep a copy" if "backup_key" in record else None,
+        ),
     ]
     report.result({"result": "done", **record}, report.table(rows), as_json=args.json)

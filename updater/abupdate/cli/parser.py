@@ -176,6 +176,17 @@ def make_parser() -> argparse.ArgumentParser:
     either.add_argument("--path", metavar="NAME", help="print the folder in which to read it")
     either.add_argument("--delete", nargs="+", metavar="NAME", help="delete it")
 
+    sub = verb("maintenance", "backup", "back the data up now")
+    sub.add_argument("--list", action="store_true", help="only list the backups")
+
+    sub = verb(
+        "maintenance", "restore", "have the next boot put a backup in the data's place, and set that aside"
+    )
+    either = sub.add_mutually_exclusive_group()
+    either.add_argument("backup", metavar="ID", nargs="?", default="", help="default: the latest")
+    either.add_argument("--cancel", action="store_true", help="do without the backups of an earlier card")
+    sub.add_argument("--reboot", action="store_true", help="reboot afterwards, if that is needed")
+
     summary = "clear the data, the changes to /etc and the owner's set-up at the next boot"
     sub = device_verb("factory-reset", summary, reboot=True, module="maintenance")
     either = sub.add_mutually_exclusive_group()
@@ -385,6 +396,10 @@ def make_parser() -> argparse.ArgumentParser:
         "--csv", type=Path, metavar="FILE", help="take all this from the next free row of a sheet"
     )
     sub.add_argument("--row", metavar="ID", help="take the row with this device ID instead")
+    replace = "make it this device's new card, which restores the last backup"
+    sub.add_argument("--replace", metavar="ID", help=replace)
+    keys = "where the passwords of the backups are kept; default: backup-keys, beside any sheet"
+    sub.add_argument("--backup-keys", type=Path, metavar="DIR", help=keys)
 
     sub = verb("build", "vendor", "save all inputs of the project's build, for one without a network")
     sub.add_argument("folder", metavar="DIR", type=Path)
@@ -449,6 +464,7 @@ def make_parser() -> argparse.ArgumentParser:
     sub.set_defaults(handler="boot:boot")
     steps = "supervise run-checks explain-reset set-up check-release settle-data settle-etc populate scrub"
     steps += " forget-owner timer usb run-hooks api receive-push report report-reboot live check-boot-files"
+    steps += " backup restore"
     sub.add_argument("step", choices=steps.split())
     sub.add_argument("--json", action="store_true")
     sub.add_argument("--partition", type=Path)

@@ -4,6 +4,7 @@ import os
 import uuid
 
 from abupdate import durable
+from abupdate.device.backup import record as backups
 from abupdate.device.record.device import Device
 from abupdate.device.setup import identity, ownership, report_login
 from abupdate.disk import initrd, layout
@@ -19,6 +20,7 @@ _OWN = {layout.HOST_KEY, _CARD, layout.DEVICE_ID, initrd.MACHINE_ID, initrd.HOST
 _OWN |= {initrd.FAILURE_NOTE, initrd.UNFINISHED_BOOTS, initrd.RESERVE, identity.SSH_KEYS, identity.WIFI}
 _OWN |= {"state.json", "scrub.json", "watched-boots", "watch-reboots", "clock-moved", initrd.HAS_COPY}
 _OWN |= {ownership.FACTORY_COPY, layout.LAST_REPORT, report_login.FILE}
+_OWN |= {layout.BACKUP_PASSWORD, layout.BACKUP_MARK, layout.BACKUP_RESTORE}
 
 
 class Card:
@@ -51,6 +53,29 @@ class Card:
     def device_id(self) -> str:
         return self._read(layout.DEVICE_ID)
 
+    @property
+    def takes_backups(self) -> bool:
+        return bool(self._device.config.backup_to)
+
+    @property
+    def backup_password(self) -> str:
+        return self._read(layout.BACKUP_PASSWORD)
+
+    def prepare_backups(self, password: str, *, restore: bool) -> None:
+        self._once(layout.BACKUP_PASSWORD, f"{password}\n".encode())
+        if restore and not (self._state / layout.BACKUP_MARK).exists():
+            backups.set_request(self._device, backups.Request())
+
+    def _check_backup_login(self, order: Order) -> None:
+        kind = {"s3": "s3", "rest": "basic"}.get(self._device.config.backup_to.partition(":")[0])
+        given = order.backup_login or report_login.load(self._state, layout.BACKUP_LOGIN)
+        if kind and (not given or given.kind != kind):
+            raise Error(
+                f"{order.place}: the card's backups need a login of their own, which starts with {kind}:",
+                hint=f"Use --file {layout.BACKUP_LOGIN}=FILE, or a column text:{layout.BACKUP_LOGIN}.",
+                code=Code.INVALID_ARGUMENT,
+            )
+
     def name(self) -> dict[str, str]:
         """Gives it what it would make at its first boot, unless it has that. Returns it, for the books."""
         public = keys.public_of(identity.host_key(self._state, create=True))
@@ -71,6 +96,7 @@ class Card:
 
     def check(self, order: Order) -> None:
         """Raises for all that `write` would refuse."""
+        self._check_backup_login(order)
         owners: dict[str, str] = {}
         paths = {secret.path for secret in order.secrets}
         for secret in order.secrets:

@@ -6,9 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from abupdate import parsing
 from abupdate.device.setup import form as forms
+from abupdate.device.setup import report_login
 from abupdate.device.setup.address import DHCP
 from abupdate.device.setup.form import Form
+from abupdate.disk.layout import BACKUP_LOGIN
 from abupdate.errors import Code, Error
 
 _PLACE = re.compile(r"((?:\w[\w.@+-]*/)*\w[\w.@+-]*)(?::([\w.-]+))?", re.A)
@@ -37,6 +40,12 @@ class Order:
     form: Form
     secrets: list[Secret]
 
+    @property
+    def backup_login(self) -> report_login.Login | None:
+        name = f"{self.place}: {BACKUP_LOGIN}"
+        files = (secret.data for secret in self.secrets if secret.path == Path(BACKUP_LOGIN))
+        return next((report_login.in_lines(parsing.all_lines(data, name), name) for data in files), None)
+
     @classmethod
     def of(cls, settings: Iterable[tuple[str, str]], secrets: list[Secret], place: str) -> "Order":
         """Of two values for a setting the later counts, but SSH keys add up."""
@@ -60,6 +69,7 @@ def check_distinct(orders: Iterable[Order]) -> None:
         static = order.form.address.address if order.form.address else DHCP
         # Without the prefix, which is the number that a spreadsheet counts up when a cell is dragged down.
         own = {"Hostname": order.form.hostname, "Address": "" if static == DHCP else static.partition("/")[0]}
+        own["backup login"] = login.user if (login := order.backup_login) else ""  # it could read the other's
         for name, value in own.items():
             if value and (earlier := first.setdefault((name, value), order)) is not order:
                 raise Error(

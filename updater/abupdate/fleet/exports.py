@@ -56,6 +56,8 @@ def record(device: Device) -> dict[str, Any]:
         "serial": report.serial or None,
         "free": report.free,
         "disk_errors": report.disk_errors,
+        "backed_up": report.backed_up or None,
+        "backup_error": report.backup_error or None,
         "abupdate": report.abupdate or None,
         "fields": report.fields,
         "key": device.fingerprint or None,

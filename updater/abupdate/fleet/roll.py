@@ -37,8 +37,8 @@ def _key(line: str) -> bytes:
     return blob[-32:]
 
 
-def _provisioned(path: Path) -> Iterator[tuple[bytes, str]]:
-    """A ledger has a record on each line, and `provision --json` spreads one over several."""
+def _provisioned(path: Path) -> Iterator[tuple[bytes, str, bool]]:
+    """Each key and ID, and whether it replaces the earlier. `provision --json` gives a record many lines."""
     text, decoder, at = "\n".join(parsing.all_lines(path.read_bytes(), path)), json.JSONDecoder(), 0
     while (space := _SPACE.match(text, at)) and (at := space.end()) < len(text):
         try:
@@ -46,7 +46,7 @@ def _provisioned(path: Path) -> Iterator[tuple[bytes, str]]:
             if record.get("result") != "error":  # a station's log has the cards that failed too
                 if not record["device_id"].strip():
                     raise ValueError
-                yield _key(record["ssh_host_key"]), record["device_id"]
+                yield _key(record["ssh_host_key"]), record["device_id"], bool(record.get("replaces"))
         except (ValueError, KeyError, AttributeError, RecursionError):
             number = text.count("\n", 0, at) + 1
             raise Error(
@@ -77,7 +77,12 @@ def read(ledgers: Iterable[Path], accepted: Path | None) -> Roll:
     """A retired key has no vote, whatever else names it. Otherwise the last ID that a key is given holds."""
     roll = Roll()
     for path in ledgers:
-        roll.enrolled.update(_provisioned(path))
+        for key, device_id, replaces in _provisioned(path):
+            if replaces and key not in roll.enrolled:
+                roll.retired.update(
+                    {old: known for old, known in roll.enrolled.items() if known == device_id}
+                )
+            roll.enrolled[key] = device_id
     if (path := accepted or DEFAULT_FILE).exists() or accepted:
         for _, verb, key, device_id in _entries(parsing.all_lines(path.read_bytes(), path), path):
             (roll.enrolled if verb == "accept" else roll.retired)[key] = device_id

@@ -35,6 +35,7 @@ class State(StrEnum):
     STUCK = "stuck"
     UPDATE_FAILED = "update-failed"
     STALE_INDEX = "stale-index"
+    BACKUP_OVERDUE = "backup-overdue"
     LOW_SPACE = "low-space"
     NEW_CARD = "new-card"
     SAME_ID = "same-id"
@@ -203,6 +204,13 @@ def _troubles(s: Sighting, report: Report, latest: _Latest, c: Circumstances) ->
         yield State.UPDATE_FAILED, report.error
     if why := _why_stale(report, seen, latest, c):
         yield State.STALE_INDEX, why
+    if report.backup_overdue and c.now > report.backup_overdue:
+        last = (
+            f"its last backup is {span(c.now - report.backed_up)} old"
+            if report.backed_up
+            else "it has no backup"
+        )
+        yield State.BACKUP_OVERDUE, last + (report.backup_error and f": {report.backup_error}")
     if report.free and min(report.free.values()) < _LOW:
         full = ", ".join(name for name, share in report.free.items() if share < _LOW)
         yield State.LOW_SPACE, f"less than {_LOW}% is free on {full}"

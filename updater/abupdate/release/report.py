@@ -1,4 +1,4 @@
-"""A device's report: a line of JSON, signed with its SSH host key. It holds no time, so it seldom changes."""
+"""A device's report: a line of JSON, signed with its SSH host key. It seldom changes."""
 
 import hashlib
 import json
@@ -57,6 +57,9 @@ class Report:
     serial: int = 0  # of the last index that it has seen
     free: dict[str, int] = field(default_factory=dict)  # per cent of each partition, in coarse steps
     disk_errors: int = 0
+    backed_up: int = 0  # when the last good backup was taken, by the device's clock
+    backup_overdue: int = 0  # from when on the next one is
+    backup_error: str = ""
     fields: dict[str, str] = field(default_factory=dict)  # the application's
 
 
@@ -147,5 +150,8 @@ def from_values(values: dict[str, Any]) -> Report:
         serial=_number(get("serial", 0)),
         free={_text(name): _number(share) for name, share in _few(get("free", {}), dict).items()},
         disk_errors=_number(get("disk_errors", 0)),
+        backed_up=_number(get("backed_up", 0)),
+        backup_overdue=_number(get("backup_overdue", 0)),
+        backup_error=_text(get("backup_error", "")),
         fields={_text(name): _text(text) for name, text in _few(get("fields", {}), dict).items()},
     )

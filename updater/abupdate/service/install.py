@@ -10,6 +10,7 @@ from functools import partial
 
 from abupdate import log, progress
 from abupdate.boot.deployment import Deployment
+from abupdate.device.backup import record as backups
 from abupdate.device.etc.changes import Etc
 from abupdate.device.install import download, repair, staging
 from abupdate.device.install import plan as planning
@@ -39,6 +40,7 @@ def facts(device: Device) -> policy.Facts:
         staged_manually=bool(staged and state.staged_by_hand == staged.number),
         rejections={failure.id: failure.reason for failure in state.rejected},
         restores_data=device.restores_data,
+        least_version=backups.least_version(device),
     )
 
 

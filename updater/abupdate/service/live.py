@@ -63,7 +63,7 @@ def _switch(device: Attached, switch: Switch) -> list[str] | None:
     device.data.label_etc(new.number, new.version)
     boot.forget_health()
     systemd.rewind_checks()
-    store, frozen = device.data.records, lambda: systemd.frozen(staying, boot.frozen_note)
+    store, frozen = device.data.records, lambda: systemd.frozen(staying, boot.frozen_note("live"))
     try:
         with data.saving(store, device.tree(new), new.number, new.version, frozen):
             systemd.stop(stopping)

@@ -113,6 +113,11 @@ def for_activation(boot: ThisBoot) -> Lock:
     return Lock(boot.folder / "activation.lock")
 
 
+def for_backups(boot: ThisBoot) -> Lock:
+    """Held through a backup or a restore. No update needs it."""
+    return Lock(boot.folder / "backup.lock")
+
+
 def for_reports(boot: ThisBoot) -> Lock:
     """Held while a report is made and sent. No update needs it."""
     return Lock(boot.folder / "report.lock")

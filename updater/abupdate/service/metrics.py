@@ -40,6 +40,13 @@ def _families(data: dict[str, Any]) -> Iterator[tuple[str, str, _Samples]]:
     if check:
         yield "last_check_timestamp_seconds", "When the server was last asked.", plain(check["time"])
         yield "last_check_success", "Whether that ended without an error.", plain(check["result"] != "error")
+    if backup := data["backup"]:
+        yield (
+            "backup_timestamp_seconds",
+            "When the last good backup was taken, or 0.",
+            plain(backup["time"] or 0),
+        )
+        yield "backup_success", "Whether the last attempt ended without an error.", plain(not backup["error"])
     available = bool(check) and check["result"] == "update-available"
     yield "update_available", "Whether the last check found a release, and left it.", plain(available)
     found = [({"partition": name}, result["errors"]) for name, result in scrub["partitions"].items()]

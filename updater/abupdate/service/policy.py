@@ -33,6 +33,7 @@ class Facts(NamedTuple):
     staged_manually: bool = False
     rejections: Mapping[str, str] = {}  # the reason, by release ID
     restores_data: bool = False
+    least_version: str = ""  # of a release that can read the restored data, while the running one cannot
 
 
 class Decision(NamedTuple):
@@ -68,6 +69,9 @@ def refusal(facts: Facts, release_id: str, version: str, request: Request) -> Er
             hint="Use --retry to try it again.",
             code=Code.REJECTED,
         )
+    if facts.least_version and compare(version, facts.least_version) < 0:
+        message = f"release {version} is older than {facts.least_version}, which wrote the restored data"
+        return Error(message, hint="Install that release, or a later one.", code=Code.DOWNGRADE)
     if compare(version, facts.running.version) < 0 and not request.allow_downgrade:
         return Error(
             f"release {version} is older than the running {facts.running.version}",
@@ -105,7 +109,9 @@ def _choose(facts: Facts, offers: Sequence[Offer], request: Request) -> tuple[Of
     choice, why = None, ""
     for offer in offers:
         if not offer.assigned and refusal(facts, offer.id, offer.version, request):
-            why = f"Release {offer.version} was rejected"
+            why = (
+                f"Release {offer.version} {'was rejected' if offer.id in facts.rejections else 'is too old'}"
+            )
         elif not offer.rolled_out and not (facts.staged and facts.staged.id == offer.id):
             why = f"Release {offer.version} is not yet rolled out to this device"
         else:

@@ -22,7 +22,7 @@ _SHORTEST, _SHORTEST_PART = 4, 6
 _OPEN = (
     *("state.json*", "scrub.json", "*report.json*", "*.pub", "*.authorized_keys", "watch*", "clock-moved"),
     *(layout.DEVICE_ID, initrd.HOSTNAME, f"{initrd.MACHINE_ID}*", initrd.FAILURE_NOTE),
-    *(initrd.UNFINISHED_BOOTS, initrd.RESET_REQUEST, ownership.FACTORY_COPY),
+    *(initrd.UNFINISHED_BOOTS, initrd.RESET_REQUEST, ownership.FACTORY_COPY, layout.BACKUP_RESTORE),
 )
 # For the secrets that lie elsewhere, such as in an application's database.
 _LABELLED = re.compile(
@@ -62,9 +62,13 @@ class Redactor:
             with log.ignoring("reading a secret"):
                 if path.is_file() and path.stat().st_size <= _LARGEST:
                     yield from _secrets_in(path.read_bytes())
-        with log.ignoring("reading the login"):
-            if login := report_login.load(device.state_folder):
-                yield from (login.secret, base64.b64encode(f"{login.user}:{login.secret}".encode()).decode())
+        for name in (report_login.FILE, layout.BACKUP_LOGIN):
+            with log.ignoring("reading a login"):
+                if login := report_login.load(device.state_folder, name):
+                    yield from (
+                        login.secret,
+                        base64.b64encode(f"{login.user}:{login.secret}".encode()).decode(),
+                    )
         for url in (config.server, config.report_to):
             with log.ignoring("reading a URL", ValueError):
                 parts = urlsplit(url)

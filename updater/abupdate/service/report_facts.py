@@ -145,6 +145,7 @@ def gather(device: Device, last: Report | None) -> Report:
     if len(lines) > MAX_ITEMS:  # the last words of a service that crashed come first
         lines = lines[: MAX_ITEMS // 2] + lines[-MAX_ITEMS // 2 :]
     is_on_trial, switch = _has_begun(device), status.switch(device)
+    backup_error = redactor.text((backup := status.backup(device) or {}).get("error") or "")
     plain = Report(
         counter=old.counter,
         device_id=_clipped(device.id, MAX_TEXT),
@@ -164,6 +165,8 @@ def gather(device: Device, last: Report | None) -> Report:
         serial=state.channels.get(name, 0),
         free=_free(device, old.free),
         disk_errors=_disk_errors(device),
+        backed_up=backup.get("time") or 0,
+        backup_overdue=backup.get("overdue_at") or 0,
     )
 
     def with_texts(length: int) -> Report:
@@ -180,6 +183,7 @@ def gather(device: Device, last: Report | None) -> Report:
             if is_on_trial and boot and boot.heads_for_trial
             else clip(_steady(clip(waiting), old.waiting)),
             live=clip(str(switch)) if switch and switch.is_declared else "",
+            backup_error=clip(_steady(clip(backup_error), old.backup_error)),
             error=clip(_steady(clip(error), old.error)),
             fields={name: clip(value) for name, value in fields.items()},
         )

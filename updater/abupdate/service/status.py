@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from abupdate import log
 from abupdate.boot.deployment import Deployment, DeploymentState
+from abupdate.device.backup import record as backups
 from abupdate.device.lifecycle import reset
 from abupdate.device.record import in_use
 from abupdate.device.record.device import Device
@@ -14,6 +15,7 @@ from abupdate.device.record.state import Failure
 from abupdate.device.record.this_boot import ThisBoot
 from abupdate.device.storage import scrub
 from abupdate.device.userdata import saved
+from abupdate.disk import layout
 from abupdate.release import record
 from abupdate.service import locks, push
 
@@ -131,6 +133,18 @@ def booted(device: Device) -> Deployment:
     return next(iter(in_use.deployments(device.boot)), device.running)
 
 
+def backup(device: Device) -> dict[str, Any] | None:
+    if not device.config.backup_to:
+        return None
+    last = backups.load(device)
+    return {
+        "time": last.time,
+        "overdue_at": backups.overdue_at(device, last),
+        "error": last.error or None,
+        "restore_pending": (device.state_folder / layout.BACKUP_RESTORE).exists(),
+    }
+
+
 def warnings(device: Device) -> list[str]:
     stays = f"release {device.default.version} is recalled, and stays: {device.recall_obstacle}"
     return [*[stays] * bool(device.recall_obstacle), *_warnings_of_boot(device), *device.ignored_settings]
@@ -192,6 +206,7 @@ def status(device: Device) -> dict[str, Any]:
         "activating": activating,
         "rebooting": bool(device.boot and device.boot.is_rebooting),
         "report": _report(device),
+        "backup": backup(device),
         "operation": device.boot and locks.operation(device.boot),
         "waiting": device.boot and device.boot.waiting,
         "reboot_hold": device.boot.reboot_hold if device.boot else 0,

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from abupdate import progress
+from abupdate.device.backup import record as backups
 from abupdate.device.lifecycle import (
     boot_count,
     boot_sets,
@@ -22,6 +23,7 @@ from abupdate.device.lifecycle.trial import Start
 from abupdate.device.record import config
 from abupdate.device.record.config import Config
 from abupdate.device.record.this_boot import Condition, housekeeping
+from abupdate.disk.layout import BACKUP_PROFILE
 from abupdate.errors import Code, Error, explain
 from abupdate.service import locks, metrics, report
 from abupdate.service.access import Access, Attached
@@ -101,6 +103,8 @@ def after_verdict(access: Access) -> None:
 
         timer.start(access)
     with housekeeping("reading the device"), access.reading() as device:
+        if backups.request(device):
+            access.systemd.start("abupdate-restore.service")
         device.start_hooks()
         device.start_report()
         metrics.write(device)
@@ -131,6 +135,8 @@ def start(access: Access) -> tuple[Config, Unhealthy | None]:
 
 
 def _await_checks(access: Access, deadline: int, first: Sequence[str]) -> Unhealthy | None:
+    if access.boot.has(Condition.HELD_BACK):  # the checks would start it
+        return Unhealthy("the application waits for a backup, or for a release that can read it", [])
     steady = time.monotonic() + STEADY
 
     def tick() -> None:
@@ -194,20 +200,23 @@ def rehearse(access: Access) -> Unhealthy | None:
 
 def check_built_tree() -> None:
     """The build runs this inside the tree, with the tree's own Python."""
+    from abupdate.device.backup import snapshot
     from abupdate.device.lifecycle import rehearsal
-    from abupdate.device.userdata import declared
 
     try:
         from abupdate.service import scrub, server, update  # noqa: F401 - proves that their libraries load
 
         for _, fault in rehearsal.faults(Path("/")):
             raise fault
-        declared.read(Path("/"))
-        config.load((name, Path("/", name)) for name in (config.RELEASE_FILE, config.LOCAL_FILE))
+        snapshot.folders_of(Path("/"))
+        settings = config.load((name, Path("/", name)) for name in (config.RELEASE_FILE, config.LOCAL_FILE))
     except (Error, ImportError) as error:
         hint = error.hint if isinstance(error, Error) else ""
         message = f"the release could not take the next update: {error}"
         raise Error(message, hint=hint, code=Code.NOT_UPDATABLE) from None
+    if bool(settings.backup_to) != Path("/", BACKUP_PROFILE).exists():
+        hint = "Put Profiles=backup into mkosi.conf, and BackupTo= into abupdate.conf."
+        raise Error("backups need both their profile and BackupTo=", hint=hint, code=Code.BAD_PROJECT)
 
 
 def _finish_boot(access: Access, *, healthy: bool) -> None:

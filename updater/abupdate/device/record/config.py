@@ -36,6 +36,9 @@ class Config(NamedTuple):
     metrics_file: str = "/run/abupdate/metrics/abupdate.prom"
     report_to: str = ""
     report_region: str = ""
+    backup_to: str = ""
+    backup_interval: int = 86400
+    backup_rate_limit: int = 256 * 1024
     token_file: str = ""
     token_kind: str = ""
     ca_file: str = ""
@@ -96,12 +99,28 @@ def _rate(text: str) -> int:
     return _limit(text)
 
 
+def _backup_rate(text: str) -> int:
+    if 0 < (rate := _rate(text)) < 1024:
+        raise ValueError("at least 1K, or 0 for no limit")
+    return rate
+
+
 _URL = r"(?i:https?)://(?:[^/?#\[\]\s]+|\[[0-9a-fA-F:.]+\](?::[0-9]+)?)/[^?#\s]*[^/?#\s]/?(?:\?\S*)?"
 _FOLDER_URL = r"(?i:https?)://(?:[^/?#\[\]\s]+|\[[0-9a-fA-F:.]+\](?::[0-9]+)?)(?:/[^?#\s]*)?(?:\?\S*)?"
+_HOST, _FOLDERS = r"(?:\w[\w.-]*|\[[0-9a-fA-F:.]+\])(?::[0-9]{1,5})?", r"(?:/[\w.~+-]*)*"
 _path = _like(r"/.*[^/]", "a file's path, starting with /")
 check_device_id = _like(r"\w[\w.:@+-]{0,255}", "a name of letters, digits and . _ : @ + -")
 # These may hold a secret, if only by mistake.
-_NEVER_SHOWN = {"Channel", "HawkBit", "ReportTo", "ReportRegion", "TokenFile", "TokenKind", "ClientKey"}
+_NEVER_SHOWN = {
+    "Channel",
+    "HawkBit",
+    "ReportTo",
+    "ReportRegion",
+    "BackupTo",
+    "TokenFile",
+    "TokenKind",
+    "ClientKey",
+}
 
 _SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "Keep": ("keep", _at_least(2, parsing.count)),
@@ -133,6 +152,15 @@ _SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
         ),
     ),
     "ReportRegion": ("report_region", _like(r"[A-Za-z0-9-]{1,60}", "a bucket's region, such as eu-west-1")),
+    "BackupTo": (
+        "backup_to",
+        _like(
+            rf"(?:s3|rest):https?://{_HOST}{_FOLDERS}|sftp://(?:\w[\w.-]*@)?{_HOST}{_FOLDERS}|usb:[\w.-]{{1,16}}",
+            "s3:https://HOST/BUCKET, rest:https://HOST, sftp://HOST/FOLDER or usb:LABEL, with no password",
+        ),
+    ),
+    "BackupInterval": ("backup_interval", _at_least(3600, parsing.seconds)),
+    "BackupRateLimit": ("backup_rate_limit", _backup_rate),
     "TokenFile": ("token_file", _path),
     "TokenKind": ("token_kind", _token_kind),
     "CAFile": ("ca_file", _path),

@@ -1,7 +1,7 @@
 """The updater's part of the data partition: downloads, and the /etc changes of a trial."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -99,14 +99,15 @@ class Data(NamedTuple):
         if (trial := self._trial_etc(number)).exists():
             (trial / initrd.ETC_VERSION).write_text(f"{version}\n")
 
-    def fork_etc(self, number: int) -> None:
-        """Makes the changes that are mounted those of a live trial. A snapshot stays, for the fallback."""
+    def fork_etc(self, number: int, change: Callable[[Path], None] = lambda snapshot: None) -> None:
+        """Makes the changes that are mounted those of a trial. After its fallback, a snapshot serves."""
         trial = self._trial_etc(number)
         current, adopted = trial.with_name(initrd.ETC_CURRENT), trial.with_name(initrd.ETC_NEXT)
         if adopted.exists():
             walking.remove(current)
             adopted.rename(current)
         walking.snapshot(current, trial)
+        change(trial)
         run("mv", "-T", "--exchange", "--", trial, current)
 
     def adopt_etc(self, number: int) -> None:

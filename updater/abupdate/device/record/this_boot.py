@@ -25,6 +25,7 @@ class Condition(StrEnum):
     NO_STATE = initrd.NO_STATE  # and for the state partition
     # The trial's declared folders are in memory, or read-only. After its commit, the device has to reboot.
     PROVISIONAL_DATA = initrd.PROVISIONAL_DATA
+    HELD_BACK = "held-back"  # the application has not been started, since it waits for a restore
     NOT_LIVE = "not-live"  # a live trial could not save the data, so the next one would fare no better
     READ_ONLY = "read-only"  # Btrfs refuses writes; abupdate-watch-disk.service looks for this
     RETRY_DUE = "retry-due"  # this release stands in for a demoted one, whose new trial is armed
@@ -167,10 +168,9 @@ class ThisBoot(NamedTuple):
         """It exists once `abupdate push` has laid files over the release."""
         return self.folder / "pushed"
 
-    @property
-    def frozen_note(self) -> Path:
-        """Names the control groups that are frozen for a snapshot."""
-        return self.folder / "frozen"
+    def frozen_note(self, unit: str) -> Path:
+        """Names the control groups that abupdate-`unit`.service has frozen for a snapshot."""
+        return self.folder / f"frozen-by-{unit}"
 
     def note_check(self, result: str, message: str, version: str | None = None) -> None:
         """What came of asking the server."""

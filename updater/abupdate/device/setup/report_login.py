@@ -42,6 +42,6 @@ def in_lines(lines: list[str], name: object) -> Login:
         raise Error(f"{name} does not hold a login", hint=hint, code=Code.BAD_SETTING) from None
 
 
-def load(state: Path) -> Login | None:
-    path = state / FILE
-    return in_lines(parsing.all_lines_on_device(path.read_bytes()), FILE) if path.exists() else None
+def load(state: Path, name: str = FILE) -> Login | None:
+    path = state / name
+    return in_lines(parsing.all_lines_on_device(path.read_bytes()), name) if path.exists() else None

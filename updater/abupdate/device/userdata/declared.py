@@ -15,24 +15,25 @@ _HINT = (
 _LINKS = 8
 
 
-def _is_allowed(folder: Path) -> bool:
+def is_allowed(folder: Path) -> bool:
     logs = Path("var/log/journal")
     is_data = bool(folder.parts) and folder.parts[0] in ("var", "home", "root")
     return is_data and not logs.is_relative_to(folder) and not folder.is_relative_to(logs)
 
 
-def read(tree: Path) -> list[Path]:
+def read(tree: Path, name: str = TRIAL_DATA) -> list[Path]:
     """Relative to the data partition."""
-    file, folders = tree / TRIAL_DATA, []
+    file, folders = tree / name, []
     for number, line in parsing.stored_lines(file.read_bytes() if file.exists() else b""):
-        parsing.check_line(line, f"/{TRIAL_DATA}", number)
+        parsing.check_line(line, f"/{name}", number)
         text = parsing.unquoted(line)
         folder = Path(posixpath.normpath(text).lstrip("/"))
         # A pattern or a list would name one folder that is not there, and so protect nothing.
         is_plain = text.isprintable() and not any(mark in text for mark in (*"*?\\", " /", ",/", ":/"))
-        if not is_plain or not _is_allowed(folder):
+        if not is_plain or not is_allowed(folder):
+            what = "fall back" if name == TRIAL_DATA else "be backed up"
             raise Error(
-                f"/{TRIAL_DATA}, line {number}: {line[:60]!r} cannot fall back",
+                f"/{name}, line {number}: {line[:60]!r} cannot {what}",
                 hint=_HINT,
                 code=Code.BAD_RELEASE,
             )
@@ -51,12 +52,12 @@ def reach(mount: Path, folder: Path) -> Path:
 def _places(mount: Path, folder: Path) -> Iterator[Path]:
     """Each link on the way to a folder, and then the folder."""
     for _ in range(_LINKS):
-        if _is_allowed(found := reach(mount, folder)):
+        if is_allowed(found := reach(mount, folder)):
             yield found
         if not (mount / found).is_symlink():
             return
         target = Path("/", found.parent, os.readlink(mount / found), folder.relative_to(found))
-        if not _is_allowed(folder := Path(posixpath.normpath(target).lstrip("/"))):
+        if not is_allowed(folder := Path(posixpath.normpath(target).lstrip("/"))):
             return
 
 

@@ -35,7 +35,7 @@ groups:
         annotations:
           summary: "{{ $value }} reports are in the state {{ $labels.state }}, so someone may have the reports' login"
       - alert: AbupdateFleetNeedsAttention
-        expr: abupdate_fleet_attention{state=~"silent|stuck|stale-index|low-space|disk-errors|new-card|old-card|same-id"} > 0
+        expr: abupdate_fleet_attention{state=~"silent|stuck|stale-index|backup-overdue|low-space|disk-errors|new-card|old-card|same-id"} > 0
         for: 2h
         labels:
           severity: warning

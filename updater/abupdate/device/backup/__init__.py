@@ -1,0 +1,1 @@
+"""Backups of a device's data with restic, and restoring one."""
