@@ -15,7 +15,20 @@ from abupdate.errors import Error, explain
 from abupdate.host import cache, tools
 from abupdate.progress import format_size
 from abupdate.signing import keys
-from benchmark import appliance, apps, cases, hashes, live, peers, report, reports, rollouts, trees, verbs
+from benchmark import (
+    appliance,
+    apps,
+    backups,
+    cases,
+    hashes,
+    live,
+    peers,
+    report,
+    reports,
+    rollouts,
+    trees,
+    verbs,
+)
 from benchmark.ours import Updater
 
 PARTS = {
@@ -28,6 +41,7 @@ PARTS = {
     "paths": "abupdate alone, with 450,000 paths that all change; one run",
     "holes": "abupdate alone, with a new file that has holes, and one that has none",
     "hashes": "the speed of the candidate hashes",
+    "backups": "a backup and a restore of 100 MB and of 1 GB, and a day's changes",
     "build": "the first build and a rebuild",
     "boot": "the time from a reset to a commit in QEMU",
     "verbs": "each verb and route in QEMU, on a new card and on a large one; build, publish and provision",
@@ -123,6 +137,11 @@ def _measure(args: argparse.Namespace, work: Path, key: Path) -> None:
         if others == peers.FOR_SYSTEMS:
             charted[title] = results[title]
         _save(args, results, charted)  # a later part may fail, after an hour
+    if "backups" in args.what:
+        with tempfile.TemporaryDirectory(dir=work) as folder:
+            results["Backups"] = backups.measure(Path(folder))
+        _show("Backups", results["Backups"])
+        _save(args, results, charted)
     if "hashes" in args.what:
         results["Hashes"] = {"bytes_a_second": (speeds := hashes.measure())}
         print(
@@ -182,11 +201,11 @@ def main() -> None:
                 _save(args, results, {})
             if "rollouts" in args.what:
                 print("## Rollouts", "", *rollouts.measure(), "", sep="\n", flush=True)
-            if not (found := list(_pairs(args, work, key))) and "hashes" not in args.what:
+            if not (found := list(_pairs(args, work, key))) and not {"hashes", "backups"} & set(args.what):
                 return None
             pairs = json.dumps(found, default=str)
             peers.install_hdiffpatch()
-            command = tools.ensure(more=peers.PACKAGES).command(
+            command = tools.ensure(more=[*peers.PACKAGES, *["restic"] * ("backups" in args.what)]).command(
                 "python3",
                 "-m",
                 "benchmark",

@@ -17,7 +17,7 @@ _DISK_SIZE = 4 * 1024**3  # as the system partition
 
 
 @contextmanager
-def _btrfs(image: Path) -> Iterator[tuple[Path, Path]]:
+def mounted_btrfs(image: Path) -> Iterator[tuple[Path, Path]]:
     """Makes an image if need be, and mounts it as a system partition. Gives the folder and the device."""
     if not image.exists():
         image.touch()
@@ -35,7 +35,7 @@ def _install(image: Path, runs: int, commands: Callable[[Path], list[list[Argume
     """Runs the commands for a mount point, and a sync, on copies of a disk."""
     results: list[Figures] = []
     for _ in range(runs):
-        with meter.copy_of(image) as copy, _btrfs(copy) as (folder, device):
+        with meter.copy_of(image) as copy, mounted_btrfs(copy) as (folder, device):
             before = meter.traffic(device)[1]
             steps = commands(folder)
             steps.append(["sync", "-f", folder])
@@ -62,7 +62,7 @@ def ostree(old: Path, new: Path, work: Path, runs: int) -> Figures:
     # With every object inside, since a large one would otherwise be fetched whole and apart.
     options = ["--from=old", "--to=new", "--inline", "--min-fallback-size=0", f"--filename={delta}"]
     making, _ = meter.timed("ostree", "static-delta", "generate", repository, *options)
-    with _btrfs(work / "disk") as (folder, _):
+    with mounted_btrfs(work / "disk") as (folder, _):
         run("ostree", "init", f"--repo={folder}/repository", "--mode=bare")
         run(
             "ostree",
@@ -85,7 +85,7 @@ def ostree(old: Path, new: Path, work: Path, runs: int) -> Figures:
 
 def btrfs(old: Path, new: Path, work: Path, runs: int) -> Figures:
     """The new snapshot is the old one changed in place, which gives the smallest stream."""
-    with _btrfs(work / "sender") as (folder, _):
+    with mounted_btrfs(work / "sender") as (folder, _):
         run("btrfs", "subvolume", "create", folder / "tree")
         for name, tree in (("old", old), ("new", new)):
             options = ["-aHAX", "--numeric-ids", "--checksum", "--delete", "--inplace", "--no-whole-file"]
@@ -93,7 +93,7 @@ def btrfs(old: Path, new: Path, work: Path, runs: int) -> Figures:
             run("btrfs", "subvolume", "snapshot", "-r", folder / "tree", folder / name)
         run("btrfs", "send", "-f", work / "old.stream", folder / "old")
         run("btrfs", "send", "-f", work / "new.stream", "-p", folder / "old", folder / "new")
-    with _btrfs(work / "disk") as (folder, _):
+    with mounted_btrfs(work / "disk") as (folder, _):
         run("btrfs", "receive", "-f", work / "old.stream", folder)
     run("zstd", "-19", "-T0", work / "new.stream")
     costs = _install(

@@ -13,6 +13,7 @@ def _amount(value: float) -> str:
 
 _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "download": ("Download", _amount),
+    "sent": ("Sent", _amount),
     "requests": ("Requests", "{:.0f}".format),
     "written": ("Written", _amount),
     "written_boot": ("Boot files written", _amount),

@@ -16,7 +16,7 @@ from abupdate.device.backup import repository
 from abupdate.errors import Error
 from abupdate.factory import card as factory
 from abupdate.fleet import roll
-from abupdate.service import backup, locks, operations, supervisor
+from abupdate.service import backup, operations, supervisor
 from abupdate.signing import ssh
 from cards import CHECKOUT, Card, Releases, in_memory, sh
 from kills import killed_at
@@ -100,6 +100,7 @@ def first(maker):
 
 def test_a_card_from_the_shelf_updates_and_then_has_the_data(maker, first, site):
     first.update(2)  # which makes a subvolume of each declared folder
+    first.this_boot.mark_healthy()
     app.start(first.root, 2, "new")
     for name in ("var/lib/app/nested", "var/recordings", "var/recordings/day"):
         sh("btrfs", "subvolume", "create", first.root / name) if "/" in name[4:] else (
@@ -194,7 +195,10 @@ def test_it_waits_for_its_time_for_a_trial_and_for_an_update(first, monkeypatch)
     assert (count(), count()) == (1, 1)
 
     asked = []
-    with first.device(write=False) as device, repository.opened(device, lambda: asked.append(1) or len(asked) < 4) as place:
+    with (
+        first.device(write=False) as device,
+        repository.opened(device, lambda: asked.append(1) or len(asked) < 4) as place,
+    ):
         place.restic("backup", "--stdin-from-command", "--", "sh", "-c", "sleep 1; echo done")
     assert len(asked) > 4, "it has ended while it had to stand still"
 

@@ -103,6 +103,15 @@ def test_each_device_has_the_state_that_its_report_calls_for(fleet):
     assert (devices["never-seen"]["running"], devices["never-seen"]["last_seen"]) == (None, None)
 
 
+def test_it_names_the_devices_whose_backup_is_overdue(fleet):
+    now, (good, late, never) = int(time.time()), fleet.enrol("good", "late", "never")
+    good.send(backed_up=now - DAY, backup_overdue=now + DAY, backup_error="once")
+    late.send(backed_up=now - 3 * DAY, backup_overdue=now - DAY, backup_error="restic failed: 401")
+    never.send(backup_overdue=now - DAY)
+    assert fleet.states() == {"good": "ok", "late": "backup-overdue", "never": "backup-overdue"}
+    assert "its last backup is 3 days old: restic failed: 401" in fleet.text()
+
+
 def test_an_update_that_waits_too_long_is_stuck_though_the_reason_changes(fleet):
     [device] = fleet.enrol("a")
     for days, why, state in (9, "a hold", "silent"), (1, "the window", "waiting"), (0, "a hook", "stuck"):

@@ -22,7 +22,7 @@ from abupdate.process import BASE_ENVIRONMENT, Argument, run
 
 _NO_REPOSITORY, _WRONG_PASSWORD = 10, 12  # restic's exit statuses
 _PROXIES = ("http_proxy", "https_proxy", "no_proxy")
-_SMALL = {
+SETTINGS = {
     # So that it fits beside an application in 512 MB.
     "GOMAXPROCS": "1",
     "GOGC": "20",
@@ -156,7 +156,7 @@ def opened(device: Device, must_wait: Callable[[], bool] = lambda: False) -> Ite
     environment = {
         name: os.environ[name] for name in (*_PROXIES, *map(str.upper, _PROXIES)) if name in os.environ
     }
-    environment |= {**_SMALL, "RESTIC_PASSWORD": "".join(_secret(device, layout.BACKUP_PASSWORD)).strip()}
+    environment |= {**SETTINGS, "RESTIC_PASSWORD": "".join(_secret(device, layout.BACKUP_PASSWORD)).strip()}
     options: list[Argument] = ["--cache-dir", record.folder(device) / "cache"]
     options += ["--cacert", device.path(config.ca_file)] if config.ca_file else []
     options += [
