@@ -67,7 +67,7 @@ def _cases(top: Path, store: Path, size: int) -> Iterator[tuple[str, Figures]]:
 
 
 def measure(work: Path) -> Results:
-    results = {}
+    results: Results = {}
     for title, size in (("100 MB", 10**8), ("1 GB", 10**9)):
         with peers.mounted_btrfs(image := work / "data.img") as (top, _):
             results |= {f"{title}, {case}": figures for case, figures in _cases(top, work / title, size)}

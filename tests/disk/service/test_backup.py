@@ -40,7 +40,7 @@ class Box(Card):
         return int(self.this_boot.version)
 
     def back_up(self):
-        return operations.back_up(self.access()).result.value
+        return backup.now(self.access()).result.value
 
     def restore(self):
         backup.run_restore(self.access("system"))
@@ -154,7 +154,7 @@ def test_a_card_from_the_shelf_updates_and_then_has_the_data(maker, first, site)
     )
     card.boot()
     card.back_up()
-    assert [found["version"] for found in operations.backups(card.access())] == ["2", "3"]
+    assert [found["version"] for found in backup.listed(card.access())] == ["2", "3"]
     card.rollback(keep_data=True)
     assert (card.boot(), card.is_held_back) == (1, True)
 
@@ -176,16 +176,16 @@ def test_no_card_can_spoil_the_good_backup(maker, first):
     with pytest.raises(Error, match="backups of another card"):
         blank.back_up()
     assert "another card" in blank.status()["backup"]["error"]
-    operations.cancel_restore(blank.access())
+    backup.cancel_restore(blank.access())
     blank.back_up()
     restic.alone(maker.repository, maker.key, "forget", "--keep-last=1", "--group-by=host")
-    assert len(operations.backups(blank.access())) == 2
+    assert len(backup.listed(blank.access())) == 2
 
 
 def test_it_waits_for_its_time_for_a_trial_and_for_an_update(first, monkeypatch):
     def count():
         backup.run(first.access("timer"))
-        return len(operations.backups(first.access()))
+        return len(backup.listed(first.access()))
 
     first.apply(2)
     first.boot()
@@ -211,10 +211,10 @@ def test_a_backup_that_lacks_a_file_is_not_the_one_to_restore(first):
     app.start(first.root, 1, "later")
     with pytest.raises(Error, match="restic failed"):
         first.back_up()
-    assert [found["whole"] for found in operations.backups(first.access())] == [True, False]
+    assert [found["whole"] for found in backup.listed(first.access())] == [True, False]
 
     put(first.root, "etc/mine", "later")
-    assert operations.restore(first.access()).result.value == "reboot-needed"
+    assert backup.restore_now(first.access()).result.value == "reboot-needed"
     assert (first.boot(), first.is_held_back, app.start(first.root, 1)) == (1, False, ["old"])
     aside = {
         item["name"]: Path(item["path"]).relative_to("/run/abupdate") for item in first.status()["set_aside"]

@@ -55,23 +55,6 @@ def factory_reset(args: Namespace) -> None:
     finish(args, operations.factory_reset(asker, confirm, keep_setup=keep_setup))
 
 
-def backup(args: Namespace) -> None:
-    if not args.list:
-        finish(args, operations.back_up(access(args)))
-        return
-    found = operations.backups(access(args))
-    lines = [
-        f"{b['id'][:8]}  {b['time'][:16]}  release {b['version']}{'' if b['whole'] else ', incomplete'}"
-        for b in found
-    ]
-    report.result({"backups": found}, lines or ["There is no backup yet."], as_json=args.json)
-
-
-def restore(args: Namespace) -> None:
-    asker = access(args)
-    finish(args, operations.cancel_restore(asker) if args.cancel else operations.restore(asker, args.backup))
-
-
 def verify(args: Namespace) -> None:
     if args.repair is not None:
         finish(args, operations.repair(access(args), args.repair))

@@ -176,12 +176,10 @@ def make_parser() -> argparse.ArgumentParser:
     either.add_argument("--path", metavar="NAME", help="print the folder in which to read it")
     either.add_argument("--delete", nargs="+", metavar="NAME", help="delete it")
 
-    sub = verb("maintenance", "backup", "back the data up now")
+    sub = verb("backup", "backup", "back the data up now")
     sub.add_argument("--list", action="store_true", help="only list the backups")
 
-    sub = verb(
-        "maintenance", "restore", "have the next boot put a backup in the data's place, and set that aside"
-    )
+    sub = verb("backup", "restore", "have the next boot put a backup in the data's place, and set that aside")
     either = sub.add_mutually_exclusive_group()
     either.add_argument("backup", metavar="ID", nargs="?", default="", help="default: the latest")
     either.add_argument("--cancel", action="store_true", help="do without the backups of an earlier card")

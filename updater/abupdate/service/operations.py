@@ -275,30 +275,6 @@ def cancel_factory_reset(access: Access) -> Outcome:
         return reset.cancel(device)
 
 
-def back_up(access: Access) -> Outcome:
-    from abupdate.service import backup
-
-    return backup.now(access)
-
-
-def backups(access: Access) -> list[dict[str, Any]]:
-    from abupdate.service import backup
-
-    return backup.listed(access)
-
-
-def restore(access: Access, name: str = "") -> Outcome:
-    from abupdate.service import backup
-
-    return backup.restore_now(access, name)
-
-
-def cancel_restore(access: Access) -> Outcome:
-    from abupdate.service import backup
-
-    return backup.cancel_restore(access)
-
-
 def saved_data(access: Access) -> list[dict[str, Any]]:
     from abupdate.device.userdata import saved
 

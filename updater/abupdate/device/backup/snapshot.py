@@ -52,6 +52,16 @@ def _subvolumes(mount: Path, folder: Path) -> Iterator[Path]:
             )
 
 
+def _add(subvolume: Path, place: Path) -> None:
+    """In place of the empty folder that the snapshot around it has."""
+    parent = place.parent.stat()
+    with walking.unprotected(place):
+        if os.path.lexists(place):
+            place.rmdir()
+        walking.snapshot(subvolume, place)
+        os.utime(place.parent, ns=(parent.st_atime_ns, parent.st_mtime_ns))
+
+
 def drop(device: Device) -> None:
     device.data.reserve.lend(lambda: walking.remove(record.folder(device) / "snapshot"))
 
@@ -70,9 +80,6 @@ def take(device: Device, frozen: Callable[[], AbstractContextManager[None]]) -> 
     with frozen():
         walking.snapshot(device.data.etc_changes(device.running.number), top / ETC)
         for path in subvolumes:
-            with walking.unprotected(top / path):
-                if os.path.lexists(top / path):
-                    (top / path).rmdir()
-                walking.snapshot(mount / path, top / path)
+            _add(mount / path, top / path)
     etc = [path for name in ETC_PARTS if (top / (path := Path(ETC, name))).exists()]
     return Snapshot(top, [Path(ABOUT), *etc, *folders])
