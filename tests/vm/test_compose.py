@@ -56,10 +56,10 @@ CMD ["sh", "/app/record"]
 """
 RECORD = """\
 set -e
-psql -c 'CREATE TABLE IF NOT EXISTS readings (id serial, value text)'
+psql -c 'CREATE TABLE IF NOT EXISTS readings (id serial, value text UNIQUE)'
 echo "Recording, as first written"
 mosquitto_sub -h broker -t readings | while read -r value; do
-    echo "INSERT INTO readings (value) VALUES (:'value')" | psql -v value="$value"
+    echo "INSERT INTO readings (value) VALUES (:'value') ON CONFLICT DO NOTHING" | psql -v value="$value"
 done
 """
 FILES = {
@@ -143,9 +143,9 @@ def readings(device):
 
 
 def record(device, value):
-    """Sends a reading to the broker, and waits until the database has it."""
-    device.run("podman", "exec", "broker", "mosquitto_pub", "-t", "readings", "-m", value)
-    device.wait_until(f"podman exec db psql -Atc 'SELECT value FROM readings' | grep -qx {value}")
+    """Sends a reading to the broker until the database has it, since the recorder may be starting."""
+    send = f"podman exec broker mosquitto_pub -t readings -m {value}"
+    device.wait_until(f"{send} && podman exec db psql -Atc 'SELECT value FROM readings' | grep -qx {value}")
 
 
 def invocations(device):
@@ -207,7 +207,7 @@ def misses_a_secret(device):
     device.shell(f"mv {state}/env {state}/gone; systemctl restart compose-recorder", check=False)
     device.wait_until("journalctl -b -u compose-recorder | grep -q 'recorder lacks its secret DB_PASSWORD'")
     check = device.run("/usr/lib/abupdate/health.d/compose", check=False)
-    assert "provision --file compose/DB_PASSWORD=FILE" in check.output
+    assert "provision --file compose/DB_PASSWORD=FILE" in check.errors
     device.shell(f"mv {state}/gone {state}/env; /usr/lib/abupdate/health.d/compose")
 
 
@@ -238,3 +238,36 @@ def test_a_compose_file_boots_updates_live_and_falls_back_with_its_database(proj
 
         misses_a_secret(device)
         record(device, "22.5")
+
+
+MORE = """\
+  setup:
+    build: ./app
+    command: [sh, -c, 'sleep 5; echo "${GREETING:-Hello}" >/data/greeting']
+    volumes: ["app:/data"]
+  low:
+    build: ./app
+    command: [sh, -c, "cp /data/greeting /tmp/index.html && exec httpd -f -p 80 -h /tmp"]
+    volumes: ["app:/data:ro"]
+    ports: ["53:80", "53:53/udp"]
+    depends_on: {setup: {condition: service_completed_successfully}}
+"""
+
+
+@pytest.mark.full
+@pytest.mark.minutes(8)
+def test_the_template_with_a_job_and_a_service_on_port_53(monkeypatch):
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder, containers.registry(Path(folder)) as registry:
+        monkeypatch.setenv("REGISTRY_AUTH_FILE", f"{folder}/auth.json")
+        project = maker.Project(scratch := Path(folder), "compose")
+        registry.push("busybox", [debian_images.layer("busybox")], Env=[debian_images.PATH])
+        edit(project.folder / "app/Dockerfile", "busybox:1.37", f"{registry.host}/app:busybox")
+        edit(project.folder / "compose.yaml", "services:\n", f"services:\n{MORE}")
+        card = prepare_disk(project.folder / project.build("1.0")["raw_image"], scratch / "card.img")
+        with Machine(card, scratch / "machine", memory="1G") as device:
+            device.boot()
+            expect_healthy(device, "1.0")
+            get = ("busybox", "wget", "-qO-")
+            assert device.run(*get, "http://127.0.0.1:8080/cgi-bin/starts").output == "1"
+            assert device.run(*get, "http://127.0.0.1:53/").output == "Hello\n"
+            assert device.run("podman", "exec", "app", *get, "http://low/").output == "Hello\n"

@@ -21,7 +21,7 @@ RUNTIME = "run/compose"
 SECRETS = "compose"  # on the state partition
 DOTENV = "env"  # in there
 # In a plan's texts, this stands for the device's value of a variable.
-PLACEHOLDER = re.compile("\ue000(\\w+)\ue001")
+PLACEHOLDER = re.compile(r"@@device:(\w+)@@")
 
 _STATE = "run/abupdate/state"
 _STEADY = 10  # seconds for which a service without a health check has to run
@@ -38,7 +38,7 @@ Plan = Mapping[str, Any]
 
 
 def placeholder(name: str) -> str:
-    return f"\ue000{name}\ue001"
+    return f"@@device:{name}@@"
 
 
 def unit_of(service: str) -> str:

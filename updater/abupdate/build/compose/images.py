@@ -154,7 +154,7 @@ class Builder:
         """Returns the image's folder in the cache."""
         work = self._folder / "builds" / recipe.service
         self._mounts.copy(recipe.context, context := work / "input/context")
-        (dockerfile := work / "input/Dockerfile").write_text(recipe.dockerfile)
+        (dockerfile := work / "input/Dockerfile").write_bytes(recipe.dockerfile.encode())
         dockerfile.chmod(0o644)
         if recipe.own_ignores.is_file():
             shutil.copyfile(recipe.own_ignores, context / ".dockerignore")
@@ -198,7 +198,7 @@ class Builder:
                 text, *options = (words.replace(base, found) for words in (text, *options))
             else:
                 run(*self._command("tag", found, whole_name(base)), environment=environment)
-        (work / "input/Dockerfile").write_text(text)
+        (work / "input/Dockerfile").write_bytes(text.encode())
         log = cache.folder("logs") / f"{self._folder.parent.name}-image.log"
         command = self._command("build", *options, work / "input/context")
         try:

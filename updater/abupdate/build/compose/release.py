@@ -42,7 +42,7 @@ _WITHOUT_PORT_53 = {
 
 def _write(tree: Path, name: str, text: str) -> None:
     (path := tree / name.lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text)
+    path.write_bytes(text.encode())
     path.chmod(0o755 if name.endswith("health.d/compose") else 0o644)
     for folder in path.relative_to(tree).parents:
         (tree / folder).chmod(0o755)
