@@ -212,7 +212,7 @@ def misses_a_secret(device):
 
 
 @pytest.mark.full
-@pytest.mark.minutes(20)
+@pytest.mark.minutes(12)
 def test_a_compose_file_boots_updates_live_and_falls_back_with_its_database(project):
     built = project.build("1.0")
     assert not run("find", built["tree"], "-name", "mosquitto.db", "-o", "-name", "db_password.txt")
@@ -255,7 +255,7 @@ MORE = """\
 
 
 @pytest.mark.full
-@pytest.mark.minutes(8)
+@pytest.mark.minutes(4)
 def test_the_template_with_a_job_and_a_service_on_port_53(monkeypatch):
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder, containers.registry(Path(folder)) as registry:
         monkeypatch.setenv("REGISTRY_AUTH_FILE", f"{folder}/auth.json")
