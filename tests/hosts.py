@@ -45,7 +45,7 @@ def s3(work, *, login=True):
 
 
 @contextmanager
-def sshd(work):
+def sshd(work, more=""):
     """Gives the start of a URL, and a client's environment, in which work/ssh_config is ssh's only one."""
     environment, port = _client(work), free_port()
     for name in ("host", "user"):
@@ -53,7 +53,7 @@ def sshd(work):
     known = put(work, "known_hosts", f"[127.0.0.1]:{port} {(work / 'host.pub').read_text()}")
     lines = [f"ListenAddress 127.0.0.1:{port}", f"HostKey {work}/host", f"AuthorizedKeysFile {work}/user.pub"]
     lines += ["StrictModes no", "PidFile none", "UsePAM yes", "Subsystem sftp internal-sftp"]
-    lines += ["PerSourcePenalties no"]
+    lines += ["PerSourcePenalties no", more]
     start = 'mount -t tmpfs tmpfs /run && mkdir /run/sshd && exec /usr/sbin/sshd -D -f "$0" -E "$1"'
     command = tools.tree_of(containers.PACKAGES).command(
         "sh", "-c", start, put(work, "config", "\n".join(lines)), work / "log"

@@ -3,10 +3,13 @@
 import datetime
 import ipaddress
 import json
+import select
 import socket
+import socketserver
 import subprocess
+import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from cryptography import x509
@@ -116,3 +119,27 @@ def certificate(folder, name, issuer=None, *, from_day=-1):
     put(folder, f"{name}.pem", signed.public_bytes(pem))
     put(folder, f"{name}.key", key.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain))
     return subject, key
+
+
+@contextmanager
+def counting_relay(port):
+    """Gives its own port, and a list of the sizes of all that passes, in either direction.
+
+    `port` may be a function, which chooses one for each client.
+    """
+    sizes = []
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            address = "127.0.0.1", port(self.request) if callable(port) else port
+            with socket.create_connection(address) as host, suppress(ConnectionError):
+                other = {self.request: host, host: self.request}
+                while data := (ready := select.select(other, [], [])[0][0]).recv(65536):
+                    sizes.append(len(data))
+                    other[ready].sendall(data)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as server:
+        server.daemon_threads = True
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server.server_address[1], sizes
+        server.shutdown()

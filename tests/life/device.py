@@ -8,7 +8,7 @@ from abupdate.api.routes import ROUTES, BeforeReboot
 from abupdate.device.record import state
 from abupdate.disk import table
 from abupdate.disk.initrd import RESET_REQUEST
-from abupdate.service import live, operations, report, supervisor, timer
+from abupdate.service import live, operations, report, requests, supervisor, timer
 from cards import sh
 from life.systemd import End, LivingSystemd
 from pi_cards import PiCard
@@ -28,6 +28,7 @@ class Device(PiCard):
         self.files = dict.fromkeys(FILES)  # what each should hold in this boot
         self.committed = {1}  # ever
         self.retired, self.rejected = set(), set()  # the keys and versions that it has been seen to know
+        self.counters, self.asked = {}, 0  # of requests
         self.unmountable = {}  # for how many more boots, by the partition's name
         self.wants_old_data, self._written = False, {None}
         self._before_trial, self._entry, self._was_reset = None, None, False
@@ -101,9 +102,18 @@ class Device(PiCard):
         if shared.hooks_are_due:
             shared.hooks_are_due = False
             self.spawn(supervisor.tell_hooks, "supervisor").wait()
+        if shared.requests_are_due and not self.supervisor:
+            shared.requests_are_due = False
+            self._answer_requests()
         if shared.report_is_due and not (self.reporter and self.reporter.end is None):
             self.send_report()
         return False
+
+    def _answer_requests(self):
+        for step in (requests.run, requests.clean_up):  # the second is the unit's ExecStopPost=
+            unit = self.spawn(step, "timer")
+            while unit.wait() is None:  # in the health checks
+                unit.resume()
 
     def _go_live(self):
         before = self.this_boot.number
@@ -233,3 +243,9 @@ class Device(PiCard):
         assert retired.isdisjoint(known.keys), "it trusts a retired key"
         assert rejected >= self.rejected, f"it has forgotten that it rejected {self.rejected - rejected}"
         self.retired, self.rejected = retired, rejected
+        assert all(known.request_counters.get(key, 0) >= n for key, n in self.counters.items()), (
+            "a request can be repeated"
+        )
+        self.counters = known.request_counters
+        done = [entry for entry in known.history if entry.event == "request" and ": done" in entry.reason]
+        assert len(done) <= self.asked, "it has done a request twice"

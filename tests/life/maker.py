@@ -65,6 +65,8 @@ class Maker:
             "usr/lib/abupdate/abupdate.conf": "".join(f"{n}={v}\n" for n, v in settings.items()),
             record.FILE: record.Record(gives_up=tuple(self._retired)).encode(),
             "sys/.keep": "",
+            "etc/passwd": "root:x:0:0::/:\n",
+            "usr/lib/abupdate/requests": "release secret app-token app\n",
             **(application or {}),
         }
         tree = make_tree(self._work / "tree", self._system, keys.load_private(self.keys[-1]), files)

@@ -10,9 +10,13 @@ from pathlib import Path
 
 import live_cards
 import mischief
+from abupdate.device.setup import identity
 from abupdate.errors import Error
+from abupdate.fleet import requests
 from abupdate.release import report
+from abupdate.release import request as formats
 from abupdate.service import locks, scrub
+from abupdate.signing import keys
 from cards import in_memory, sh
 from kills import die_at
 from life.device import DECLARED, FILES, Device
@@ -29,6 +33,7 @@ STEPS = {
     "publish": 4,
     "publish_live": 6,
     "interrupt_live": 4,
+    "send_secret": 4,
     "withdraw": 2,
     "recall": 4,
     "roll_out": 1,
@@ -96,6 +101,7 @@ class Life:
         self.systemd, self.report_host, self.reports = device.systemd, report_host, {}
         self.weak = rng.choice(["state", "data"])  # the partition that fails; nothing outlives both
         self.held_until, self.was_filled = 0, False
+        self.served = [b"<html>", b"abupdate-requests 1\n" + bytes(300_000)]  # as the file of requests
         self.unfit = {*FAILING_CHECK.values(), *BAD_HOOKS, *BAD_SETTINGS}  # no release with one is committed
         self.unfit |= {*live_cards.BROKEN.values()}
 
@@ -221,6 +227,29 @@ class Life:
     def _change_offer(self, **options):
         with suppress(Error):  # it may be withdrawn already
             self.maker.publish(self.maker.newest, **options)
+
+    def send_secret(self):
+        """The updater may be killed at it. Then the host serves an earlier file again, or junk."""
+        try:
+            key = keys.public_of(identity.host_key(self.device.run / "state", create=False))
+        except Error:
+            return  # it has yet to make its key
+        signer, file = keys.load_private(self.maker.keys[0]), self.site.folder / formats.name_for(key)
+        for _ in range(2):
+            file.unlink(missing_ok=True)
+            requests.leave(
+                self.site.folder, signer, formats.Kind.SECRET, {key: {"files": {"app-token": "bmV3"}}}, {}
+            )
+            self.served.append(file.read_bytes())
+            self.device.asked += 1
+            if not self.device.supervisor:
+                self.device.spawn_timer().wait()
+                with self.systemd.faulty(partial(die_at, self.rng.randrange(40))):
+                    self._react()
+        file.write_bytes(self.rng.choice(self.served))
+        os.utime(file, (self.rng.randrange(10**9),) * 2)
+        self.tick()
+        self.systemd.skip(3600)  # after which it no longer asks every minute
 
     def withdraw(self):
         self._change_offer(withdraw=True)

@@ -18,6 +18,9 @@ from enum import IntEnum
 from importlib import import_module
 from multiprocessing.sharedctypes import RawValue
 
+import nacl.public
+import nacl.signing  # noqa: F401 - likewise
+
 import abupdate.device
 import abupdate.service
 import abupdate.sources
@@ -150,6 +153,7 @@ class _Shared(ctypes.Structure):
         ("hooks_are_due", ctypes.c_bool),
         ("report_is_due", ctypes.c_bool),
         ("live_is_due", ctypes.c_bool),
+        ("requests_are_due", ctypes.c_bool),
     )
 
 
@@ -177,6 +181,7 @@ class LivingSystemd(PlayedSystemd):
     def start(self, unit):
         assert unit.startswith("abupdate-")
         self.shared.hooks_are_due |= unit == "abupdate-hooks.service"
+        self.shared.requests_are_due |= unit == "abupdate-requests.service"
         self.shared.report_is_due |= unit == "abupdate-report.service"
 
     def schedule(self, seconds, *, first):
@@ -225,6 +230,7 @@ class LivingSystemd(PlayedSystemd):
         while self._units:
             self._units.pop().kill()
         self.shared.due, self.shared.rebooting, self.shared.hooks_are_due = float("inf"), False, False
+        self.shared.requests_are_due = False
         self.locks, self.shared.report_is_due, self.shared.live_is_due = [], False, False
 
     @contextmanager

@@ -2,12 +2,8 @@
 
 import base64
 import json
-import select
 import socket
-import socketserver
-import threading
 import time
-from contextlib import contextmanager, suppress
 
 import pytest
 
@@ -17,7 +13,7 @@ from abupdate.errors import Error, Outage
 from abupdate.net import client
 from abupdate.release import report as formats
 from abupdate.service import operations, report, report_facts, supervisor
-from sites import Site, certificate, free_port
+from sites import Site, certificate, counting_relay, free_port
 from trees import put
 
 pytestmark = pytest.mark.strategy("snapshot")
@@ -257,25 +253,6 @@ def test_free_space_does_not_flap():
     for share in (51, 49, 51, 54, 49, 56, 9, 11, 1):
         steps.append(step := report_facts.free_step(share, step))
     assert steps == [50, 25, 25, 25, 25, 50, 5, 5, 0]
-
-
-@contextmanager
-def counting_relay(port):
-    """Gives its own port, and a list of the sizes of all that passes, in either direction."""
-    sizes = []
-
-    class Relay(socketserver.BaseRequestHandler):
-        def handle(self):
-            with socket.create_connection(("127.0.0.1", port)) as host, suppress(ConnectionError):
-                other = {self.request: host, host: self.request}
-                while data := (ready := select.select(other, [], [])[0][0]).recv(65536):
-                    sizes.append(len(data))
-                    other[ready].sendall(data)
-
-    with socketserver.TCPServer(("127.0.0.1", 0), Relay) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield server.server_address[1], sizes
-        server.shutdown()
 
 
 @pytest.mark.full

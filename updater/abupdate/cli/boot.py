@@ -26,6 +26,8 @@ _IN_UNITS = {
     "set-up": ("service.operations:set_up", "system"),
     "backup": ("service.backup:run", "timer"),
     "restore": ("service.backup:run_restore", "system"),
+    "requests": ("service.requests:run", "timer"),
+    "after-requests": ("service.requests:clean_up", "timer"),
     "scrub": ("service.scrub:run", "timer"),
     "timer": ("service.timer:run", "timer"),
     "report": ("service.report:run", "timer"),
@@ -44,6 +46,7 @@ _ON_THE_NETWORK = (
     "api",
     "backup",
     "restore",
+    "requests",
 )
 
 

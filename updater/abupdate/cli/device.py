@@ -196,6 +196,11 @@ def _status_rows(data: dict[str, Any]) -> Iterator[tuple[str, object]]:
         age = backup["time"] and f"the last is {max(0, int(time.time()) - backup['time']) // 3600} h old"
         yield "Backup", "waits to be restored" if backup["restore_pending"] else age or "none yet"
         yield "", backup["error"] and f"The last attempt failed: {backup['error']}"
+    if tunnel := data.get("tunnel"):
+        yield (
+            "Tunnel",
+            f"open to {tunnel['host']} for {tunnel['seconds']} s more, for the key {tunnel['key']}",
+        )
     if doing := data["operation"]:
         share = (
             f", {doing['done'] * 100 // doing['total']}% of {format_size(doing['total'])}"

@@ -4,14 +4,14 @@ import os
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from abupdate import durable, progress
 from abupdate.cli import report
 from abupdate.errors import Code, Error, printable
 from abupdate.factory import sheet
-from abupdate.fleet import enrol, exports, page, place, roll, states
+from abupdate.fleet import enrol, exports, page, place, requests, roll, states
 from abupdate.fleet.memory import Memory, uncollected
 from abupdate.fleet.overview import Overview, overview
 from abupdate.fleet.states import Circumstances, Device, State, span
@@ -68,7 +68,12 @@ def _assessed(
         notes=notes,
     )
     with uncollected():
-        return states.assess(sightings, circumstances), circumstances
+        devices = states.assess(sightings, circumstances)
+    files = requests.files_in(args.to) if args.to else {}
+    for device in devices:
+        if files or (device.sighting.report and device.sighting.report.answers):
+            device.requests = list(requests.listed(device.sighting.key, device.sighting.report, files))
+    return devices, circumstances
 
 
 def _chosen(args: Namespace, devices: Sequence[Device]) -> list[Device]:
@@ -176,6 +181,12 @@ def _table(devices: Sequence[Device], now: float) -> list[str]:
     return report.columns([[cells[at] for at in filled] for cells in rows])
 
 
+def _request(request: Mapping[str, str]) -> str:
+    return ": ".join(
+        filter(None, (f"{request['kind']}, by {request['key']}", request["state"], request["message"]))
+    )
+
+
 def _details(device: Device, now: float) -> list[str]:
     values = exports.record(device)
     rows = [
@@ -188,6 +199,7 @@ def _details(device: Device, now: float) -> list[str]:
         *((name.title(), values[name]) for name in ("channel", "hostname", "board")),
         ("Free", ", ".join(f"{name} {share}%" for name, share in values["free"].items()) or None),
         *(("Field", f"{name}={text}") for name, text in values["fields"].items()),
+        *(("Request", _request(request)) for request in device.requests),
         ("Key", values["key"] and f"{values['key']}, {'with' if values['vote'] else 'without'} a vote"),
         *(("" if at else "Log", line) for at, line in enumerate((values["fallback"] or {}).get("log", ()))),
     ]
@@ -246,6 +258,10 @@ def _lines(args: Namespace, whole: Overview, now: float) -> Iterator[str]:
     shown = [d for at, d in enumerate(listed) if not most or at < most or listed[at - most].state != d.state]
     if shown:
         yield from ["", *_table(shown, now), *_more(len(listed) - len(shown))]
+    asked = [f"{d.label}: {_request(d.requests[-1])}" for d in whole.devices if d.requests]
+    asked.sort(key=lambda line: ": done" in line)
+    if asked:
+        yield from ["", "Each device's last request:", *asked[:most], *_more(len(asked) - len(asked[:most]))]
     if whole.without_vote:
         yield ""
         yield f"No vote in rollouts: {_count(whole.without_vote)}. Name the ledger, or use --accept-all."

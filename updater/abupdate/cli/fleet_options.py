@@ -55,3 +55,31 @@ def add_to(sub: argparse.ArgumentParser) -> None:
     everyone = "accept all devices that are shown, and about which there is no doubt"
     sub.add_argument("--accept-all", action="store_true", help=everyone)
     sub.add_argument("--yes", action="store_true", help="do not ask before accepting all")
+
+
+def add_to_request(sub: argparse.ArgumentParser) -> None:
+    sub.add_argument("devices", metavar="DEVICE", help="its ID, or several with commas between them")
+    kinds = "what to ask; 'fetch' gets the logs asked for earlier, and 'cancel' takes your requests back"
+    sub.add_argument("kind", choices=("logs", "secret", "shell", "fetch", "cancel"), help=kinds)
+    sub.add_argument("--to", required=True, metavar="DIR|URL", help="the channels' folder, as for publish")
+    sub.add_argument("--key", required=True, help="your private key: its file, env:NAME or exec:COMMAND")
+    add_inputs(sub, required=False)
+    wait = "wait for the answer, at most so long; default: %(const)s"
+    sub.add_argument("--wait", type=_duration, nargs="?", const="8h", metavar="TIME", help=wait)
+    output = "for the logs, each as ID.tar.gz; default: the current folder"
+    sub.add_argument("-o", "--output", type=Path, default=Path(), metavar="DIR", help=output)
+    file = "a secret: its path on the state partition, and the file to put there; may be repeated"
+    sub.add_argument("--file", action="append", default=[], metavar="PATH=FILE", help=file)
+    column = "a secret: take each device's from the sheet's column for this path; may be repeated"
+    sub.add_argument("--column", action="append", default=[], metavar="PATH", help=column)
+    sub.add_argument(
+        "--tunnel", default="", metavar="USER@HOST[:PORT]", help="a shell: where the device logs in"
+    )
+    sub.add_argument("--tunnel-key", type=Path, metavar="KEY.pub", help="that host's public SSH key")
+    sub.add_argument(
+        "--via", default="", metavar="HOST", help="that host, as your ssh takes it; default: HOST"
+    )
+    lasts = "how long the tunnel stays open, at most a day; default: %(default)s"
+    sub.add_argument("--for", dest="lasts", type=_duration, default="1h", metavar="TIME", help=lasts)
+    sub.add_argument("--command", metavar="TEXT", help="run this on the device, in place of a shell")
+    sub.add_argument("--ssh-config", type=Path, metavar="FILE", help="ssh's settings, in place of your own")

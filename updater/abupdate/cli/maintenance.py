@@ -3,6 +3,7 @@
 from argparse import Namespace
 from typing import Any
 
+from abupdate import durable
 from abupdate.cli import report
 from abupdate.cli.device import access, finish
 from abupdate.errors import Error
@@ -53,6 +54,12 @@ def factory_reset(args: Namespace) -> None:
             report.confirm("a factory reset", question)
 
     finish(args, operations.factory_reset(asker, confirm, keep_setup=keep_setup))
+
+
+def support(args: Namespace) -> None:
+    durable.write(args.output, data := operations.support(access(args)), private=True)
+    line = f"Wrote {args.output}, {format_size(len(data))}."
+    report.result({"result": "done", "size": len(data)}, [line], as_json=args.json)
 
 
 def verify(args: Namespace) -> None:

@@ -138,6 +138,11 @@ def make_parser() -> argparse.ArgumentParser:
     sub.add_argument("--dry-run", action="store_true", help="only show it")
     device_verb("history", "list what last happened to the releases, and why")
 
+    sub = device_verb(
+        "support", "write an archive with the status, the settings and the journals", module="maintenance"
+    )
+    sub.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help="the .tar.gz to write")
+
     sub = device_verb("commit", "accept the release that is on trial")
     sub.add_argument("--force", action="store_true", help="even if it has not passed its health checks")
 
@@ -296,6 +301,10 @@ def make_parser() -> argparse.ArgumentParser:
 
     fleet_options.add_to(
         verb("fleet", "fleet", "show what the devices have reported, and which need attention")
+    )
+
+    fleet_options.add_to_request(
+        verb("request", "request", "ask devices for their logs, or send them a secret, or open a shell")
     )
 
     sub = verb("rollout", "rollout", "widen or halt a rollout, as the devices' reports call for")
@@ -462,7 +471,7 @@ def make_parser() -> argparse.ArgumentParser:
     sub.set_defaults(handler="boot:boot")
     steps = "supervise run-checks explain-reset set-up check-release settle-data settle-etc populate scrub"
     steps += " forget-owner timer usb run-hooks api receive-push report report-reboot live check-boot-files"
-    steps += " backup restore"
+    steps += " backup restore requests after-requests"
     sub.add_argument("step", choices=steps.split())
     sub.add_argument("--json", action="store_true")
     sub.add_argument("--partition", type=Path)

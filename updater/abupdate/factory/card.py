@@ -7,20 +7,14 @@ from abupdate import durable
 from abupdate.device.backup import record as backups
 from abupdate.device.record.device import Device
 from abupdate.device.setup import identity, ownership, report_login
+from abupdate.device.setup.secrets import OWN, Secret
 from abupdate.disk import initrd, layout
 from abupdate.errors import Code, Error
-from abupdate.factory.order import Order, Secret
+from abupdate.factory.order import Order
 from abupdate.signing import keys, ssh
 
 # A release has this file if it reads all that is written here.
 MARK = "usr/lib/abupdate/provisioning"
-
-_CARD = "card"
-_OWN = {layout.HOST_KEY, _CARD, layout.DEVICE_ID, initrd.MACHINE_ID, initrd.HOSTNAME, initrd.RESET_REQUEST}
-_OWN |= {initrd.FAILURE_NOTE, initrd.UNFINISHED_BOOTS, initrd.RESERVE, identity.SSH_KEYS, identity.WIFI}
-_OWN |= {"state.json", "scrub.json", "watched-boots", "watch-reboots", "clock-moved", initrd.HAS_COPY}
-_OWN |= {ownership.FACTORY_COPY, layout.LAST_REPORT, report_login.FILE}
-_OWN |= {layout.BACKUP_PASSWORD, layout.BACKUP_MARK, layout.BACKUP_RESTORE}
 
 
 class Card:
@@ -47,7 +41,7 @@ class Card:
     @property
     def number(self) -> str:
         """Tells it from every other card, once it has been named."""
-        return self._read(_CARD)
+        return self._read(layout.CARD)
 
     @property
     def device_id(self) -> str:
@@ -80,7 +74,7 @@ class Card:
         """Gives it what it would make at its first boot, unless it has that. Returns it, for the books."""
         public = keys.public_of(identity.host_key(self._state, create=True))
         return {
-            "card": self._once(_CARD, f"{uuid.uuid4()}\n".encode()),
+            "card": self._once(layout.CARD, f"{uuid.uuid4()}\n".encode()),
             "machine_id": self._once(initrd.MACHINE_ID, f"{uuid.uuid4().hex}\n".encode()),
             "ssh_host_key": ssh.public_line(public),
             "ssh_fingerprint": ssh.fingerprint(public),
@@ -88,11 +82,7 @@ class Card:
         }
 
     def _owner(self, secret: Secret) -> tuple[int, int]:
-        for line in self._device.path("/etc/passwd").read_text(errors="replace").splitlines():
-            if (fields := line.split(":"))[0] == secret.owner:
-                return int(fields[2]), int(fields[3])
-        hint = "Declare the user in the project's sysusers.d, so that it has a fixed ID."
-        raise Error(f"the release has no user {secret.owner!r}", hint=hint, code=Code.INVALID_ARGUMENT)
+        return secret.ids(self._device.path("/etc/passwd"))
 
     def check(self, order: Order) -> None:
         """Raises for all that `write` would refuse."""
@@ -102,7 +92,7 @@ class Card:
         for secret in order.secrets:
             self._owner(secret)
             top, path, problem = secret.path.parts[0], self._state / secret.path, ""
-            if top in _OWN or top.removesuffix(".pub") in _OWN:
+            if top in OWN or top.removesuffix(".pub") in OWN:
                 problem = "abupdate uses that name"
             elif owners.setdefault(top, secret.owner) != secret.owner:
                 problem = f"its folder belongs to {owners[top]}, and no other user can enter that"

@@ -1,37 +1,17 @@
 """What one card is to get: the settings of setup.txt, and secret files."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from abupdate import parsing
 from abupdate.device.setup import form as forms
 from abupdate.device.setup import report_login
 from abupdate.device.setup.address import DHCP
 from abupdate.device.setup.form import Form
+from abupdate.device.setup.secrets import Secret
 from abupdate.disk.layout import BACKUP_LOGIN
 from abupdate.errors import Code, Error
-
-_PLACE = re.compile(r"((?:\w[\w.@+-]*/)*\w[\w.@+-]*)(?::([\w.-]+))?", re.A)
-
-
-class Secret(NamedTuple):
-    path: Path  # on the state partition
-    owner: str
-    data: bytes
-
-    @classmethod
-    def at(cls, place: str, data: bytes) -> "Secret":
-        """`place` is PATH or PATH:OWNER."""
-        if not (match := _PLACE.fullmatch(place.strip().removeprefix("/run/abupdate/state/"))):
-            raise Error(
-                f"{place[:60]!r} is no place for a secret",
-                hint="Give a path on the state partition, and perhaps an owner, as in app/token:app.",
-                code=Code.INVALID_ARGUMENT,
-            )
-        return cls(Path(match[1]), match[2] or "root", data)
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,13 @@ from pathlib import Path
 from abupdate import parsing
 from abupdate.device.setup import form as forms
 from abupdate.device.setup import report_login
+from abupdate.device.setup.secrets import Secret
 from abupdate.errors import Code, Error
 from abupdate.factory import backup_keys
 from abupdate.factory import sheet as sheets
 from abupdate.factory.card import Card
 from abupdate.factory.ledger import Ledger, ledger_of
-from abupdate.factory.order import Order, Secret, check_distinct
+from abupdate.factory.order import Order, check_distinct
 from abupdate.service.access import Access
 
 

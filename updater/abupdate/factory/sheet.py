@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from abupdate import parsing
 from abupdate.device.setup import form as forms
+from abupdate.device.setup.secrets import Secret
 from abupdate.errors import Code, Error, explain
-from abupdate.factory.order import Secret
 
 _COLUMNS = "The first row holds titles: a setting of setup.txt, file:PATH:OWNER, text:PATH:OWNER or #NOTE."
 _OPEN = "none"  # too short to be a password

@@ -59,6 +59,7 @@ def record(device: Device) -> dict[str, Any]:
         "backed_up": report.backed_up or None,
         "backup_error": report.backup_error or None,
         "abupdate": report.abupdate or None,
+        "requests": device.requests,
         "fields": report.fields,
         "key": device.fingerprint or None,
         "object": s.name,

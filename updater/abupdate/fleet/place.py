@@ -102,10 +102,10 @@ def at(text: str, channel_place: str | None) -> Place:
         raise Error("--reports names no place", hint="Name a folder or a URL.", code=Code.INVALID_ARGUMENT)
     location.is_remote(text, "--reports")  # for the option's name in its refusal
     check_is_outside(text, channel_place)
-    return _opened(text)
+    return opened(text)
 
 
-def _opened(text: str) -> Place:
+def opened(text: str) -> Place:
     if not location.is_remote(text):
         return _Folder(text)
     from abupdate.publish.remote import server_at
@@ -120,7 +120,7 @@ def check_is_private(place: Place, sample: str | None) -> None:
 
 def channels(text: str, only: str | None) -> Channels:
     """The indexes are only shown, so any signer will do."""
-    with closing(_opened(text)) as place:
+    with closing(opened(text)) as place:
         files = {name: stored for name, stored in place.list().items() if name.endswith(channel.SUFFIX)}
         names = [name for name in files if only in (None, name.removesuffix(channel.SUFFIX))]
         if not names:

@@ -81,6 +81,7 @@ class Device:
     notes: Mapping[str, str]
     calm: State  # its state, if nothing is found
     findings: list[Finding]
+    requests: Sequence[Mapping[str, str]] = ()
 
     @property
     def state(self) -> State:

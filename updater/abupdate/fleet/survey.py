@@ -14,6 +14,7 @@ from abupdate.fleet.memory import Known, Memory, uncollected
 from abupdate.fleet.sighting import Doubt, Sighting, junk, step
 from abupdate.publish.server import Stored
 from abupdate.release import report as reports
+from abupdate.release.request import ANSWER_NAME
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,7 +102,11 @@ def survey(inputs: Inputs, *, channel_place: str | None) -> list[Sighting]:
         # In this order, so that what another command remembers meanwhile is never newer than the listing.
         known = memory.load()
         # A name with a dot at its start is an upload that is under way.
-        listed = {name: stored for name, stored in place.list().items() if not name.startswith(".")}
+        listed = {
+            name: stored
+            for name, stored in place.list().items()
+            if not name.startswith(".") and not ANSWER_NAME.fullmatch(name)
+        }
         fresh: list[Known] = []
         try:
             fresh.extend(_fetched(place, listed, known))

@@ -112,6 +112,12 @@ def tree_of(packages: Sequence[str], apt_sources: Path | None = None) -> Tools:
 
 
 def _bootstrap(tree: Path, packages: list[str], sources: list[str]) -> None:
+    if os.environ.get("ABUPDATE_TOOL_TREE"):  # its apt would work on the host's database
+        raise Error(
+            "a tool tree cannot be made inside another",
+            hint="Run this on the host first.",
+            code=Code.BUILD_FAILED,
+        )
     log = cache.folder("logs") / "tools.log"
     if not shutil.which("mmdebstrap") or not Path(KEYRING).exists():
         if not shutil.which("apt-get"):

@@ -153,6 +153,7 @@ class Client:
             pycurl.HTTPHEADER: [f"{name}: {value}".encode("latin-1") for name, value in headers.items()],
             pycurl.PROXY: os.fsencode(_proxy(parts.scheme)),
             pycurl.PROXYPORT: 80,  # curl would guess 1080
+            **({pycurl.NOBODY: True} if method == "HEAD" else {}),
             **({} if body is None else {pycurl.POSTFIELDS: body}),
             **(tls_options(link, identify=at_home) if parts.scheme == "https" else {}),
         }

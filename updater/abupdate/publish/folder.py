@@ -70,7 +70,9 @@ class Folder:
         return path.read_bytes() if (path := self.path / name).exists() else None
 
     def put(self, name: str, data: bytes) -> None:
-        durable.write(self.path / name, data)
+        before = path.stat().st_mtime if (path := self.path / name).exists() else 0
+        durable.write(path, data)
+        os.utime(path, (max(time.time(), before + 1),) * 2)  # for nginx's ETag, as above
 
     def finish(self, added: Sequence[str], index: str | None) -> None:
         """Makes known to devices what has been written into `path`."""

@@ -10,15 +10,10 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
-from cryptography.hazmat.primitives import serialization
-from nacl.exceptions import CryptoError
-from nacl.public import SealedBox
-from nacl.signing import SigningKey, VerifyKey
-
 from abupdate.errors import Code, Error
 from abupdate.publish.folder import Folder
 from abupdate.release import manifest
-from abupdate.signing import keys
+from abupdate.signing import keys, sealing
 
 FORMAT = 1
 SUFFIX = ".rollout"
@@ -64,21 +59,18 @@ class Plan:
         if keys.fingerprint(keys.public_of(key)) != self.job_key:
             hint = "Give the private half of the key that 'publish' had as --job-key."
             raise Error(f"the plan is sealed to the key {self.job_key}", hint=hint, code=Code.BAD_KEY)
-        seed = key.private_bytes(
-            serialization.Encoding.Raw, serialization.PrivateFormat.Raw, serialization.NoEncryption()
-        )
         try:
-            box = SealedBox(SigningKey(seed).to_curve25519_private_key())
-            terms, indexes, halt = json.loads(zlib.decompress(box.decrypt(base64.b64decode(self.sealed))))
-        except (CryptoError, ValueError, TypeError, zlib.error):
+            terms, indexes, halt = json.loads(
+                zlib.decompress(sealing.unseal(base64.b64decode(self.sealed), key))
+            )
+        except (ValueError, TypeError, zlib.error):
             raise _damaged("the plan") from None
         return Content(Terms(*terms), [index.encode() for index in indexes], halt.encode())
 
 
 def seal(content: Content, job_key: bytes) -> str:
     values = [content.terms, [index.decode() for index in content.indexes], content.halt.decode()]
-    box = SealedBox(VerifyKey(job_key).to_curve25519_public_key())
-    return base64.b64encode(box.encrypt(zlib.compress(json.dumps(values).encode()))).decode()
+    return base64.b64encode(sealing.seal(zlib.compress(json.dumps(values).encode()), job_key)).decode()
 
 
 def _damaged(name: str) -> Error:

@@ -21,7 +21,7 @@ MOST_LINES = 1000
 # For each path, the units to restart if anything in it changes. Only the outermost paths are mounted.
 Declaration = Mapping[str, Sequence[str]]
 
-_UNIT = re.compile(r"(?!abupdate-|systemd-|dbus\.|-)[\w:.@\\-]{1,240}\.(service|socket|timer|path)", re.A)
+UNIT = re.compile(r"(?!abupdate-|systemd-|dbus\.|-)[\w:.@\\-]{1,240}\.(service|socket|timer|path)", re.A)
 _UNIT_FOLDERS = ("usr/lib/systemd/system", "etc/systemd/system")
 _DEVICE_OWN = ("boot", "dev", "home", "proc", "root", "run", "sys", "tmp", "var")
 # No live trial shows whether the device still boots and updates after a change to these.
@@ -76,7 +76,7 @@ def _objection(path: str, units: Sequence[str]) -> str:
         return "it holds the system's own files"
     if path.partition("/")[0] in _DEVICE_OWN:
         return "no release has files there"
-    if bad := [unit for unit in units if not _UNIT.fullmatch(unit) and list(units) != [REBOOT]]:
+    if bad := [unit for unit in units if not UNIT.fullmatch(unit) and list(units) != [REBOOT]]:
         return f"{bad[0][:60]!r} is not a service, socket, timer or path unit of the application's"
     if folder in _UNIT_FOLDERS and name.removesuffix(".d") in units:
         return ""

@@ -32,6 +32,14 @@ class Fallback(Release):
     log: list[str]
 
 
+@dataclass(frozen=True, slots=True)
+class Answer:
+    id: str  # the request's
+    kind: str
+    result: str  # begun, done, refused or failed
+    message: str
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Report:
     counter: int = 0  # rises whenever anything else changes
@@ -60,6 +68,8 @@ class Report:
     backed_up: int = 0  # when the last good backup was taken, by the device's clock
     backup_overdue: int = 0  # from when on the next one is
     backup_error: str = ""
+    asks_every: int = 0  # seconds between its looks for requests; 0 if it takes none
+    answers: list[Answer] = field(default_factory=list)  # to the last requests
     fields: dict[str, str] = field(default_factory=dict)  # the application's
 
 
@@ -153,5 +163,9 @@ def from_values(values: dict[str, Any]) -> Report:
         backed_up=_number(get("backed_up", 0)),
         backup_overdue=_number(get("backup_overdue", 0)),
         backup_error=_text(get("backup_error", "")),
+        asks_every=_number(get("asks_every", 0)),
+        answers=[
+            Answer(*(_text(one[name]) for name in Answer.__slots__)) for one in _few(get("answers", []), list)
+        ],
         fields={_text(name): _text(text) for name, text in _few(get("fields", {}), dict).items()},
     )

@@ -29,6 +29,13 @@ def status(access: Access) -> dict[str, Any]:
         return status(device)
 
 
+def support(access: Access) -> bytes:
+    from abupdate.service.support import archive
+
+    with access.reading() as device:
+        return archive(device)
+
+
 def history(access: Access) -> dict[str, Any]:
     with access.reading() as device:
         return {"history": list(map(asdict, device.state.history))}

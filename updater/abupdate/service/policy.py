@@ -16,6 +16,10 @@ if TYPE_CHECKING:
 
 NEVER = float("inf")
 WHILE_HELD = 300  # seconds
+EXPECTING, WHILE_EXPECTING = (
+    3600,
+    45,
+)  # for how long after a request the device asks more often, and how often
 _INTO_WINDOW = 1800
 
 

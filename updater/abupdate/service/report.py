@@ -62,7 +62,7 @@ def current(device: Device) -> "Report":
     return now if now == last else replace(now, counter=now.counter + 1)
 
 
-def _store(device: Device, report: "Report") -> None:
+def _keep(device: Device, report: "Report") -> None:
     """Before it is sent, so that no counter ever stands for two reports."""
     data = json.dumps(asdict(report)).encode()
     for folder in (folder for folder in _places(device) if _stored(folder) != report):
@@ -76,19 +76,26 @@ def _store(device: Device, report: "Report") -> None:
 
 
 def _put(device: Device, report: "Report", skew: float) -> float:
+    from abupdate.device.setup import identity
+    from abupdate.release import report as formats
+    from abupdate.signing import keys
+
+    # A key that is made in memory would be another device in each boot. An image would give its key to all.
+    key = identity.host_key(device.state_folder, create=device.state_is_persistent and bool(device.id))
+    return store(device, formats.name_for(keys.public_of(key)), formats.encode(report, key), skew)
+
+
+def store(device: Device, name: str, data: bytes, skew: float = 0) -> float:
+    """Where the reports lie. Returns how far that host's clock is ahead."""
     from urllib.parse import urlsplit
 
-    from abupdate.device.setup import identity, report_login
+    from abupdate.device.setup import report_login
     from abupdate.net import put
     from abupdate.net.client import Refused
     from abupdate.net.settings import S3Login
-    from abupdate.release import report as formats
-    from abupdate.signing import keys
     from abupdate.sources import network
 
     config, state = device.config, device.state_folder
-    # A key that is made in memory would be another device in each boot. An image would give its key to all.
-    key = identity.host_key(state, create=device.state_is_persistent and bool(device.id))
     link = network.plain_settings(device)
     link.timeout = min(link.timeout, _TIMEOUT)
     if (login := report_login.load(state)) and login.kind == "s3":
@@ -98,9 +105,9 @@ def _put(device: Device, report: "Report", skew: float) -> float:
     elif login:
         link.authorization = f"Bearer {login.secret}"
     parts = urlsplit(config.report_to)
-    url = parts._replace(path=f"{parts.path.rstrip('/')}/{formats.name_for(keys.public_of(key))}").geturl()
+    url = parts._replace(path=f"{parts.path.rstrip('/')}/{name}").geturl()
     try:
-        return put.put(url, formats.encode(report, key), link, skew=skew)
+        return put.put(url, data, link, skew=skew)
     except Refused as refusal:
         given = "the login" if login else "give the device a login, with ReportLogin= in setup.txt"
         refusal.hint = f"Check ReportTo=,{' ReportRegion=,' * bool(link.s3)} and {given}."
@@ -137,7 +144,7 @@ def _send(device: Device, *, only_if_due: bool) -> "Report":
             return report
         with _noting(boot, report.counter) if boot else nullcontext(Delivery()) as note:
             if device.id:
-                _store(device, report)
+                _keep(device, report)
             note.skew = _put(device, report, note.skew)
     return report
 

@@ -14,8 +14,17 @@ from abupdate.device.record.device import Device
 from abupdate.device.storage import scrub
 from abupdate.disk import initrd
 from abupdate.errors import Code, Error, printable
-from abupdate.release.report import ID_DIGITS, MAX_ITEMS, MAX_SIZE, MAX_TEXT, Fallback, Release, Report
-from abupdate.service import locks, status
+from abupdate.release.report import (
+    ID_DIGITS,
+    MAX_ITEMS,
+    MAX_SIZE,
+    MAX_TEXT,
+    Answer,
+    Fallback,
+    Release,
+    Report,
+)
+from abupdate.service import locks, policy, status
 from abupdate.service.redaction import Redactor
 from abupdate.sources import channel
 
@@ -23,6 +32,7 @@ _FIELDS = "report-fields.json"  # on the data partition
 _FIELD_NAME = re.compile(r"[A-Za-z][\w.-]{0,39}", re.A)
 _LONGEST_FIELD = 100
 _LATEST_REJECTIONS = 5
+_LATEST_ANSWERS = 4  # as many as can wait
 _FREE_STEPS = (0, 2, 5, 10, 15, 25, 50, 75)  # per cent
 _FREE_MARGIN = 5
 _BOARD = Path("sys/firmware/devicetree/base")
@@ -122,6 +132,11 @@ def _progress(device: Device, last: Report) -> tuple[str, str]:
     return boot.waiting or "", attempts.error if attempts else ""
 
 
+def _asks_every(device: Device) -> int:
+    interval = device.config.check_interval * device.takes_requests
+    return min(interval, policy.WHILE_EXPECTING) if device.boot and device.boot.expects_requests else interval
+
+
 def _clipped(text: str, length: int) -> str:
     text = printable(text[: 2 * MAX_TEXT].replace("\t", " "))
     return text if len(text) <= length else f"{text[: length - 3]}..."
@@ -165,6 +180,7 @@ def gather(device: Device, last: Report | None) -> Report:
         serial=state.channels.get(name, 0),
         free=_free(device, old.free),
         disk_errors=_disk_errors(device),
+        asks_every=_asks_every(device),
         backed_up=backup.get("time") or 0,
         backup_overdue=backup.get("overdue_at") or 0,
     )
@@ -183,6 +199,9 @@ def gather(device: Device, last: Report | None) -> Report:
             if is_on_trial and boot and boot.heads_for_trial
             else clip(_steady(clip(waiting), old.waiting)),
             live=clip(str(switch)) if switch and switch.is_declared else "",
+            answers=[
+                Answer(a.id, a.kind, a.result, clip(a.message)) for a in state.answers[-_LATEST_ANSWERS:]
+            ],
             backup_error=clip(_steady(clip(backup_error), old.backup_error)),
             error=clip(_steady(clip(error), old.error)),
             fields={name: clip(value) for name, value in fields.items()},

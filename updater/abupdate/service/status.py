@@ -17,7 +17,7 @@ from abupdate.device.storage import scrub
 from abupdate.device.userdata import saved
 from abupdate.disk import layout
 from abupdate.release import record
-from abupdate.service import locks, push
+from abupdate.service import locks, push, tunnel
 
 if TYPE_CHECKING:
     from abupdate.release.live import Switch
@@ -207,6 +207,7 @@ def status(device: Device) -> dict[str, Any]:
         "rebooting": bool(device.boot and device.boot.is_rebooting),
         "report": _report(device),
         "backup": backup(device),
+        "tunnel": device.boot and tunnel.status(device.boot),
         "operation": device.boot and locks.operation(device.boot),
         "waiting": device.boot and device.boot.waiting,
         "reboot_hold": device.boot.reboot_hold if device.boot else 0,

@@ -23,7 +23,7 @@ from abupdate.device.lifecycle.trial import Start
 from abupdate.device.record import config
 from abupdate.device.record.config import Config
 from abupdate.device.record.this_boot import Condition, housekeeping
-from abupdate.disk.layout import BACKUP_PROFILE
+from abupdate.disk.layout import BACKUP_PROFILE, REQUESTS_UNIT
 from abupdate.errors import Code, Error, explain
 from abupdate.service import locks, metrics, report
 from abupdate.service.access import Access, Attached
@@ -202,6 +202,7 @@ def check_built_tree() -> None:
     """The build runs this inside the tree, with the tree's own Python."""
     from abupdate.device.backup import snapshot
     from abupdate.device.lifecycle import rehearsal
+    from abupdate.device.setup import permissions
 
     try:
         from abupdate.service import scrub, server, update  # noqa: F401 - proves that their libraries load
@@ -217,6 +218,12 @@ def check_built_tree() -> None:
     if bool(settings.backup_to) != Path("/", BACKUP_PROFILE).exists():
         hint = "Put Profiles=backup into mkosi.conf, and BackupTo= into abupdate.conf."
         raise Error("backups need both their profile and BackupTo=", hint=hint, code=Code.BAD_PROJECT)
+    allowed = permissions.read(Path("/"))
+    if bool(allowed) != Path("/", REQUESTS_UNIT).exists():
+        hint = f"Put Profiles=requests into mkosi.conf, and who may ask what into /{permissions.FILE}."
+        raise Error("requests need both their profile and a list of keys", hint=hint, code=Code.BAD_PROJECT)
+    for secret in filter(None, (permission.secret for permission in allowed)):
+        secret.ids(Path("/etc/passwd"))
 
 
 def _finish_boot(access: Access, *, healthy: bool) -> None:

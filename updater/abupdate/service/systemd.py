@@ -117,6 +117,23 @@ class Systemd:
         """Until it says that it is ready, or has ended."""
         run("systemctl", "start", unit, check=False)
 
+    def run_for(self, unit: str, seconds: int, command: Sequence[str]) -> str:
+        """For a program that forks once it is ready. Returns its last words, if it fails before that."""
+        run("systemctl", "stop", unit, check=False)
+        options = [
+            f"--unit={unit}",
+            "--collect",
+            "--service-type=forking",
+            f"--property=RuntimeMaxSec={seconds}",
+        ]
+        if not run("systemd-run", *options, "--", *command, check=False).returncode:
+            return ""
+        run("journalctl", "--sync", check=False)
+        said = run(
+            "journalctl", "--boot", "--output=cat", "--lines=1", f"--identifier={command[0]}", check=False
+        )
+        return said.stdout.decode(errors="replace").strip() or "it has ended"
+
     def survey(self, units: Sequence[str]) -> tuple[list[str], list[str]]:
         """Those of them that there is reason to stop, and those that a boot would start or that were up."""
         found = health.show(

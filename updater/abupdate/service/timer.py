@@ -54,7 +54,15 @@ def run(access: Access) -> None:
         from abupdate.service import server
 
         with access.updating("update") as device:
-            soon, is_live = _update(device, source := server.connect(device))
+            try:
+                soon, is_live = _update(device, source := server.connect(device))
+            except Outage:
+                raise
+            except (Error, OSError):
+                _look_for_requests(device)  # a device that cannot update is the one that gets them
+                raise
+            if soon:
+                _look_for_requests(device)
     except Outage as outage:
         soon, later = _jittered(_AFTER_OUTAGE), min(outage.retry_after, 86400)
         raise
@@ -65,6 +73,7 @@ def run(access: Access) -> None:
         soon = _jittered(_WHILE_BUSY)
     finally:
         interval = (source and source.interval) or (config or Config()).check_interval
+        interval = min(interval, policy.WHILE_EXPECTING) if boot.expects_requests else interval
         access.systemd.schedule(max(later, min(soon or policy.WHILE_HELD, _jittered(interval))), first=False)
     if not soon:
         reboot.now(access, unasked=True, is_live=is_live)
@@ -102,6 +111,17 @@ def _update(device: Attached, server: Source) -> tuple[float, bool]:
             access, device, in_window=step.window_open, urgent=step.urgent, is_live=is_live
         ), is_live
     return policy.NEVER, False
+
+
+def _look_for_requests(device: Attached) -> None:
+    """Only after the update has gone as far as it can."""
+    with housekeeping("looking for requests"):
+        if device.takes_requests:
+            from abupdate.sources import requests
+
+            requests.fetch(device)
+            if (device.access.boot.folder / requests.FETCHED).exists():
+                device.access.systemd.start("abupdate-requests.service")
 
 
 def _holds_room(device: Attached) -> bool:

@@ -8,7 +8,7 @@ from abupdate import log
 from abupdate.errors import Error
 from abupdate.process import run
 
-_FOLDER = "var/log/journal"
+FOLDER = "var/log/journal"
 _LINES = 15
 _CRASHES = 3
 _TIMEOUT = 20
@@ -42,12 +42,12 @@ def of_this_boot(units: list[str], crashed: Sequence[str] = ()) -> list[str]:
 
 
 def of_boot(root: Path, boot: str) -> list[str]:
-    return _read(f"--directory={root / _FOLDER}", f"_BOOT_ID={boot}")
+    return _read(f"--directory={root / FOLDER}", f"_BOOT_ID={boot}")
 
 
 def save() -> None:
     """Puts what has been logged on the card. Left alone, journald takes minutes to."""
     with log.ignoring("saving the journal", OSError):
-        for path in Path("/", _FOLDER).glob("*/system.journal"):
+        for path in Path("/", FOLDER).glob("*/system.journal"):
             with path.open("rb") as file:
                 os.fsync(file.fileno())

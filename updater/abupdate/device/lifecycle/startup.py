@@ -6,11 +6,17 @@ from abupdate.device.lifecycle.trial import Phase, Start
 from abupdate.device.record.device import Device
 from abupdate.device.record.this_boot import Condition, ThisBoot, housekeeping
 from abupdate.disk.initrd import FAILURE_NOTE
+from abupdate.disk.layout import SECRETS_ON_TRIAL
 from abupdate.errors import Error, explain
 
 
 def start_up(device: Device) -> Start:
     assert device.boot
+    with housekeeping("bringing the old secrets back", device.boot):
+        if (device.state_folder / SECRETS_ON_TRIAL).exists():
+            from abupdate.device.setup import secrets
+
+            secrets.undo(device.state_folder)
     if device.running.uncommitted:
         _begin_trial(device, device.boot)
     else:

@@ -335,6 +335,7 @@ def fail(device: Device, reason: str, log: list[str], *, final: bool) -> None:
     """Notes why the running trial is about to be reset. The first reason given stands."""
     if trial := undecided(device):
         trial.failure = Failure(device.running.version, trial.id, reason, log, final)
+        device.state.failed_boot = trial.boot
         history.record(device.state, Event.FAILED, device.running, reason)
         device.save_state()
 
@@ -384,6 +385,7 @@ def retry_or_reject(device: Device) -> None:
         reason = "the device was reset before the commit, by a panic, a hang or a power cut"
         failure = Failure(deployment.version, deployment.id, reason, final=False)
         history.record(device.state, Event.FAILED, deployment, reason)
+    device.state.failed_boot = trial.boot or device.state.failed_boot
     if not failure.log and trial.boot:
         failure.log = journal.of_boot(device.data.mount, trial.boot)
     failure.reason += f" (try {trial.tries} of {device.config.tries})"

@@ -15,7 +15,7 @@ from abupdate.device.record.state import State
 from abupdate.device.record.strategy import Strategy
 from abupdate.device.record.this_boot import RUNTIME, ThisBoot
 from abupdate.disk.initrd import MACHINE_ID, TREE
-from abupdate.disk.layout import DEVICE_ID, MANIFEST
+from abupdate.disk.layout import DEVICE_ID, MANIFEST, REQUESTS
 from abupdate.errors import Code, Error
 
 if TYPE_CHECKING:
@@ -87,6 +87,10 @@ class Device:
         return self.config.device_id or next(
             (file.read_text().strip() for file in files if file.exists()), ""
         )
+
+    @property
+    def takes_requests(self) -> bool:
+        return bool(self.config.channel) and (self.tree(self.running) / REQUESTS).exists()
 
     def path(self, name: str) -> Path:
         """Where a file of the device's can be reached, also from a workstation."""

@@ -22,6 +22,7 @@ class Event(StrEnum):
     ROLLED_BACK = "rolled-back"
     RECALLED = "recalled"
     BOOT_SET = "boot-set"
+    REQUEST = "request"
 
 
 def record(state: State, event: Event, deployment: Deployment, reason: str | None = None) -> None:

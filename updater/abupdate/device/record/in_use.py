@@ -1,9 +1,7 @@
 """The deployments whose files are in use after live updates. Deleting one would empty it under its users."""
 
 import json
-import os
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 
 from abupdate.boot.deployment import Deployment
@@ -22,10 +20,7 @@ class InUse:
 
 
 def _user(boot: ThisBoot, unit: str) -> str:
-    """systemd keeps this link for as long as the unit runs."""
-    with suppress(FileNotFoundError):
-        return f"{unit} {os.readlink(boot.root / 'run/systemd/units' / f'invocation:{unit}')}"
-    return ""
+    return (invocation := boot.invocation(unit)) and f"{unit} {invocation}"
 
 
 def _stored(deployment: Deployment) -> _Release:

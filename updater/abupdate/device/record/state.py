@@ -109,6 +109,16 @@ class Recalled:
 
 
 @dataclass
+class Answer:
+    """How a request to this device has ended."""
+
+    id: str
+    kind: str
+    result: str  # done, refused or failed
+    message: str = ""
+
+
+@dataclass
 class Transition:
     time: str
     version: str
@@ -136,6 +146,9 @@ class State:
     boot_sets: BootSets = field(default_factory=BootSets)
     recall: Recall | None = None
     recalled: list[Recalled] = field(default_factory=list)
+    failed_boot: str = ""  # the ID under which the last trial that failed has logged
+    request_counters: dict[str, int] = field(default_factory=dict)  # the highest of each key, in hex
+    answers: list[Answer] = field(default_factory=list)  # to the last requests
     unknown: dict[str, Any] = field(default_factory=dict)  # a newer updater's fields, kept for it
 
     def rejection(self, release_id: str) -> Failure | None:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -282,6 +283,11 @@ class ThisBoot(NamedTuple):
     def mark_healthy(self) -> None:
         self._flag("healthy", True)
 
+    def mark_recovered(self) -> None:
+        (self.folder / initrd.CONDITIONS / Condition.UNHEALTHY).unlink(missing_ok=True)
+        self.warn(Condition.UNHEALTHY, None)
+        self.mark_healthy()
+
     def forget_health(self) -> None:
         self._flag("healthy", False)
 
@@ -296,15 +302,35 @@ class ThisBoot(NamedTuple):
     def stay_up(self) -> None:
         (self.folder / initrd.TRIAL_FILE).unlink(missing_ok=True)
 
+    def _set_countdown(self, name: str, seconds: int) -> None:
+        self.replace(name, f"{time.monotonic() + seconds}\n")
+
+    def _countdown(self, name: str) -> int:
+        with suppress(OSError, ValueError):
+            return max(0, math.ceil(float((self.folder / name).read_text()) - time.monotonic()))
+        return 0
+
     def hold_reboot(self, seconds: int) -> None:
-        (self.folder / "hold").write_text(f"{time.monotonic() + seconds}\n")
+        self._set_countdown("hold", seconds)
 
     @property
     def reboot_hold(self) -> int:
         """For how many more seconds an application has asked that the device does not reboot by itself."""
-        with suppress(OSError, ValueError):
-            return max(0, math.ceil(float((self.folder / "hold").read_text()) - time.monotonic()))
-        return 0
+        return self._countdown("hold")
+
+    def expect_requests(self, seconds: int) -> None:
+        self._set_countdown("expects-requests", seconds)
+
+    @property
+    def expects_requests(self) -> bool:
+        """Whoever has just asked something is likely to ask more."""
+        return bool(self._countdown("expects-requests"))
+
+    def invocation(self, unit: str) -> str:
+        """Empty unless the unit runs, for as long as which systemd keeps this link."""
+        with suppress(FileNotFoundError):
+            return os.readlink(self.root / "run/systemd/units" / f"invocation:{unit}")
+        return ""
 
 
 @contextmanager

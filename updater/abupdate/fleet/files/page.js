@@ -157,10 +157,12 @@ function showDetails(device) {
       ["On trial", device.trial], ["Waiting", device.waiting], ["Health checks", device.health],
       ["Channel", device.channel], ["Index's serial", device.serial], ["abupdate", device.abupdate],
     ]),
+    ...facts("Requests", (device.requests ?? []).map(({ kind, key, state, message }) => [`${kind}, by ${key}`, message ? `${state}: ${message}` : state])),
     ...facts("Device", [
       ["Last seen", device.last_seen ? when(device.last_seen) : "never"], ["Host name", device.hostname],
       ["Board", device.board], ["Kind", device.compatible],
       ["Free", Object.entries(free).map(([name, share]) => `${name} ${share}%`).join(", ")], ["Disk errors", device.disk_errors],
+      ["Last backup", device.backed_up && when(device.backed_up)],
       ["Vote", device.vote ? "yes" : "no"], ["Key", device.key], ["Object", device.object],
     ]),
     ...facts("From the application", Object.entries(device.fields ?? {})),
