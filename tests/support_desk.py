@@ -23,6 +23,7 @@ class Desk:
         self.reports.mkdir(parents=True)
         self.files = {"usr/lib/abupdate/request-keys/support.pub": keys.public_pem(keys.generate(self.key))}
         self.routes = f"location /reports/ {{ root {work}/store; dav_methods PUT; client_max_body_size 2m; }}"
+        self.routes += f"location /updates/ {{ alias {site.folder}/; }}"
         self.environment = None
 
     def enrol(self, record):

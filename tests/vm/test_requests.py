@@ -18,7 +18,11 @@ from vm.maker import run
 
 ALLOWED = "support logs\nsupport shell\nsupport secret app/token hello\n"
 # It logs the token, and has a wrong one fail.
-CHECK = "#!/bin/sh\ncat /run/abupdate/state/app/token >&2\necho >&2\n! grep -q wrong /run/abupdate/state/app/token\n"
+CHECK = """#!/bin/sh
+token=$(cat /run/abupdate/state/app/token)
+echo "trying $token"
+[ "$token" != the-wrong-token ]
+"""
 
 
 @pytest.mark.full
@@ -33,7 +37,9 @@ def test_logs_a_token_and_a_shell_take_one_command_each():
             return json.loads(run("abupdate", *arguments, "--json", cwd=project, env=environment))
 
         run("abupdate", "init", project, env=environment)
-        settings = f"Channel=http://{SERVER}/stable\nReportTo=http://{SERVER}/reports\nCheckInterval=30s\n"
+        settings = (
+            f"Channel=http://{SERVER}/updates/stable\nReportTo=http://{SERVER}/reports\nCheckInterval=30s\n"
+        )
         files = {**desk.files, "usr/lib/abupdate/requests": ALLOWED, "etc/abupdate/abupdate.conf": settings}
         for name, content in files.items():
             put(project, f"mkosi.extra/{name}", content)

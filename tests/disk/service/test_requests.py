@@ -43,7 +43,7 @@ def desk(tmp_path, site):
 
 @pytest.fixture
 def shops(releases, desk, tmp_path, key):
-    settings = f"Channel={desk.site.url}/stable\nReportTo={desk.site.url}/reports\n"
+    settings = f"Channel={desk.site.url}/updates/stable\nReportTo={desk.site.url}/reports\n"
     files = {
         **desk.files,
         "usr/lib/abupdate/requests": ALLOWED,
@@ -153,7 +153,8 @@ def test_a_copy_does_nothing_on_another_device_or_a_second_time(desk, shops):
     sheet = put(desk.work, "shops.csv", f"DeviceID;text:app/token:app\r\nshop-1;{NEW}\r\nshop-2;another\r\n")
     desk.ask("shop-1", "secret", "--sheet", sheet, "--column", "app/token")
     shutil.copy(one.file, two.file)
-    assert NEW.encode() not in (copy := one.file.read_bytes())
+    copy = one.file.read_bytes()
+    assert NEW.encode() not in copy
     assert (check(one), token(one), check(two), token(two)) == (("done", "app/token"), NEW, None, OLD)
     status = (one.run / "state/app/token").stat()
     assert (status.st_uid, status.st_mode & 0o777) == (900, 0o600)

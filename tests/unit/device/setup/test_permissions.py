@@ -13,7 +13,7 @@ def read(tree, key, text):
 
 
 def test_the_list_reads_as_people_save_it(tmp_path, key):
-    text = '# who\r\nsupport.pub\tLogs\r\nRelease secrets "/run/abupdate/state/app/token:app" app, web.service\r\n'
+    text = '# who\r\nsupport.pub\tLogs\r\nRelease secrets "app/token:app" app, web.service\r\n'
     logs, secret = read(tmp_path, key, text.encode("utf-16"))
     assert (logs.key, logs.kind, secret.key) == (keys.public_of(key), "logs", None)
     assert (str(secret.secret.path), secret.secret.owner, secret.units) == (
