@@ -56,7 +56,7 @@ class Desk:
         with tempfile.NamedTemporaryFile("w", dir="/var/tmp") as file:  # that user has to reach it
             print(*device_keys, sep="\n", file=file, flush=True)
             os.chmod(file.name, 0o644)
-            lines = lines.replace("User tunnel", "User daemon").replace("/etc/ssh/device_keys", file.name)
+            lines = lines.replace("User tunnel", "User sync").replace("/etc/ssh/device_keys", file.name)
             with hosts.sshd(self.work / "ssh", lines) as (url, _):
                 yield int(url.rpartition(":")[2])
 

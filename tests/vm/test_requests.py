@@ -99,7 +99,7 @@ def test_logs_a_token_and_a_shell_take_one_command_each():
                 (ssh / "user.pub").read_text(),
             )
             options = [
-                f"--tunnel=daemon@{SERVER}:80",
+                f"--tunnel=sync@{SERVER}:80",
                 f"--tunnel-key={ssh}/host.pub",
                 f"--via=root@127.0.0.1:{ssh_port}",
             ]

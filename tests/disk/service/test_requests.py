@@ -279,7 +279,7 @@ def test_at_the_ssh_host_a_device_can_only_open_its_tunnel(desk, shops):
     control = f"-oControlPath={desk.work}/c"
     one.systemd.run_for = lambda unit, seconds, command: start([command[0], "-M", control, *command[1:]])
     with desk.ssh_host([ssh.public_line(card.key) for card in (one, two)]) as port:
-        options = ["shop-1", "shell", f"--tunnel=daemon@127.0.0.1:{port}", "--tunnel-key"]
+        options = ["shop-1", "shell", f"--tunnel=sync@127.0.0.1:{port}", "--tunnel-key"]
         desk.ask(*options, desk.work / "ssh/user.pub")
         assert check(one)[0] == "failed"
         listen = re.search(r" -p (\d+) ", desk.ask(*options, desk.work / "ssh/host.pub", "--for=10min"))[1]
@@ -295,11 +295,11 @@ def test_at_the_ssh_host_a_device_can_only_open_its_tunnel(desk, shops):
             str(port),
         ]
         for wish, refusal in (
-            (["daemon@127.0.0.1", "true"], "open failed"),
-            (["-s", "daemon@127.0.0.1", "sftp"], "open failed"),
-            (["-W", f"localhost:{listen}", "daemon@127.0.0.1"], "administratively prohibited"),
-            (["-W", f"127.0.0.1:{desk.site.port}", "daemon@127.0.0.1"], "administratively prohibited"),
-            (["-N", "-R", f"{desk.work}/socket:localhost:9", "daemon@127.0.0.1"], "forwarding failed"),
+            (["sync@127.0.0.1", "true"], "open failed"),
+            (["-s", "sync@127.0.0.1", "sftp"], "open failed"),
+            (["-W", f"localhost:{listen}", "sync@127.0.0.1"], "administratively prohibited"),
+            (["-W", f"127.0.0.1:{desk.site.port}", "sync@127.0.0.1"], "administratively prohibited"),
+            (["-N", "-R", f"{desk.work}/socket:localhost:9", "sync@127.0.0.1"], "forwarding failed"),
             (["root@127.0.0.1", "true"], "Permission denied"),
         ):
             assert refusal in start([*other, *wish])

@@ -103,6 +103,14 @@ def test_each_device_has_the_state_that_its_report_calls_for(fleet):
     assert (devices["never-seen"]["running"], devices["never-seen"]["last_seen"]) == (None, None)
 
 
+def test_a_live_update_and_a_request_are_shown_from_memory_too(fleet):
+    [device] = fleet.enrol("a")
+    device.send(on="2", booted=release("1"), answers=[report.Answer("0123-1", "logs", "refused", "no")])
+    for _ in ("read", "remembered"):
+        [shown] = fleet.json()["devices"]
+        assert (shown["booted"], shown["requests"][0]["state"]) == ("1", "refused")
+
+
 def test_it_names_the_devices_whose_backup_is_overdue(fleet):
     now, (good, late, never) = int(time.time()), fleet.enrol("good", "late", "never")
     good.send(backed_up=now - DAY, backup_overdue=now + DAY, backup_error="once")

@@ -14,11 +14,12 @@ from typing import NamedTuple
 
 from abupdate import progress
 from abupdate.fleet.sighting import Doubt, Sighting
-from abupdate.release.report import Fallback, Release, Report
+from abupdate.release.report import Answer, Fallback, Release, Report
 
 _FIELDS = [field.name for field in fields(Report)]
 # A later abupdate may read more of a report, so it starts a table of its own.
 _TABLE = f"sightings_{hashlib.sha256(' '.join(_FIELDS).encode()).hexdigest()[:8]}"
+_ANSWERS = _FIELDS.index("answers")
 _release = lru_cache(1024)(Release)
 
 
@@ -34,6 +35,7 @@ def _row(known: Known) -> tuple[str, str, bytes, bytes]:
     if s.report:
         values = [getattr(s.report, name) for name in _FIELDS]
         values = [astuple(value) if isinstance(value, Release) else value for value in values]
+        values[_ANSWERS] = list(map(astuple, s.report.answers))
     history = s.key, values, s.changed, s.doubt and s.doubt.value, s.why, s.boards, s.clashed, s.behind_since
     return s.name, known.tag, known.digest, marshal.dumps(history, 4)
 
@@ -44,9 +46,10 @@ def _sighting(name: str, data: bytes) -> Sighting:
     report = None
     if values:
         named = dict(zip(_FIELDS, values, strict=True))
-        for field in ("running", "default", "staged", "trial"):
+        for field in ("running", "default", "staged", "trial", "booted"):
             named[field] = named[field] and _release(*named[field])
         named["fallback"] = named["fallback"] and Fallback(*named["fallback"])
+        named["answers"] = [Answer(*answer) for answer in named["answers"]]
         report = Report(**named)
     return Sighting(
         name,
