@@ -27,6 +27,8 @@ def test_a_new_card_comes_up_with_the_readings_of_the_last_backup(project):  # n
     project.add_profile("backup")
     settings = f"Channel=http://{SERVER}/stable\nAutomatic=check\nBackupTo=rest:http://{SERVER}/backups\nBackupRateLimit=0\n"
     put(project.folder, "mkosi.extra/etc/abupdate/abupdate.conf", settings)
+    unit = "[Service]\nExecStart=sleep 1d\n[Install]\nWantedBy=default.target\n"
+    put(project.folder, "mkosi.extra/usr/lib/systemd/system/compose-beside.service", unit)
     built = project.build("1.0")
     edit(project.folder / "recorder/record", "as first written", "as changed")
     project.build("1.1", "--no-image")

@@ -28,9 +28,9 @@ LOGINS = {"pole-7": "the-login-of-7", "pole-8": "the-login-of-8"}
 
 class Box(Card):
     def start(self, **options):
-        """With the generator's decision."""
+        """With the last step of the initrd."""
         entry = super().start(**options)
-        self.is_held_back = not sh(MUST_RESTORE, self.run, check=False).returncode
+        self.is_held_back = not sh("busybox", "sh", MUST_RESTORE, self.run, check=False).returncode
         return entry
 
     def settle(self):

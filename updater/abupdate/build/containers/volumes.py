@@ -8,6 +8,7 @@ from pathlib import Path
 
 from abupdate import parsing, progress
 from abupdate.build.containers.quadlets import Quadlet, Value, literal
+from abupdate.device.userdata import declared
 from abupdate.disk.initrd import TRIAL_DATA
 
 FOLDER = "/var/lib/containers/storage/volumes"
@@ -136,6 +137,8 @@ def arrange(tree: Path, everything: list[Quadlet], wanted: Mapping[Path, list[st
             # Without the owner that restore-volumes has found, Podman would give the folder to root.
             lines += ["[Service]", "Environment=KEEP_OWNER=", f"EnvironmentFile=-{OWNERS}/{quadlet.name}"]
             lines += ["[Volume]", "PodmanArgs=$KEEP_OWNER"]
-    _append(tree, TRIAL_DATA, [f"{FOLDER}/{name}" for name in lasting])
+    # A line that changes nothing would still cost the next update a reboot.
+    is_covered = any(Path(FOLDER[1:]).is_relative_to(folder) for folder in declared.read(tree))
+    _append(tree, TRIAL_DATA, [] if is_covered else [f"{FOLDER}/{name}" for name in lasting])
     _append(tree, DESCRIBED, list(_described(everything)))
     return added
