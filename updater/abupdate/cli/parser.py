@@ -444,6 +444,7 @@ def make_parser() -> argparse.ArgumentParser:
     sub.add_argument(
         "--channel", type=Path, metavar="DIR/NAME", help="have the guest follow this published channel"
     )
+    sub.add_argument("--reports", type=Path, metavar="DIR", help="have the guest report to this folder")
     forward = "forward this port of the loopback to the guest; may be repeated"
     sub.add_argument(
         "--forward", type=_ports, action="append", default=[], metavar="[HOST:]GUEST", help=forward

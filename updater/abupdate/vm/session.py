@@ -22,7 +22,7 @@ from abupdate.vm import terminal
 from abupdate.vm.boards import Board
 from abupdate.vm.disk import prepare_disk
 from abupdate.vm.guest_agent import Job
-from abupdate.vm.machine import Machine
+from abupdate.vm.machine import SERVER, Machine
 
 _CARD, _KEPT = "card.img", ".abupdate/vm"
 _FIRST_BOOTS = 2  # kept in the cache; each takes about a gigabyte
@@ -39,6 +39,7 @@ class Options:
     board: Board
     offers: Sequence[Path]
     channel: Path | None
+    reports: Path | None
     forwards: Mapping[int, int]
     memory: str | None
     cpus: int
@@ -70,7 +71,7 @@ def _forwards(options: Options) -> dict[int, int]:
     """SSH and the templates' port are always forwarded."""
     forwards = dict(options.forwards)
     if options.board.is_pi:
-        if forwards or options.channel:
+        if forwards or options.channel or options.reports:
             raise Error(
                 f"{options.board.value} has no network", hint="Use --board virt.", code=Code.INVALID_ARGUMENT
             )
@@ -144,6 +145,12 @@ def _first_boot(options: Options, key: Path) -> Path:
     return folder
 
 
+def _adding(*settings: str) -> str:
+    """A script that adds these lines to the guest's settings, unless a kept machine has the last already."""
+    add = f"mkdir -p /etc/abupdate; printf '%s\\n' {shlex.join(['', *settings])} >>{_SETTINGS}"
+    return f"grep -qsxF {shlex.quote(settings[-1])} {_SETTINGS} || {{ {add}; }}"
+
+
 class _Host:
     """Does for the guest what has to wait until it is up."""
 
@@ -181,9 +188,12 @@ class _Host:
         steps = [f"date --set=@{time.time():.0f}"]  # it stood still while the machine was saved
         if channel := self._options.channel:
             url = f"{self._machine.offer(channel.resolve().parent)}/{quote(channel.name)}"
-            lines = shlex.join(["", "HawkBit=", f"Channel={url}"])
-            add = f"mkdir -p /etc/abupdate; printf '%s\\n' {lines} >>{_SETTINGS}"
-            steps.append(f"grep -qsxF {shlex.quote(f'Channel={url}')} {_SETTINGS} || {{ {add}; }}")
+            steps.append(_adding("HawkBit=", f"Channel={url}"))
+        if reports := self._options.reports:
+            steps.append(
+                _adding(f"ReportTo=http://{SERVER}{self._machine.server.collect(reports.resolve())}")
+            )
+            steps.append("systemctl start --no-block abupdate-report.service")
         self._machine.link.request("; ".join(steps), "setting up")
         self._is_set_up = True
 
@@ -192,6 +202,9 @@ def attend(options: Options, keyboard: int, screen: int) -> None:
     forwards = _forwards(options)
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=cache.folder("vm"))))
+        if options.reports and not options.reports.is_dir():
+            options.reports.mkdir(0o700)
+            caller.give(options.reports)
         private = devkey.folder(options.project.absolute()) if options.project else cache.folder("vm-login")
         key, save_to, is_only = _ssh_key(private), None, _claim(stack, private)
         if options.keep:
