@@ -67,6 +67,7 @@ def test_for_a_script(cli, work):
     assert {"path": "/odd\x1b[2J", "change": "added", "what": []} in answer["files"]
     same = json.loads(cli("diff", "2.abu", "2.abu", "--json", cwd=work).stdout)
     assert same.pop("boot_set_changed") is False
+    assert same.pop("live")["obstacle"] == "the release declares no live paths"
     assert same == {"format": 1, "old": "2", "new": "2", "packages": [], "files": []}
 
 

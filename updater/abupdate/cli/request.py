@@ -1,6 +1,5 @@
 """The verb that leaves requests for devices, on a workstation."""
 
-import base64
 import random
 import re
 import shlex
@@ -14,10 +13,7 @@ from typing import Any
 
 from abupdate import durable, parsing, progress
 from abupdate.cli import report
-from abupdate.device.setup import report_login
-from abupdate.device.setup.secrets import Secret
 from abupdate.errors import Code, Error
-from abupdate.factory import sheet
 from abupdate.fleet import place, requests
 from abupdate.fleet.survey import Inputs
 from abupdate.release.report import Answer
@@ -37,22 +33,8 @@ def _secrets(args: Namespace, names: list[str]) -> Iterator[dict[str, Any]]:
         raise _mistake("there is no secret to send", "Add --file PATH=FILE, or --column PATH with --sheet.")
     if not all("=" in text for text in args.file):
         raise _mistake("--file takes a path and a file", "Write it as in app/token=token.txt.")
-    common = [
-        Secret.at(where, Path(file).read_bytes()) for where, file in (t.split("=", 1) for t in args.file)
-    ]
-    rows = {
-        name: row for path in (args.sheet if args.column else ()) for name, row in sheet.read(path).items()
-    }
-    for name in names:
-        cells = rows[name].secrets() if name in rows else []
-        if login := name in rows and dict(rows[name].settings).get("ReportLogin"):
-            cells.append(Secret.at(report_login.FILE, login.encode()))
-        own = {secret.path: secret for secret in common}
-        for path in (Secret.at(column, b"").path for column in args.column):
-            if not (cell := next((cell for cell in cells if cell.path == path), None)):
-                raise _mistake(f"no sheet has {path} for {name}", f"Give --sheet, with a column text:{path}.")
-            own[path] = cell
-        yield {"files": {str(path): base64.b64encode(secret.data).decode() for path, secret in own.items()}}
+    files = [(where, Path(file)) for where, file in (text.split("=", 1) for text in args.file)]
+    return requests.secrets_for(names, files, args.column, args.sheet)
 
 
 def _tunnel(args: Namespace) -> Tunnel:

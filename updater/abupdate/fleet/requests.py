@@ -1,11 +1,16 @@
 """Leaving requests for devices, and reading what has come of them."""
 
+import base64
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from abupdate.device.setup import report_login
+from abupdate.device.setup.secrets import Secret
 from abupdate.errors import Code, Error
+from abupdate.factory import sheet
 from abupdate.fleet import place as places
 from abupdate.fleet.roll import Roll
 from abupdate.fleet.states import span
@@ -46,6 +51,25 @@ def keys_of(roll: Roll, names: Iterable[str]) -> dict[str, bytes]:
                 f"{len(found) or 'no'} keys are known for {name[:60]!r}", hint=hint, code=Code.NOT_FOUND
             )
     return {name: by_id[name][0] for name in names}
+
+
+def secrets_for(
+    names: Sequence[str], files: Sequence[tuple[str, Path]], columns: Sequence[str], sheets: Sequence[Path]
+) -> Iterator[dict[str, Any]]:
+    """The content of each device's request: the `files` for all, and the `columns` of its own row."""
+    common = [Secret.at(where, file.read_bytes()) for where, file in files]
+    rows = {name: row for path in (sheets if columns else ()) for name, row in sheet.read(path).items()}
+    for name in names:
+        cells = rows[name].secrets() if name in rows else []
+        if login := name in rows and dict(rows[name].settings).get("ReportLogin"):
+            cells.append(Secret.at(report_login.FILE, login.encode()))
+        own = {secret.path: secret for secret in common}
+        for path in (Secret.at(column, b"").path for column in columns):
+            if not (cell := next((cell for cell in cells if cell.path == path), None)):
+                hint = f"Give --sheet, with a column text:{path}."
+                raise Error(f"no sheet has {path} for {name}", hint=hint, code=Code.INVALID_ARGUMENT)
+            own[path] = cell
+        yield {"files": {str(path): base64.b64encode(secret.data).decode() for path, secret in own.items()}}
 
 
 def hear(place: str | None, channel_place: str, devices: Iterable[bytes]) -> dict[bytes, Heard]:

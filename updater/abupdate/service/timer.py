@@ -117,9 +117,12 @@ def _look_for_requests(device: Attached) -> None:
     """Only after the update has gone as far as it can."""
     with housekeeping("looking for requests"):
         if device.takes_requests:
+            from abupdate.device.setup import identity
+            from abupdate.signing import keys
             from abupdate.sources import requests
 
-            requests.fetch(device)
+            key = identity.host_key(device.state_folder, create=device.state_is_persistent)
+            requests.fetch(device, keys.public_of(key))
             if (device.access.boot.folder / requests.FETCHED).exists():
                 device.access.systemd.start("abupdate-requests.service")
 

@@ -3,12 +3,10 @@
 from dataclasses import replace
 
 from abupdate.device.record.device import Device
-from abupdate.device.setup import identity
 from abupdate.errors import Code, Error
 from abupdate.net import web
 from abupdate.net.client import Client, Refused
 from abupdate.release import request
-from abupdate.signing import keys
 from abupdate.sources import network
 
 FETCHED = "requests"  # in this boot's folder, until they are answered
@@ -26,12 +24,10 @@ def _download(client: Client) -> bytes:
         return b""
 
 
-def fetch(device: Device) -> None:
+def fetch(device: Device, host_key: bytes) -> None:
     """Most of the time there is none, and HEAD spares the page that says so."""
     assert device.boot
-    name = request.name_for(
-        keys.public_of(identity.host_key(device.state_folder, create=device.state_is_persistent))
-    )
+    name = request.name_for(host_key)
     http = replace(network.hurried(network.http_settings(device)), limit=0)
     client, known = (
         Client(web.beside(device.config.channel.rstrip("/"), name), http),

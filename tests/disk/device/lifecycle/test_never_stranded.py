@@ -29,7 +29,7 @@ def failure_of(strategy, seed):
 
 
 # Together they take most kinds of step.
-@pytest.mark.parametrize(("strategy", "seed"), [("snapshot", 89), ("seed", 96), ("snapshot", 288)])
+@pytest.mark.parametrize(("strategy", "seed"), [("snapshot", 108), ("seed", 147), ("snapshot", 216)])
 def test_a_life(strategy, seed):
     enter_private_mounts()
     live(strategy, seed)
