@@ -114,21 +114,21 @@ def test_from_an_edit_to_a_committed_release(scratch, tmp_path, record_property)
         project.build("1.1", "--no-image")
         abupdate("publish", project.bundle("1.1"), "--to", "site", "--channel", "stable")
         page.open(url)
-        page.wait_for("Release 1.0 is committed.")
+        page.wait_for("This device runs version 1.0.")
         page.click("#check")
         page.wait_for("This needs the device's password.")
         for password, answer in (
             ("a guess", "That password is wrong."),
-            (guest("cat /run/abupdate/state/app/password").strip(), "Release 1.1 is available."),
+            (guest("cat /run/abupdate/state/app/password").strip(), "Version 1.1 is available."),
         ):
             page.run(f"document.getElementById('password').value = {json.dumps(password)}")
             page.click("#unlock")
             page.wait_for(answer)
         page.run(NOTE_THE_BAR)
         page.click("#install")
-        page.wait_for("The update is writing.")
+        page.wait_for("Installing version 1.1")
         page.save(tmp_path / "installing.png")
-        page.wait_for("Release 1.1 is committed.")
+        page.wait_for("This device runs version 1.1. The update worked.")
         assert any(0 < position < 1 for position in page.run("return shown"))
         assert json.loads(guest("abupdate status --json"))["pushed"] == []
 

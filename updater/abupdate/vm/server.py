@@ -11,12 +11,12 @@ from urllib.parse import quote, unquote
 from abupdate import durable
 from abupdate.errors import Error
 from abupdate.host import caller
+from abupdate.release import report, request
 
-MAX_UPLOAD = 2 * 1024**2
+MAX_UPLOAD = 2 * request.MAX_ANSWER
 MAX_UPLOADS = 100  # different names
 _INBOX = "/reports"
-# A report, or the answer to a request.
-_UPLOAD = re.compile(rf"{_INBOX}/([0-9a-f]{{32}}\.(?:report|[0-9a-f]{{16}}\.answer))")
+_UPLOAD = re.compile(f"{_INBOX}/({report.NAME.pattern}|{request.ANSWER_NAME.pattern})")
 
 
 class FileServer(ThreadingHTTPServer):
