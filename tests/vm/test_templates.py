@@ -28,6 +28,7 @@ def test_python(scratch, record_property):
     assert all(f"{folder}/__pycache__/{name}.cpython-313.pyc" in first for folder, _, name in sources)
 
     edit(project.folder / "app/main.py", "Hello", "Howdy")
+    put(project.folder, "site/stable.index", "")
     start = time.monotonic()
     assert "Running prepare script" not in project.build("1.1", "--no-image")["log"]
     seconds, size = time.monotonic() - start, project.delta("1.0", "1.1")
