@@ -25,6 +25,8 @@ _SCRIPTS = ("BuildScripts", "PostInstallationScripts", "FinalizeScripts")
 _ALWAYS_READ = ("mkosi.", "compose.", "docker-compose.")
 _NEVER = {*ignored.REPOSITORIES, "__pycache__", ".abupdate", "mkosi.output"}
 _NO_INPUT = {*reads.PRODUCTS, "mkosi.builddir", "mkosi.cache"}
+# Docs, and what lies in a local channel or in the folder of `vm --reports`.
+_ASIDE = (".md", ".abu", ".index", ".rollout", ".req", ".report", ".answer")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +69,7 @@ def others(project: Path, trees: list[tuple[str, str]], *, has_scripts: bool) ->
     tops, found = [(project / source).resolve() for source, _ in trees], {}
     for path in _walk(project.resolve(), hidden=False):
         name = path.relative_to(project.resolve())
-        is_aside = path.suffix == ".md" or path.name.startswith(("test_", "conftest."))
+        is_aside = path.suffix in _ASIDE or path.name.startswith(("test_", "conftest."))
         in_a_tree = any(path.is_relative_to(top) and top.is_dir() for top in tops)
         if not in_a_tree and (name.parts[0].startswith(_ALWAYS_READ) or (has_scripts and not is_aside)):
             found[str(name)] = (
