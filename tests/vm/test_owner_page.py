@@ -18,6 +18,8 @@ import pytest
 from abupdate.api import server
 from abupdate.build import starter
 from abupdate.host import cache
+from abupdate.release.request import Tunnel
+from abupdate.service import tunnel
 from abupdate.sources import network
 from apis import Api, wait_until
 from cards import Card, enter_private_mounts, in_memory, sh
@@ -106,6 +108,10 @@ class Box(PlayedSystemd):
         super().run_unit(unit)
         if self.rebooting:
             self.reboot()
+
+    def run_for(self, unit, seconds, command):
+        (units := self.card.root / "run/systemd/units").mkdir(parents=True, exist_ok=True)
+        (units / f"invocation:{unit}").symlink_to("1")
 
     def reboot(self):
         (self.folder / "reboot").touch()
@@ -211,6 +217,9 @@ def test_a_live_update_ends_with_the_new_page(page, box, site, apps, tmp_path):
     )
     assert (box.card.status()["booted"], box.card.states()["2"]) == ("1", "committed")
     assert not (box.folder / "reboot").exists()
+
+    tunnel.open_to(box.card.this_boot, box, Tunnel("tunnel", "support.example.com", 22, "", 20000, 1800), "")
+    expect(page, "Remote support is connected through support.example.com, for 30 more minutes.")
 
 
 @pytest.mark.full
