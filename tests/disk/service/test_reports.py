@@ -69,7 +69,7 @@ def run_unit(card):
 def boot(card):
     number = card.boot()
     if not card.this_boot.resets_on_failure:
-        supervisor._after_verdict(card.access("supervisor"))
+        supervisor.after_verdict(card.access("supervisor"))
     run_unit(card)
     return number
 

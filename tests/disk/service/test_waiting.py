@@ -95,9 +95,9 @@ def test_the_hooks_hear_of_a_commit_at_once_and_again_if_they_fail(card, tmp_pat
         put(card.root, f"etc/abupdate/hooks.d/{name}", f"#!/bin/sh\n{script}\n", 0o755)
     card.apply(2)
     card.boot()
-    assert card.systemd.started == []
+    assert card.systemd.started == ["abupdate-boot-files.service"]
     card.commit()
-    assert card.systemd.started == ["abupdate-hooks.service"]
+    assert card.systemd.started[1:] == ["abupdate-hooks.service"]
     for _ in range(2):
         supervisor.tell_hooks(card.access("supervisor"))
     assert sorted(log.read_text().split()) == ["broken"] * 4 + ["slow"] * 2 + ["sound"]

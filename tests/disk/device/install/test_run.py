@@ -82,13 +82,19 @@ def test_folders_that_swap_their_names_and_a_link_that_is_parted(card):
 
 
 def test_a_command_that_fails_or_changes_nothing_leaves_nothing(card):
-    before = card.digest("esp", *card.systems), card.status(), sorted(os.listdir(card.run / "data"))
+    def everything():
+        status = card.status()
+        del status["last_result"]
+        return card.digest("esp", *card.systems), status, sorted(os.listdir(card.run / "data"))
+
+    before = everything()
     with pytest.raises(Error, match="busybox failed with exit status 7"):
         run(card, "rm -r /opt; exit 7")
+    assert "exit status 7" in card.status()["last_result"]["error"]
     with pytest.raises(Error, match="has no kernel"):
         run(card, "rm -r /usr/lib/modules")
     assert run(card, "cat /opt/app/version") == "nothing-to-do"
-    assert (card.digest("esp", *card.systems), card.status(), sorted(os.listdir(card.run / "data"))) == before
+    assert everything() == before
 
 
 def test_only_the_maker_can_turn_it_on(cards, cli):
