@@ -4,7 +4,6 @@ import fcntl
 import hashlib
 import itertools
 import os
-import shutil
 import threading
 import uuid
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from pathlib import Path
 
 from abupdate import progress
 from abupdate.errors import Code, Error
+from abupdate.process import run
 
 
 def folder(*parts: str) -> Path:
@@ -36,8 +36,8 @@ def discard(path: Path) -> None:
     """Frees a name in the cache at once. Deleting a tree takes seconds, and goes on in the background."""
     trash = folder("trash")
     path.rename(trash / uuid.uuid4().hex)
-    for item in trash.iterdir():  # also what a killed run left
-        threading.Thread(target=shutil.rmtree, args=(item,), kwargs={"ignore_errors": True}).start()
+    items = list(trash.iterdir())  # also what a killed run left
+    threading.Thread(target=lambda: run("rm", "-rf", "--", *items, check=False)).start()
 
 
 def key(*inputs: str | Path) -> str:

@@ -19,14 +19,15 @@ class Patterns:
     """Paths in a release, with the wildcards *, ? and **."""
 
     def __init__(self, patterns: Iterable[str] = ()) -> None:
-        self._any = re.compile("|".join(map(_expression, patterns)) or "(?!)", re.S)
+        self._any = re.compile(either := "|".join(map(_expression, patterns)) or "(?!)", re.S)
+        self._within = re.compile(f"({either})(/.*)?", re.S)
 
     def match(self, path: str | PurePath) -> bool:
         return bool(self._any.fullmatch(str(path).lstrip("/")))
 
     def cover(self, path: str | PurePath) -> bool:
         """Whether one matches the path, or a folder that it lies in."""
-        return any(map(self.match, (path, *PurePath(path).parents)))
+        return bool(self._within.fullmatch(str(path).lstrip("/")))
 
 
 def read(file: Path | None) -> Patterns:
