@@ -110,7 +110,8 @@ class Box(PlayedSystemd):
             self.reboot()
 
     def run_for(self, unit, seconds, command):
-        (units := self.card.root / "run/systemd/units").mkdir(parents=True, exist_ok=True)
+        sh("mount", "-t", "tmpfs", "tmpfs", self.card.root / "run")
+        (units := self.card.root / "run/systemd/units").mkdir(parents=True)
         (units / f"invocation:{unit}").symlink_to("1")
 
     def reboot(self):
