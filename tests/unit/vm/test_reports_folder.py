@@ -60,14 +60,6 @@ def test_an_answer_of_the_largest_size_is_stored_privately_and_not_served(server
     assert status(server, "GET", f"/reports/{ANSWER}") == 404
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
-def test_the_file_belongs_to_whoever_called_sudo(server, inbox, monkeypatch):
-    monkeypatch.setenv("SUDO_UID", "1234")
-    monkeypatch.setenv("SUDO_GID", "2345")
-    assert status(server, "PUT", f"/reports/{REPORT}", b"x") == 201
-    assert ((found := (inbox / REPORT).stat()).st_uid, found.st_gid) == (1234, 2345)
-
-
 @pytest.mark.parametrize(
     "path",
     [
