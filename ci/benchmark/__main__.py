@@ -46,7 +46,7 @@ PARTS = {
     "boot": "the time from a reset to a commit in QEMU",
     "verbs": "each verb and route in QEMU, on a new card and on a large one; build, publish and provision",
     "downtime": "how long the Python and the container template are down for a changed line, in QEMU",
-    "reports": "abupdate fleet, on a folder with 100,000 reports",
+    "reports": "abupdate fleet and request, on a folder with 100,000 reports",
     "rollouts": "simulated fleets under the default plan, and under a fixed schedule",
 }
 # These make tool trees, so they cannot run in one.

@@ -1,4 +1,4 @@
-"""`abupdate fleet` on a folder with 100,000 signed reports, and a ledger of as many keys."""
+"""`abupdate fleet` and `request` on a folder with 100,000 signed reports, and a ledger of as many keys."""
 
 import hashlib
 import json
@@ -52,24 +52,36 @@ def _send(folder: Path, number: int, counter: int) -> dict[str, str]:
     return record | {"ssh_host_key": ssh.public_line(keys.public_of(key))}
 
 
-def _read(work: Path, *options: str) -> Figures:
-    command = [sys.executable, "-m", "abupdate", "fleet", "--reports", "reports", "--ledger", "ledger"]
+def _timed(work: Path, expected: str, *arguments: str) -> Figures:
+    command = [sys.executable, "-m", "abupdate", *arguments, "--reports", "reports", "--ledger", "ledger"]
     environment, start = {**os.environ, "XDG_CACHE_HOME": str(work / "cache")}, time.perf_counter()
     with (work / "shown").open("w+") as shown:
         # A child's peak memory starts at its parent's, so this process keeps nothing large.
-        with subprocess.Popen([*command, *options], cwd=work, env=environment, stdout=shown) as child:
+        with subprocess.Popen(command, cwd=work, env=environment, stdout=shown) as child:
             _, status, used = os.wait4(child.pid, 0)
         seconds = time.perf_counter() - start
         shown.seek(0)
-        if status or not re.search(rf'^{DEVICES} devices|"total": {DEVICES},', shown.read(200)):
-            raise Error("abupdate fleet has not shown all devices")
+        if status or not re.search(expected, shown.read(200)):
+            raise Error(f"abupdate {arguments[0]} has not done its work")
     return {"seconds": seconds, "cpu": used.ru_utime + used.ru_stime, "memory": used.ru_maxrss * 1024}
+
+
+def _read(work: Path, *options: str) -> Figures:
+    return _timed(work, rf'^{DEVICES} devices|"total": {DEVICES},', "fleet", *options)
+
+
+def _ask(work: Path, count: int) -> Figures:
+    names = ",".join(f"shop-{number}" for number in range(count))
+    return _timed(work, "^shop-0: waiting", "request", names, "logs", "--to=site", "--key=support.key")
 
 
 def measure(work: Path, runs: int) -> dict[str, Figures]:
     (folder := work / "reports").mkdir()
     with (work / "ledger").open("w") as ledger:
         ledger.writelines(json.dumps(_send(folder, number, 0)) + "\n" for number in range(DEVICES))
+    keys.generate(work / "support.key")
+    (work / "site").mkdir()
+    (work / "site/stable.index").touch()
     first, later, as_json = [], [], []
     for counter in range(1, runs + 1):
         shutil.rmtree(work / "cache", ignore_errors=True)
@@ -82,4 +94,6 @@ def measure(work: Path, runs: int) -> dict[str, Figures]:
         "The first read": median(first),
         "A later one, with 1% changed": median(later),
         "A later one with --json": median(as_json),
+        "A request to one device": median([_ask(work, 1) for _ in range(runs)]),
+        "A request to 1,000": median([_ask(work, 1000) for _ in range(runs)]),
     }

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import re
 import shutil
 import socket
@@ -168,6 +169,18 @@ def test_a_copy_does_nothing_on_another_device_or_a_second_time(desk, shops):
     one.file.write_bytes(copy)
     check(one)
     assert (token(one), token(two), len(asked(one))) == ("the-third", "another", 2)
+
+    tunnels, host_key = [], put(desk.work, "host.pub", ssh.public_line(two.key))
+    one.systemd.run_for = two.systemd.run_for = lambda unit, seconds, command: tunnels.append(unit)
+    desk.ask("shop-1", "logs")
+    desk.ask("shop-1", "shell", "--tunnel=tunnel@127.0.0.1", "--tunnel-key", host_key)
+    for turn, card in enumerate((two, one, one)):
+        card.file.write_bytes(one.file.read_bytes())
+        os.utime(card.file, (turn, turn))  # for another ETag
+        check(card)
+        answers = [path.unlink() for path in desk.reports.glob("*.answer")]
+        assert (len(answers), len(tunnels)) == [(0, 0), (1, 1), (0, 1)][turn]
+    assert (len(asked(one)), len(asked(two))) == (4, 1)
 
 
 def test_only_what_the_release_lists_is_done(desk, shop, key_file, tmp_path):
