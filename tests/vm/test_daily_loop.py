@@ -18,10 +18,11 @@ from trees import noise, put
 from vm.browser import browser
 from vm.maker import Project, edit, run
 
+# In the tab's storage, since the page loads itself anew after an update.
 NOTE_THE_BAR = """
-const bar = document.getElementById("bar");
-window.shown = [];
-new MutationObserver(() => bar.hidden || shown.push(bar.position)).observe(bar, { attributes: true });
+const bar = document.getElementById("bar"), shown = [];
+const note = () => bar.hidden || (shown.push(bar.position), (sessionStorage.shown = JSON.stringify(shown)));
+new MutationObserver(note).observe(bar, { attributes: true });
 """
 
 
@@ -129,7 +130,7 @@ def test_from_an_edit_to_a_committed_release(scratch, tmp_path, record_property)
         page.wait_for("Installing version 1.1")
         page.save(tmp_path / "installing.png")
         page.wait_for("This device runs version 1.1. The update worked.")
-        assert any(0 < position < 1 for position in page.run("return shown"))
+        assert any(0 < position < 1 for position in json.loads(page.run("return sessionStorage.shown")))
         assert json.loads(guest("abupdate status --json"))["pushed"] == []
 
         edit(project.folder / "app/main.py", "Howdy", "Salut")

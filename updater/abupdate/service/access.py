@@ -60,7 +60,7 @@ class Access:
         if not self.place.folder.is_dir():
             raise Error(
                 "this system was not booted by abupdate",
-                hint="Name an image or a card with --disk.",
+                hint="Run this on a device. Some commands also take an image or a card, with --disk.",
                 code=Code.NOT_A_DEVICE,
             )
         if os.geteuid():
