@@ -251,8 +251,11 @@ class Card:
         script("mount-data", self.run, install, on_trial, self.root)
         script("restore-identity", self.run, self.root)
         script("open-runtime", self.run, check=False)
-        sh(CHECKOUT / "mkosi.extra/usr/lib/abupdate/copy-identity", self.run, check=False)
+        self.copy_identity()
         return entry
+
+    def copy_identity(self):
+        sh(CHECKOUT / "mkosi.extra/usr/lib/abupdate/copy-identity", self.run, check=False)
 
     def count_boot(self, entry):
         arguments = (entry[f"abupdate.{name}"] for name in ("install", "trial", "id"))

@@ -130,6 +130,7 @@ class Device(PiCard):
         self.systemd.shared.report_is_due = False
         self.reporter = self.spawn(report.run, "timer")
         assert self.reporter.wait() is not End.REFUSED, "the report's unit fails"
+        self.copy_identity()  # as abupdate-close-state.path does, if the report has made the host key
 
     def _is_reset(self):
         if not self.supervisor or self.supervisor.end is None:
