@@ -98,10 +98,13 @@ def test_reports_follow_an_update_through_its_tries_to_the_fallback(card, site, 
     assert (boot(card), boot(card)) == (2, 1)  # a reset
     assert (host.stored().trial.version, host.stored().rejected) == ("2", [])
     assert boot(card) == 2
-    card.fail(["no such table"])
+    traceback = [*['[ 8.1] app[7]:   File "/opt/app/errors.py"'] * 14, "[ 8.2] app[7]: no such table"]
+    restarts = [f"[ 9.{number}] systemd[1]: app.service: Scheduled restart job" for number in range(15)]
+    card.fail(traceback + restarts)
     assert boot(card) == 1
     last = host.stored()
-    assert (last.trial, last.fallback.log, last.rejected) == (None, ["no such table"], [last.fallback.id])
+    assert (last.trial, last.rejected) == (None, [last.fallback.id])
+    assert last.fallback.log == traceback[-8:] + restarts[-8:]
     assert last.counter == 5
 
 
@@ -199,7 +202,7 @@ def test_no_secret_leaves_and_no_log_is_too_much(card, host):
     basic = base64.b64encode(f"device:{PASSWORD}".encode()).decode()
     lines = [f"used {' and '.join(secrets)} {basic}", f"cut off {secrets[1][:-3]}", "password=hunter22 x"]
     lines += ["https://me:hunter22@example.com/a?sig=hunter22", "-----BEGIN PRIVATE KEY-----", "hunter22"]
-    lines += ["-----END PRIVATE KEY-----", *['\U0001f600\\"\0\udcff' * 200] * 40]
+    lines += ["-----END PRIVATE KEY-----", *["[ 1.0] loud: " + '\U0001f600\\"\0\udcff' * 200] * 40]
     wide = {f"field{number}": "\U0001f600" * 100 for number in range(16)}
     ROUTES["PUT", "/report"].run(card.access("api"), fields=wide)
     for fields in ({"a b": ""}, {"a": 1}, {"a": "x" * 101}, wide | {"more": ""}):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from abupdate import __version__, durable, log
 from abupdate.boot.deployment import Deployment
+from abupdate.device.lifecycle import journal
 from abupdate.device.record.device import Device
 from abupdate.device.storage import scrub
 from abupdate.disk import initrd
@@ -157,8 +158,7 @@ def gather(device: Device, last: Report | None) -> Report:
     fields = {name: redactor.text(value) for name, value in _fields(device).items()}
     fell, pending = state.fallback, device.pending
     reason, lines = (redactor.text(fell.reason), redactor.lines(fell.log)) if fell else ("", [])
-    if len(lines) > MAX_ITEMS:  # the last words of a service that crashed come first
-        lines = lines[: MAX_ITEMS // 2] + lines[-MAX_ITEMS // 2 :]
+    lines = journal.last_of_each(lines, MAX_ITEMS)
     is_on_trial, switch = _has_begun(device), status.switch(device)
     backup_error = redactor.text((backup := status.backup(device) or {}).get("error") or "")
     plain = Report(

@@ -1,6 +1,8 @@
 """The last lines that a boot logged, as evidence of why it failed."""
 
 import os
+import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -12,6 +14,7 @@ FOLDER = "var/log/journal"
 _LINES = 15
 _CRASHES = 3
 _TIMEOUT = 20
+_PROGRAM = re.compile(r"\[ *[\d.]+\] ([^\[:]+)")
 
 
 def boot_id() -> str:
@@ -20,6 +23,16 @@ def boot_id() -> str:
 
 def tail(lines: Iterable[str]) -> list[str]:
     return [line[:300] for line in lines][-_LINES:]
+
+
+def last_of_each(lines: Sequence[str], count: int) -> list[str]:
+    """The programs share that many lines, since each gives its reason at its end."""
+    later, ranked = Counter[str](), []
+    for number, line in reversed(list(enumerate(lines))):
+        program = match[1] if (match := _PROGRAM.match(line)) else ""
+        ranked.append((later[program], number))
+        later[program] += 1
+    return [lines[number] for number in sorted(number for _, number in sorted(ranked)[:count])]
 
 
 def _read(*selection: str) -> list[str]:
