@@ -62,7 +62,10 @@ _COMPARED: list[_Steps] = [
         *_verbs("cancel"),
     ],
 ]
+# The other updater may lack these.
+_RECENT: _Steps = [("`support`", "abupdate support -o /run/bench/support.tar.gz")]
 _OTHERS: list[_Steps] = [
+    _RECENT,
     _verbs("verify"),
     [*_verbs("run -- touch /usr/new"), *_unseen(_verbs("cancel"))],
     [
@@ -203,7 +206,8 @@ def _in_guest(
 
     def turns(groups: list[_Steps]) -> Iterator[tuple[int, str, _Steps]]:
         for steps in groups * runs:
-            names = [name for name in updaters if name == _NEW or not is_large or steps in _COMPARED]
+            is_shared = steps in _COMPARED if is_large else steps != _RECENT
+            names = [name for name in updaters if name == _NEW or is_shared]
             yield from ((number, name, steps) for number, name in enumerate(names))
 
     site = _site(made, work, updaters)
