@@ -18,7 +18,7 @@ class PlayedSystemd(Systemd):
         self._card = card
         self.clock_error, self.locks = 0, []  # seconds; and who holds a shutdown lock
         self.next_run, self.started, self.rebooting, self.slept = None, [], False, []
-        self.next_report = None
+        self.next_report = self.goal = None
         self.units, self.calls = [], []  # the application's that run; and what was done to them, in order
 
     def local_time(self):
@@ -82,8 +82,9 @@ class PlayedSystemd(Systemd):
         self.calls.append(("freeze", *units))
         yield
 
-    def await_checks(self, deadline, note, tick, first=()):
+    def await_checks(self, deadline, note, tick, first=(), goal=None):
         """Runs the one unit that a card has."""
+        self.goal = goal
         self.calls += [("start", *first)] * bool(first)
 
         def sleep(seconds):

@@ -193,7 +193,7 @@ class LivingSystemd(PlayedSystemd):
     def run_unit(self, unit):
         self.shared.live_is_due = True
 
-    def await_checks(self, deadline, note, tick, first=()):
+    def await_checks(self, deadline, note, tick, first=(), goal=None):
         pause()
         self._suffer()
         verdict = super().await_checks(deadline, note, tick)

@@ -30,10 +30,12 @@ def test_a_new_card_comes_up_with_the_readings_of_the_last_backup(project):  # n
     unit = "[Service]\nExecStart=sleep 1d\n[Install]\nWantedBy=default.target\n"
     put(project.folder, "mkosi.extra/usr/lib/systemd/system/compose-beside.service", unit)
     built = project.build("1.0")
+    project.build("1.0.1", "--no-image")
     edit(project.folder / "recorder/record", "as first written", "as changed")
     project.build("1.1", "--no-image")
-    for version in ("1.0", "1.1"):
-        project.abupdate("publish", project.bundle(version), "--to", site.folder, "--channel", "stable")
+    for version, *options in (["1.0"], ["1.0.1", "--required"], ["1.1"]):
+        where = ["--to", site.folder, "--channel", "stable"]
+        project.abupdate("publish", project.bundle(version), *where, *options)
     secrets = [
         *project.secrets(),
         f"--file=backup-login={put(project.scratch, 'login', 'basic:meter-1:word')}",
@@ -46,7 +48,8 @@ def test_a_new_card_comes_up_with_the_readings_of_the_last_backup(project):  # n
         with project.machine(project.card(built, "first", "--id=meter-1", *secrets)) as device:
             device.port = site.port
             device.boot()
-            assert device.abupdate("apply", "--activate")["result"] == "done"
+            for version in ("1.0.1", "1.1"):
+                assert device.abupdate("apply", "--activate")["version"] == version
             record(device, "21.5")
             sql(device, TABLES)
             sql(device, WRITE, "--detach")
@@ -58,10 +61,13 @@ def test_a_new_card_comes_up_with_the_readings_of_the_last_backup(project):  # n
         with project.machine(project.card(built, "second", "--replace=meter-1", *secrets)) as device:
             device.port = site.port
             device.boot()
-            assert "waits for a backup" in str(device.status()["warnings"])
-            assert "compose-" not in device.run("systemctl", "list-units", "--state=active,activating").output
-            device.wait_for_event("RESET")
-            device.settle()
+            for version in ("1.0", "1.0.1"):
+                device.wait_until("abupdate status | grep -q 'waits for a backup'")
+                assert device.status()["running"] == version
+                units = device.run("systemctl", "list-units", "--state=active,activating").output
+                assert "compose-" not in units
+                device.wait_for_event("RESET")
+                device.settle()
             status = expect_healthy(device, "1.1")
             assert (status["device_id"], readings(device)) == ("meter-1", ["21.5"])
             a, b = (int(sql(device, f"SELECT count(*) FROM {table}")) for table in "ab")

@@ -98,7 +98,7 @@ class Box(PlayedSystemd):
         wait_until(lambda: not self.is_up())
         (self.folder / "pid").unlink(missing_ok=True)
 
-    def await_checks(self, deadline, note, tick, first=()):
+    def await_checks(self, deadline, note, tick, first=(), goal=None):
         if first:
             self.start_app()
             wait_until(lambda: not (self.folder / "slow-checks").exists())

@@ -4,7 +4,7 @@ import itertools
 import json
 import os
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
@@ -36,7 +36,8 @@ class Box(Card):
     def settle(self):
         if not self.is_held_back:
             return super().settle()
-        supervisor.run(self.access("supervisor"))
+        with suppress(Error):  # a trial has failed
+            supervisor.run(self.access("supervisor"))
         return int(self.this_boot.version)
 
     def back_up(self):
@@ -157,6 +158,34 @@ def test_a_card_from_the_shelf_updates_and_then_has_the_data(maker, first, site)
     assert [found["version"] for found in backup.listed(card.access())] == ["2", "3"]
     card.rollback(keep_data=True)
     assert (card.boot(), card.is_held_back) == (1, True)
+
+
+def test_a_trial_before_the_restore_does_not_start_the_application(maker, first, site):
+    first.update(2)
+    first.update(3)
+    first.this_boot.mark_healthy()
+    app.start(first.root, 3, "new")
+    first.back_up()
+    first.power_off()
+    site.publish(maker.releases.bundle(2), "--required")
+    site.publish(maker.releases.bundle(3))
+
+    card = maker.card("--csv", maker.sheet, "--replace", "pole-7")
+    card.boot()
+    card.configure(AutoCommit="no")
+    put(card.root, "etc/abupdate/health.d/app", "#!/bin/sh\nexit 1\n", 0o755)
+    card.restore()
+    (index := site.folder / "stable.index").rename(away := site.folder / "away")
+    assert (card.boot(), card.is_held_back, card.this_boot.resets_on_failure) == (2, True, True)
+    assert "could not reach its server" in str(card.status()["warnings"])
+    away.rename(index)
+    assert (card.boot(), card.is_held_back) == (1, True)
+
+    assert (card.boot(), card.is_held_back, card.systemd.goal) == (2, True, "abupdate-checks.service")
+    report = operations.preview_report(card.access())
+    assert (report["default"]["version"], report["health"], report["held_back"]) == ("2", "failed", True)
+    card.restore()
+    assert (card.boot(), card.is_held_back, app.start(card.root, 3)) == (3, False, ["old", "new"])
 
 
 def test_no_card_can_spoil_the_good_backup(maker, first):

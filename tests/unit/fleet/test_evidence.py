@@ -50,6 +50,8 @@ def judge(devices, share, *, held=49, terms=TERMS, release=None):
         (FAILED, 2, Action.WIDEN, "devices have passed"),
         (FAILED, 4, Action.HALT, "4 of"),
         ({**PASSED, "health": "failed"}, 4, Action.HALT, "have failed"),
+        ({**PASSED, "health": "failed", "held_back": True}, 4, Action.WIDEN, "devices have passed"),
+        ({**FAILED, "held_back": True}, 4, Action.HALT, "have failed"),
         ({"trial": NEW, "age": 14}, 4, Action.HALT, "have failed"),
         ({"trial": NEW}, 4, Action.WAIT, "4 on trial"),
         ({"trial": NEW, "fallback": FELL, "age": 20}, 4, Action.WAIT, "4 on trial"),
@@ -142,3 +144,8 @@ def test_named_devices_are_a_step_of_their_own():
 def test_the_last_step_is_watched_too():
     assert judge(fleet(100, 100), 100).action is Action.FINISH
     assert judge(fleet(100, 100, *[FAILED] * 4), 100).action is Action.HALT
+
+
+def test_a_card_that_has_not_started_its_application_has_not_passed():
+    verdict = judge(fleet(1000, 10, rest={**PASSED, "held_back": True}), 10)
+    assert (verdict.action, verdict.tally.size) == (Action.WAIT, 0)

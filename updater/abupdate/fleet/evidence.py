@@ -74,13 +74,16 @@ def _follows(device: Sighting, index: Index) -> bool:
 def _kind(device: Sighting, release: Release, now: float, last_heard: float) -> str:
     """The name of its list in a tally, if it has to do with the release."""
     wanted, report, seen = release.id[:ID_DIGITS], device.report, device.seen or 0
-    if report and (wanted in report.rejected or (report.running.id, report.health) == (wanted, "failed")):
+    is_ill = report and not report.held_back and (report.running.id, report.health) == (wanted, "failed")
+    if is_ill or (report and wanted in report.rejected):
         return "failed"
     if report and not device.doubt:
         if report.trial and report.trial.id == wanted:
             # Silence counts only while other reports arrive. Between two tries, a device reports daily.
             patience = OVERDUE if report.fallback and report.fallback.id == wanted else LOST
             return "lost" if last_heard - seen > patience else "trying"
+        if report.held_back:
+            return ""
         if report.default.id == report.running.id == wanted:
             return "quiet" if now - seen > OVERDUE else "passed"
     if not release.reaches(_id(device)):

@@ -68,6 +68,7 @@ class Report:
     backed_up: int = 0  # when the last good backup was taken, by the device's clock
     backup_overdue: int = 0  # from when on the next one is
     backup_error: str = ""
+    held_back: bool = False  # the application waits for a restore, so `health` says nothing of the release
     asks_every: int = 0  # seconds between its looks for requests; 0 if it takes none
     answers: list[Answer] = field(default_factory=list)  # to the last requests
     fields: dict[str, str] = field(default_factory=dict)  # the application's
@@ -163,6 +164,7 @@ def from_values(values: dict[str, Any]) -> Report:
         backed_up=_number(get("backed_up", 0)),
         backup_overdue=_number(get("backup_overdue", 0)),
         backup_error=_text(get("backup_error", "")),
+        held_back=get("held_back") is True,
         asks_every=_number(get("asks_every", 0)),
         answers=[
             Answer(*(_text(one[name]) for name in Answer.__slots__)) for one in _few(get("answers", []), list)

@@ -206,7 +206,7 @@ def _restore(device: Attached, name: str) -> Outcome:
 
 def restore_now(access: Access, name: str = "") -> Outcome:
     with _alone(access) as device, _noting_failure(device):
-        # The timer would start an update's trial on blank data.
+        # The timer would start an update's trial before the data is there.
         held = access.boot.reboot_hold
         access.boot.hold_reboot(operations.LONGEST_HOLD)
         try:

@@ -12,6 +12,7 @@ from abupdate import __version__, durable, log
 from abupdate.boot.deployment import Deployment
 from abupdate.device.lifecycle import journal
 from abupdate.device.record.device import Device
+from abupdate.device.record.this_boot import Condition
 from abupdate.device.storage import scrub
 from abupdate.disk import initrd
 from abupdate.errors import Code, Error, printable
@@ -181,6 +182,7 @@ def gather(device: Device, last: Report | None) -> Report:
         free=_free(device, old.free),
         disk_errors=_disk_errors(device),
         asks_every=_asks_every(device),
+        held_back=bool(boot and boot.has(Condition.HELD_BACK)),
         backed_up=backup.get("time") or 0,
         backup_overdue=backup.get("overdue_at") or 0,
     )

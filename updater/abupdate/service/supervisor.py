@@ -29,6 +29,7 @@ from abupdate.service import locks, metrics, report
 from abupdate.service.access import Access, Attached
 
 PROBE = Unhealthy("its boot set did not start; rebooting to test the firmware", [], final=False)
+_HELD_BACK = Unhealthy("the application waits for a backup, or for a release that can read it", [])
 # Seconds. A boot that has lasted this long counts as finished, even if its checks take longer.
 STEADY = 180
 # These cancel the checks, which says nothing against the release.
@@ -75,6 +76,8 @@ def judge(access: Access, settings: Config, first: Sequence[str] = ()) -> Unheal
         with housekeeping("reading the device"), access.reading() as device:
             device.start_report()  # the wait may be long
         _await_commit(access, settings.commit_deadline)
+    if not verdict and access.boot.has(Condition.HELD_BACK):
+        _mark_unhealthy(access, _HELD_BACK)
     return verdict
 
 
@@ -134,9 +137,20 @@ def start(access: Access) -> tuple[Config, Unhealthy | None]:
         return Config(), Unhealthy(reason, [])
 
 
+def _is_trial_before_restore(access: Access) -> bool:
+    with housekeeping("reading the device"), access.reading() as device:
+        is_trial = access.boot.resets_on_failure or trial.undecided(device)
+        return bool(is_trial and backups.request(device) and not backups.least_version(device))
+    return False
+
+
 def _await_checks(access: Access, deadline: int, first: Sequence[str]) -> Unhealthy | None:
-    if access.boot.has(Condition.HELD_BACK):  # the checks would start it
-        return Unhealthy("the application waits for a backup, or for a release that can read it", [])
+    """The target would start an application that is held back, so such a trial proves only the updater."""
+    goal = health.TARGET
+    if access.boot.has(Condition.HELD_BACK):
+        if not _is_trial_before_restore(access):
+            return _HELD_BACK
+        goal = health.CHECKS_UNIT
     steady = time.monotonic() + STEADY
 
     def tick() -> None:
@@ -146,7 +160,7 @@ def _await_checks(access: Access, deadline: int, first: Sequence[str]) -> Unheal
             steady = float("inf")
             _finish_boot(access, healthy=False)
 
-    return access.systemd.await_checks(deadline, access.boot.check_note, tick, first)
+    return access.systemd.await_checks(deadline, access.boot.check_note, tick, first, goal)
 
 
 def run_checks(access: Access) -> None:
@@ -155,7 +169,8 @@ def run_checks(access: Access) -> None:
     That keeps trying, until the supervisor's deadline ends the trial.
     """
     boot = access.boot
-    health.run_executables(dropins.folders(boot.root, "health.d"), boot.check_note)
+    if not boot.has(Condition.HELD_BACK):
+        health.run_executables(dropins.folders(boot.root, "health.d"), boot.check_note)
     if not boot.resets_on_failure:
         return
     with access.reading() as device:
@@ -253,9 +268,9 @@ def conclude(access: Access, verdict: Unhealthy | None) -> bool:
         if verdict or not trial.undecided(device):
             return False
         trial.mark_healthy(device)
-        if device.config.auto_commit:
+        if commits := device.config.auto_commit or boot.has(Condition.HELD_BACK):  # no application would
             _commit(device)
-        return not device.config.auto_commit
+        return not commits
 
 
 def _tidy_up(device: Attached, *, healthy: bool) -> None:
@@ -293,11 +308,15 @@ def _await_commit(access: Access, deadline: int) -> None:
         access.systemd.sleep(health.TICK)
 
 
+def _mark_unhealthy(access: Access, verdict: Unhealthy) -> None:
+    progress.warn(verdict.reason)
+    access.boot.enter(Condition.UNHEALTHY, f"this boot is unhealthy: {verdict.reason}")
+
+
 def fail(access: Access, verdict: Unhealthy) -> None:
     """Raises if the device is to be reset. A committed release stays up, however ill."""
     boot = access.boot
-    progress.warn(verdict.reason)
-    boot.enter(Condition.UNHEALTHY, f"this boot is unhealthy: {verdict.reason}")
+    _mark_unhealthy(access, verdict)
     if not access.systemd.is_heading_for(_EMERGENCY, _RESCUE, _SHUTDOWN):
         _record_failure(access, verdict)
     if boot.resets_on_failure:

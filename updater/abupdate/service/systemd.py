@@ -106,9 +106,14 @@ class Systemd:
                 sender.sendto(message.encode(), "\0" + address[1:] if address[0] == "@" else address)
 
     def await_checks(
-        self, deadline: int, note: Path, tick: Callable[[], None], first: Sequence[str] = ()
+        self,
+        deadline: int,
+        note: Path,
+        tick: Callable[[], None],
+        first: Sequence[str] = (),
+        goal: str = health.TARGET,
     ) -> health.Unhealthy | None:
-        return health.wait(deadline, note, tick=tick, first=first)
+        return health.wait(deadline, note, tick=tick, first=first, goal=goal)
 
     def rewind_checks(self) -> None:
         health.rewind()

@@ -53,7 +53,7 @@ def overdue_at(device: Device, record: Record) -> int | None:
 
 @dataclass
 class Request:
-    """It lies on the state partition. While it does, no boot but a trial starts the application."""
+    """It lies on the state partition. While it does, no boot starts the application."""
 
     snapshot: str = ""  # the latest, if it is empty
     record: int = 0  # the number under which the initrd is handed the data

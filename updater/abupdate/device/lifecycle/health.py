@@ -16,7 +16,7 @@ TICK = 5  # seconds
 # The exit status with which a check says that the fault may not be the release's.
 TRY_AGAIN = os.EX_TEMPFAIL
 NETWORK = "/network"  # in the note, while the built-in check waits; no file has that name
-_CHECKS_UNIT = "abupdate-checks.service"
+CHECKS_UNIT = "abupdate-checks.service"
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,8 @@ def _restarted() -> list[str]:
 
 
 def _describe(units: list[str], note: Path) -> str:
-    check = note.read_text(errors="replace") if note.exists() else _CHECKS_UNIT
-    return ", ".join(check if unit == _CHECKS_UNIT else unit for unit in units)
+    check = note.read_text(errors="replace") if note.exists() else CHECKS_UNIT
+    return ", ".join(check if unit == CHECKS_UNIT else unit for unit in units)
 
 
 def _start(units: Sequence[str], end: float, tick: Callable[[], None]) -> int | None:
@@ -86,14 +86,14 @@ def _start(units: Sequence[str], end: float, tick: Callable[[], None]) -> int | 
 
 
 def wait(
-    deadline: int, note: Path, *, tick: Callable[[], None], first: Sequence[str] = ()
+    deadline: int, note: Path, *, tick: Callable[[], None], first: Sequence[str] = (), goal: str = TARGET
 ) -> Unhealthy | None:
     """Waits for the verdict, at most `deadline` seconds. Calls `tick` every TICK seconds meanwhile.
 
     A live trial has units to start `first`. As in a boot, only the checks say whether they work.
     """
     end = time.monotonic() + deadline
-    status = None if first and _start(first, end, tick) is None else _start([TARGET], end, tick)
+    status = None if first and _start(first, end, tick) is None else _start([goal], end, tick)
     timed_out = status is None
 
     failed = _first_column("list-units", "--failed")
@@ -116,7 +116,7 @@ def wait(
         return Unhealthy(f"the health checks did not pass within {deadline} s{waiting}{also}", log)
     others = [unit for unit in failed if unit not in checks]
     final = not unsure or unsure != failed_checks
-    reason = f"{TARGET} was not reached"
+    reason = f"{goal} was not reached"
     if failed_checks:
         answer = "failed" if final else "asked for another try"
         reason = f"the health check {_describe(failed_checks, note)} {answer}"
